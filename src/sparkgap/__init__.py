@@ -1,0 +1,1 @@
+"""One command serves a large model from a few small machines, and keeps it serving."""

@@ -1,0 +1,33 @@
+"""Every error that a user is meant to read.
+
+SparkgapError      the work failed; exit status 1
+  UsageError       the command line was wrong; exit status 2
+  NodeError        a machine could not do what it was asked
+    Unreachable    a machine did not answer
+"""
+
+
+class SparkgapError(Exception):
+    """A cause, the evidence for it, and the next step. Shown with no traceback."""
+
+    exit_status = 1
+
+    def __init__(self, cause: str, *, fix: str = "", detail: str = "") -> None:
+        super().__init__(cause)
+        self.cause, self.fix, self.detail = cause, fix, detail
+
+    def __str__(self) -> str:
+        under = self.detail.splitlines() + ([f"Fix: {self.fix}"] if self.fix else [])
+        return "\n".join([self.cause, *(f"  {line}" for line in under)])
+
+
+class UsageError(SparkgapError):
+    exit_status = 2
+
+
+class NodeError(SparkgapError):
+    pass
+
+
+class Unreachable(NodeError):
+    pass

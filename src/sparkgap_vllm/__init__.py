@@ -1,0 +1,1 @@
+"""The vLLM side of sparkgap. It imports nothing from the `sparkgap` package."""
