@@ -1,0 +1,61 @@
+"""The server under test, and what sparkgap knows about it when it started it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from sparkgap.errors import UsageError
+from sparkgap.measure.results import Reference, Setup
+
+GIVE_KEY = "put the server's key in an environment variable, and name that with --key-env."
+
+
+@dataclass(frozen=True)
+class NodeMemory:
+    host: str
+    available_gib: float
+    low_water_gib: float
+    floor_gib: float
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """The recipe's claims and a view of the nodes. The defaults describe a server known only by its URL."""
+
+    setup: Setup = field(default_factory=Setup)
+    features: frozenset[str] = frozenset()
+    known_limits: Mapping[str, str] = field(default_factory=dict)
+    expect_log: tuple[str, ...] = ()
+    published: tuple[Reference, ...] = ()
+    read_memory: Callable[[], Sequence[NodeMemory]] = tuple
+    read_clocks: Callable[[], dict[str, int]] = dict
+    read_log: Callable[[], Iterable[str]] = tuple
+
+
+@dataclass(frozen=True)
+class Target:
+    url: str
+    key: str = field(default="", repr=False)
+    model: str = ""  # empty: the one that the server lists
+    context: int | None = None  # lowers what the server says, or stands in where it says nothing
+    deployment: Deployment = field(default_factory=Deployment)
+
+
+def base_url(text: str) -> str:
+    """The URL as a user typed it, in the form that ends in /v1."""
+    example = "give it like http://spark-a:8888/v1"
+    text = text.strip()
+    try:
+        parts = urlsplit(text if "://" in text else f"http://{text}")
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    # The URL is not repeated in these messages, because it may hold a secret.
+    if not usable:
+        raise UsageError("--url is not an HTTP address.", fix=example)
+    if parts.username is not None or parts.query or parts.fragment:
+        raise UsageError("--url may not hold a user, password or query.", fix=GIVE_KEY)
+    path = parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
+    if not path.endswith("/v1"):
+        raise UsageError("--url must end in /v1.", fix=example)
+    return f"{parts.scheme}://{parts.netloc}{path}"
