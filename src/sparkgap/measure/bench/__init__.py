@@ -1,0 +1,1 @@
+"""How fast a server decodes and prefills."""

@@ -1,0 +1,138 @@
+"""A whole benchmark: warm up, repeat every measurement in rounds, and say what casts doubt on the figures."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from itertools import product
+
+from sparkgap.measure.bench import decode, prefill
+from sparkgap.measure.client import Json, now
+from sparkgap.measure.ladder import Ladder
+from sparkgap.measure.reply import Refused, Reply, ServerError
+from sparkgap.measure.results import BenchRun, Workload, size_label
+from sparkgap.measure.server import Server, connect
+from sparkgap.measure.target import Target
+
+WARM_UP_TOKENS = 16
+# Token counts in every chunk (vLLM, SGLang), and draft counts in the last (SGLang).
+MORE_DETAIL = {
+    "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+    "return_spec_tokens_details": True,
+}
+
+Progress = Callable[[str], None]
+
+
+async def bench(target: Target, workload: Workload, progress: Progress) -> BenchRun:
+    async with connect(target) as server:
+        benchmark = _Benchmark(server, workload, progress)
+        try:
+            await benchmark.warm_up()
+            await benchmark.repeat()
+        except ServerError as error:
+            fix = error.fix or "`sparkgap verify` says more about what is wrong with the server."
+            raise ServerError(f"The benchmark stopped at {benchmark.doing}.", detail=error.cause, fix=fix) from None
+        return benchmark.result()
+
+
+class _Benchmark:
+    def __init__(self, server: Server, workload: Workload, progress: Progress) -> None:
+        self.server, self.workload, self.progress = server, workload, progress
+        self.deployment = server.target.deployment
+        self.doing = "the first request"
+        self.fields: Json = {}
+        self.ladder = Ladder(self.deployment.read_memory)
+        self.batches: dict[tuple[str, int], list[decode.Batch]] = defaultdict(list)
+        self.prefills: dict[int, list[Reply]] = defaultdict(list)
+        self.clocks: dict[str, int] = {}
+        self.notes: list[str] = []
+        self.sizes = self._sizes_that_fit()
+
+    def _sizes_that_fit(self) -> list[int]:
+        context, wanted = self.server.context, sorted(self.workload.prefill_sizes)
+        sizes = [size for size in wanted if size <= context]
+        if sizes != wanted:
+            unknown = "" if self.server.stated_context else " (assumed, as the server does not say; see --context)"
+            self.notes.append(f"Prompts beyond the context of {context:,} tokens{unknown} were left out.")
+        return sizes or ([context // 2] if wanted else [])
+
+    def _begin(self, doing: str) -> None:
+        self.doing = doing
+        self.progress(doing)
+
+    async def warm_up(self) -> None:
+        """Engines compile and capture on first meeting a batch size or a long prompt."""
+        self._begin("the warm-up")
+        await self.server.greet()
+        detail = MORE_DETAIL if await self.server.accepts(MORE_DETAIL) else {}
+        self.fields = detail | await self.server.fixed_length(self.workload.reply_tokens)
+        for kind, streams in product(self.workload.kinds[:1], self.workload.streams):
+            await decode.run_batch(self.server, kind, streams, WARM_UP_TOKENS, detail)
+        if self.sizes:
+            await self.server.chat(await self.server.fresh_text(min(self.sizes[0] // 2, 4096)), 1)
+
+    async def repeat(self) -> None:
+        """Each round measures everything once, so that drift in the machine shows in the spread."""
+        started = now()
+        for done in range(self.workload.repeats):
+            if done and self.workload.enough_s and now() - started > self.workload.enough_s:
+                break
+            stage = f"round {done + 1} of {self.workload.repeats}"
+            await self._decode_round(stage)
+            # Read at once, while the GPUs are still at their working clocks, but never during a measurement.
+            self.clocks = self.clocks or await asyncio.to_thread(self.deployment.read_clocks)
+            await self._prefill_round(stage)
+
+    async def _decode_round(self, stage: str) -> None:
+        for kind, streams in product(self.workload.kinds, self.workload.streams):
+            self._begin(f"{stage}, {kind} x {streams}")
+            batch = await decode.run_batch(self.server, kind, streams, self.workload.reply_tokens, self.fields)
+            if not batch.timed:
+                raise ServerError("Each reply came all at once.", fix="turn off buffering in any proxy on the way.")
+            self.batches[kind, streams].append(batch)
+
+    async def _prefill_round(self, stage: str) -> None:
+        for position, size in enumerate(self.sizes):
+            self._begin(f"{stage}, prefill {size_label(size)}")
+            if obstacle := await self._prefill(size):
+                self.notes.append(f"Prefill {obstacle}.")
+                self.sizes = self.sizes[:position]
+                return
+
+    async def _prefill(self, size: int) -> str:
+        if objection := self.ladder.objection(size):
+            return objection
+        try:
+            reply = await prefill.run_prefill(self.server, self.ladder, size)
+        except Refused as refusal:
+            return f"of {size_label(size)} was refused ({refusal.cause})"
+        self.prefills[size].append(reply)
+        return ""
+
+    def result(self) -> BenchRun:
+        return BenchRun(
+            **self.server.stamp("bench", gpu_clocks_mhz=self.clocks),
+            workload=self.workload,
+            decode=tuple(decode.summarise(kind, batches) for (kind, _), batches in self.batches.items()),
+            prefill=tuple(prefill.summarise(size, replies, self.ladder) for size, replies in self.prefills.items()),
+            published=self.deployment.published,
+            warnings=tuple(self._warnings()),
+            notes=tuple(self.notes),
+        )
+
+    def _warnings(self) -> Iterable[str]:
+        for text in missing_from(self.deployment.read_log(), self.deployment.expect_log):
+            yield f"A fast path may be off: the log lacks '{text}'."
+        batches = [batch for repeats in self.batches.values() for batch in repeats]
+        if any(batch.foreign_tokens > 0 for batch in batches):
+            yield "The server was also generating for someone else, which lowers these figures."
+        lengths = [reply.completion_tokens for batch in batches for reply in batch.replies]
+        if lengths and min(lengths) < self.workload.reply_tokens / 2:
+            yield f"The server ended replies early, one after {min(lengths)} tokens, which makes totals less exact."
+
+
+def missing_from(log: Iterable[str], expected: Iterable[str]) -> list[str]:
+    missing = list(expected)
+    for line in log if missing else ():
+        missing = [text for text in missing if text not in line]
+    return missing
