@@ -1,0 +1,47 @@
+"""Small file operations that both the head and the nodes rely on."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Replace a file in one step, readable by its owner alone."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8") as file:
+            file.write(text)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A file that is absent, or that a power cut left empty, holds nothing."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (FileNotFoundError, ValueError):
+        return {}
+
+
+def free_bytes(path: Path) -> int:
+    """Free space where `path` is or would be."""
+    return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
+
+
+def hub_cache() -> Path:
+    """Where Hugging Face's own tools keep models on this machine."""
+    home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    cache = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+    return Path(os.path.expandvars(cache)).expanduser().absolute()
+
+
+def own_folder(kind: str) -> Path:
+    """sparkgap's `config`, `state` or `cache` folder on this machine."""
+    if home := os.environ.get("SPARKGAP_HOME"):
+        return Path(home).expanduser().resolve() / kind
+    usual = {"config": "~/.config", "state": "~/.local/state", "cache": "~/.cache"}[kind]
+    return Path(os.environ.get(f"XDG_{kind.upper()}_HOME") or usual).expanduser().absolute() / "sparkgap"

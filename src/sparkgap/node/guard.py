@@ -1,0 +1,33 @@
+"""The memory guard's rule. A Spark that runs out of memory freezes, so the rank must die first."""
+
+GIB = 2**30
+SAMPLE_S = 0.25
+
+
+def meminfo() -> dict[str, int]:
+    """In bytes. On a Spark these figures cover the GPU too."""
+    with open("/proc/meminfo") as file:
+        return {name: int(rest.split()[0]) * 1024 for name, _, rest in (line.partition(":") for line in file)}
+
+
+class Guard:
+    def __init__(self, floor_gib: float, hold_s: float, hard_gib: float) -> None:
+        self.floor_gib, self.hold_s, self.hard_gib = floor_gib, hold_s, hard_gib
+        self.low_water: int | None = None
+        self.dips = 0
+        self._below_since: float | None = None
+
+    def judge(self, available: int, now: float) -> str:
+        """Why the rank must die now, or nothing. A floor of zero turns the guard off."""
+        self.low_water = available if self.low_water is None else min(self.low_water, available)
+        gib = available / GIB
+        if self.floor_gib and gib < self.hard_gib:
+            return f"{gib:.2f} GiB available, under the hard floor of {self.hard_gib:g}"
+        if gib >= self.floor_gib:
+            self.dips += self._below_since is not None
+            self._below_since = None
+        elif self._below_since is None:
+            self._below_since = now
+        if self._below_since is not None and now - self._below_since >= self.hold_s:
+            return f"{gib:.2f} GiB available, under the floor of {self.floor_gib:g} for {self.hold_s:g} s"
+        return ""

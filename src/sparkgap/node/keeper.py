@@ -1,0 +1,161 @@
+"""The parent of one rank. It outlives the SSH connection, guards memory, keeps the log and leaves no stragglers."""
+
+import contextlib
+import ctypes
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+from sparkgap.node import containers, processes
+from sparkgap.node.disk import read_json, write_whole
+from sparkgap.node.guard import SAMPLE_S, Guard, meminfo
+from sparkgap.node.logfile import Log
+
+PR_SET_CHILD_SUBREAPER = 36
+LONGEST_LINE = 2**16
+GRACE_S = 10
+
+
+class Keeper:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.spec = folder, read_json(folder / "spec.json")
+        self.guard = Guard(**self.spec["guard"])
+        self.status: dict[str, object] = {"pid": None}
+        self.container_pid: int | None = None
+        self.stop_asked = False
+        self.changed = threading.Event()
+        self.log_lock, self.status_lock = threading.Lock(), threading.Lock()
+
+    def run(self) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "stop_asked", True))
+        # Orphans come to us, so a worker process that outlives its engine is still found.
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        self._sample()
+        try:
+            rank = self._spawn()
+        except OSError as error:
+            self._say(f"cannot run {self.spec['command'][0]}: {error.strerror}")
+            self._finish(code=127, killed_for="", at=time.monotonic())
+            return
+        self.status |= {"session": processes.identify(rank.pid), "pid": None if self.spec["container"] else rank.pid}
+        self._publish()
+        # Disk writes can stall when memory is short, so the guard's thread makes none.
+        pump = threading.Thread(target=self._pump, args=[rank], daemon=True)
+        pump.start()
+        threading.Thread(target=self._report, daemon=True).start()
+        killed_for = self._watch(rank)
+        ended = time.monotonic()
+        self._kill(rank)
+        pump.join(2)
+        if killed_for:
+            self._say(
+                f"the memory guard killed this rank: {killed_for}. Largest now: {', '.join(processes.largest(5))}"
+            )
+        self._finish(code=rank.poll(), killed_for=killed_for, at=ended)
+
+    def _spawn(self) -> "subprocess.Popen[bytes]":
+        rank = subprocess.Popen(
+            [word.encode() for word in self.spec["command"]],  # UTF-8, whatever this node's locale
+            env={**os.environb, **{name.encode(): value.encode() for name, value in self.spec["env"].items()}},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        with contextlib.suppress(OSError):  # If the kernel must choose, it takes the rank and not the guard.
+            Path(f"/proc/{rank.pid}/oom_score_adj").write_text("800")
+        return rank
+
+    def _sample(self) -> str:
+        dips, low_water = self.guard.dips, self.guard.low_water
+        verdict = self.guard.judge(meminfo()["MemAvailable"], time.monotonic())
+        if self.guard.dips > dips:
+            threading.Thread(target=self._say, args=["memory dipped under the guard's floor and recovered"]).start()
+        if (dips, low_water) != (self.guard.dips, self.guard.low_water) or not self.status["pid"]:
+            self.changed.set()
+        return verdict
+
+    def _watch(self, rank: "subprocess.Popen[bytes]") -> str:
+        """Until the rank ends, or must be killed: then why."""
+        deadline, next_sample = None, time.monotonic() + SAMPLE_S
+        while self._still_runs(rank):
+            if time.monotonic() >= next_sample:
+                next_sample = time.monotonic() + SAMPLE_S
+                if verdict := self._sample():
+                    return verdict
+            if self.stop_asked and deadline is None:
+                deadline = time.monotonic() + GRACE_S
+                with contextlib.suppress(OSError):
+                    os.killpg(rank.pid, signal.SIGTERM)
+                    os.killpg(rank.pid, signal.SIGCONT)
+            if deadline and time.monotonic() > deadline:
+                break
+            time.sleep(SAMPLE_S / 5)
+        return ""
+
+    def _still_runs(self, rank: "subprocess.Popen[bytes]") -> bool:
+        while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) and ended.si_pid != rank.pid:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(ended.si_pid, 0)  # an orphan
+        return rank.poll() is None
+
+    def _kill(self, rank: "subprocess.Popen[bytes]") -> None:
+        if rank.poll() is None:
+            # The quick ways first: listing processes or asking a daemon is slow when memory is short.
+            if self.container_pid:
+                processes.send(self.container_pid, signal.SIGKILL)
+            with contextlib.suppress(OSError):
+                os.killpg(rank.pid, signal.SIGKILL)
+        if self.spec["container"]:
+            containers.remove(**self.spec["container"])
+        processes.kill_all(lambda: processes.descendants(os.getpid()), 60)
+
+    def _pump(self, rank: "subprocess.Popen[bytes]") -> None:
+        assert rank.stdout
+        pipe, pending = rank.stdout.fileno(), b""
+        while True:
+            if pending and not select.select([pipe], [], [], 1)[0]:
+                self._write([pending])  # a progress bar, or last words with no line break
+                pending = b""
+            if not (data := os.read(pipe, LONGEST_LINE)):
+                break
+            *lines, pending = (pending + data).replace(b"\r", b"\n").split(b"\n")
+            if len(pending) >= LONGEST_LINE:
+                lines, pending = [*lines, pending], b""
+            self._write(lines)
+        self._write([pending])
+
+    def _write(self, lines: list[bytes]) -> None:
+        stamp = b"%.3f " % time.time()
+        if data := b"".join(stamp + line + b"\n" for line in lines if line):
+            with self.log_lock, contextlib.suppress(OSError):  # A full disk must not stop the rank.
+                Log(self.folder / "log").append(data)
+
+    def _say(self, message: str) -> None:
+        self._write([f"sparkgap: {message}".encode()])
+
+    def _report(self) -> None:
+        while self.changed.wait():
+            self.changed.clear()
+            if self.spec["container"] and not self.container_pid:
+                self.status["pid"] = self.container_pid = containers.main_pid(**self.spec["container"])
+            self._publish()
+
+    def _publish(self) -> None:
+        with self.status_lock, contextlib.suppress(OSError):
+            readings = {"low_water": self.guard.low_water, "dips": self.guard.dips}
+            write_whole(self.folder / "status.json", json.dumps(self.status | readings))
+
+    def _finish(self, **how: object) -> None:
+        self.status["exit"] = how
+        self._publish()
+        self.status_lock.acquire()  # for good: no half-written report may follow
+
+
+def main() -> None:
+    Keeper(Path(sys.argv[2])).run()

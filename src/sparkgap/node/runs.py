@@ -1,0 +1,151 @@
+"""Starts, watches and stops ranks. Each has a folder, `runs/OWNER/RUN`; an owner is one head's state folder."""
+
+import contextlib
+import functools
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from sparkgap.node import Refusal, containers, guard, processes
+from sparkgap.node.disk import own_folder, read_json, write_whole
+from sparkgap.node.logfile import Log
+
+MARK = "_SPARKGAP_RUN"
+ENV_FILE = "rank.env"
+CONTAINER_CACHE = "containers"
+KEEPER = "import sys; sys.path.insert(0, sys.argv[1]); from sparkgap.node.keeper import main; main()"
+SECRET = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_ID)?$|^SSH_AUTH_SOCK$")
+COMPILERS = {"nvcc", "cicc", "ptxas", "cudafe++", "cc1", "cc1plus", "clang", "clang++", "ninja"}
+
+
+def _folders(owner: str) -> list[Path]:
+    return sorted((own_folder("state") / "runs" / owner).glob("*"))
+
+
+def _folder(owner: str, run: str) -> Path:
+    return own_folder("state") / "runs" / owner / run
+
+
+def _keeper(folder: Path) -> int | None:
+    return processes.alive(read_json(folder / "keeper.json").get("identity", ""))
+
+
+def active(owner: str) -> bool:
+    return any(_keeper(folder) or _strays(folder) for folder in _folders(owner))
+
+
+def start(owner: str, run: str, spec: dict[str, Any], env_file: str) -> None:
+    folder = _folder(owner, run)
+    folder.mkdir(mode=0o700, parents=True)
+    shutil.copyfile(sys.path[0], folder / "node.zip")  # this very program, as the head sent it
+    env = spec["env"] | {MARK: run}
+    if spec["container"]:
+        write_whole(folder / ENV_FILE, env_file)
+        (own_folder("cache") / CONTAINER_CACHE).mkdir(parents=True, exist_ok=True)
+    elif spec["environment"]:
+        env["PATH"] = f"{spec['environment']}/bin:{env.get('PATH') or os.environ.get('PATH', os.defpath)}"
+    write_whole(folder / "spec.json", json.dumps(spec | {"env": env}))
+    with (folder / "keeper.log").open("wb") as log:
+        keeper = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", KEEPER, folder / "node.zip", folder],
+            env={name: value for name, value in os.environ.items() if not SECRET.search(name.upper())},
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    write_whole(folder / "keeper.json", json.dumps({"identity": processes.identify(keeper.pid)}))
+
+
+def poll(owner: str, run: str) -> dict[str, Any]:
+    folder = _folder(owner, run)
+    keeper = _keeper(folder)  # before the status: a keeper writes its last one, then exits
+    status = read_json(folder / "status.json")
+    ended = status.get("exit") or (None if keeper else {"code": None, "killed_for": "", "at": time.monotonic()})
+    family = _family(status["pid"], int(time.monotonic() / 2)) if keeper and status.get("pid") else []
+    memory = guard.meminfo()
+    of_others = memory["AnonPages"] - sum(processes.private_bytes(process.pid) for process in family)
+    return {
+        "pid": status.get("pid"),
+        "guard_pid": keeper,
+        "exit": ended and ended | {"seconds_ago": time.monotonic() - ended["at"]},
+        "total_bytes": memory["MemTotal"],
+        "available_bytes": memory["MemAvailable"],
+        # No process is charged for GPU memory, so the rank's share is what other programs do not account for.
+        "held_bytes": memory["MemTotal"] - memory["MemAvailable"] - of_others,
+        "low_water_bytes": min(memory["MemAvailable"], status.get("low_water") or memory["MemAvailable"]),
+        "dips": status.get("dips", 0),
+        "compiling": any(process.name in COMPILERS and process.state != "T" for process in family),
+        "log_end": Log(folder / "log").end(),
+    }
+
+
+@functools.lru_cache(maxsize=1)
+def _family(pid: int, period: int) -> list[processes.Process]:
+    """Reading all of /proc is the dear part of a poll, so it is done once a `period`."""
+    return [*filter(None, [processes.find(pid)]), *processes.descendants(pid)]
+
+
+def read_log(owner: str, run: str, offset: int) -> tuple[int, str]:
+    offset, data = Log(_folder(owner, run) / "log").read(offset)
+    return offset, data.decode("latin-1")
+
+
+def _strays(folder: Path) -> list[processes.Process]:
+    """What a keeper that was itself killed left behind: the rank's session, and whatever carries its mark."""
+    status = read_json(folder / "status.json")
+    session = status.get("session", "")
+    if not session.endswith(processes.boot_id()):
+        return []
+    leader = int(session.partition(":")[0])
+    still_ours = "exit" not in status and processes.identify(leader) in ("", session)
+    return [p for p in processes.everything() if (still_ours and p.session == leader) or _is_marked(p, folder.name)]
+
+
+def _is_marked(process: processes.Process, run: str) -> bool:
+    try:
+        return f"{MARK}={run}".encode() in Path(f"/proc/{process.pid}/environ").read_bytes().split(b"\0")
+    except OSError:
+        return False
+
+
+def stop(owner: str) -> None:
+    """Stop every rank that this owner ever started here."""
+    folders = _folders(owner)
+    for keeper in filter(None, map(_keeper, folders)):
+        processes.send(keeper, signal.SIGTERM)
+        processes.send(keeper, signal.SIGCONT)
+    deadline = time.monotonic() + 90
+    while any(map(_keeper, folders)) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    for folder in folders:
+        _clear(folder)
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def _clear(folder: Path) -> None:
+    if keeper := _keeper(folder):
+        processes.send(keeper, signal.SIGKILL)
+    container = read_json(folder / "spec.json").get("container")
+    if container and (problem := containers.remove(**container)):
+        raise Refusal("could not remove a rank's container.", detail=problem, fix="run `sparkgap down` again.")
+    if left := processes.kill_all(lambda: _strays(folder), 10):
+        raise Refusal(
+            f"process {left[0].pid} ({left[0].name}) does not die when killed.",
+            fix="it is probably stuck in the GPU driver; reboot that machine.",
+        )
+
+
+def forget(owner: str) -> None:
+    """Drop the folders of stopped ranks, once the head has their logs."""
+    shutil.rmtree(own_folder("state") / "runs" / owner, ignore_errors=True)
