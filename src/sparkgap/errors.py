@@ -2,6 +2,7 @@
 
 SparkgapError      the work failed; exit status 1
   UsageError       the command line was wrong; exit status 2
+  HubUnreachable   the model hub did not answer
   NodeError        a machine could not do what it was asked
     Unreachable    a machine did not answer
 """
@@ -23,6 +24,10 @@ class SparkgapError(Exception):
 
 class UsageError(SparkgapError):
     exit_status = 2
+
+
+class HubUnreachable(SparkgapError):
+    pass
 
 
 class NodeError(SparkgapError):

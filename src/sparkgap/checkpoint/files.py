@@ -1,0 +1,85 @@
+"""The Checkpoint value, and how a folder becomes one."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from fnmatch import fnmatch
+from pathlib import Path
+
+from sparkgap.errors import SparkgapError
+from sparkgap.value import Value
+
+MOST_FILES = 10_000
+# Beside safetensors, these are the same weights again for other runtimes.
+OTHER_FORMATS = ["onnx/*", "original/*", "runs/*", "pytorch_model*", "*.gguf", "*.h5", "*.msgpack", "*.onnx"]
+
+
+class ModelFile(Value):
+    name: str
+    size: int
+    blob: str = ""  # the hub's hash
+    modified: int | None = None  # of a file in the user's folder
+
+
+class Checkpoint(Value):
+    model: str
+    revision: str = ""
+    files: list[ModelFile] = []
+    # Folders that the user's folder has links into, which a container must see too.
+    linked_folders: list[str] = []
+
+    @property
+    def on_hub(self) -> bool:
+        return bool(self.revision)
+
+    def snapshot(self, hub_cache: str) -> str:
+        return f"{hub_cache}/models--{self.model.replace('/', '--')}/snapshots/{self.revision}"
+
+    def copy_folder(self, cache_folder: str) -> str:
+        """Where a worker keeps its copy of a folder. Other file names mean another copy, so none lingers in it."""
+        names = "\0".join([self.model, *(file.name for file in self.files)])
+        return f"{cache_folder}/models/{hashlib.sha256(os.fsencode(names)).hexdigest()[:12]}/{Path(self.model).name}"
+
+
+def wanted(files: Sequence[ModelFile], patterns: Sequence[str]) -> list[ModelFile]:
+    if patterns:
+        return [file for file in files if any(fnmatch(file.name, pattern) for pattern in patterns)]
+    skipped = OTHER_FORMATS if any(file.name.endswith(".safetensors") for file in files) else []
+    return [file for file in files if not any(fnmatch(file.name, pattern) for pattern in skipped)]
+
+
+def list_folder(folder: Path) -> list[ModelFile]:
+    """Every file but hidden ones, such as `.git` and a download's `.cache`."""
+    files: list[ModelFile] = []
+    for parent, subfolders, names in os.walk(folder, followlinks=True):
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        for path in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
+            try:
+                found = path.stat()
+            except OSError as error:
+                raise SparkgapError(f"{path}: {error.strerror}.", fix="restore that file, or remove it.") from error
+            files.append(
+                ModelFile(name=str(path.relative_to(folder)), size=found.st_size, modified=int(found.st_mtime))
+            )
+        if len(files) > MOST_FILES:
+            raise SparkgapError(f"{folder} holds over {MOST_FILES:,} files.", fix="set `model` to one model's folder.")
+    return files
+
+
+def from_folder(model: str, patterns: Sequence[str]) -> Checkpoint:
+    folder = Path(model)
+    if not folder.is_dir() or not (files := wanted(list_folder(folder), patterns)):
+        raise SparkgapError(
+            f"head: the model folder {model} {'has no files to serve' if folder.is_dir() else 'does not exist'}.",
+            fix="set `model` to the folder that holds the weights, or to a hub id.",
+        )
+    linked = {hop.parent for file in files for hop in _hops(folder / file.name)}
+    outside = sorted(str(each) for each in linked if not each.is_relative_to(folder))
+    return Checkpoint(model=str(folder), files=files, linked_folders=outside)
+
+
+def _hops(path: Path) -> list[Path]:
+    if not path.is_symlink():
+        return []
+    target = Path(os.path.normpath(path.parent / path.readlink()))
+    return [target, *_hops(target)]

@@ -1,0 +1,89 @@
+"""Lists and downloads hub models. A listing is kept, so a prepared model starts with no network."""
+
+import asyncio
+import json
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from sparkgap import store
+from sparkgap.checkpoint.files import Checkpoint, ModelFile, list_folder, wanted
+from sparkgap.errors import HubUnreachable, SparkgapError
+from sparkgap.node.disk import hub_cache, own_folder
+from sparkgap.node.files import missing
+
+
+def _kept(model: str, revision: str) -> Path:
+    return own_folder("cache") / "listings" / f"{quote(f'{model}@{revision}', safe='@')}.json"
+
+
+async def resolve(model: str, revision: str, patterns: Sequence[str], *, remember: bool) -> Checkpoint:
+    """The files of a revision. A branch or tag stays at the commit that it had when it was first remembered."""
+    listing = store.load(_kept(model, revision), Checkpoint)
+    if listing is None:
+        try:
+            async with asyncio.timeout(30 if remember else 5):
+                listing = Checkpoint.model_validate(await _client({"list": {"model": model, "revision": revision}}))
+            if remember:
+                store.save(_kept(model, revision), listing)
+        except (HubUnreachable, TimeoutError) as error:
+            if not (listing := _from_cache(model, revision)):
+                fix = f"check the network and HF_HUB_OFFLINE; the first start of {model} needs the hub."
+                detail = error.detail if isinstance(error, HubUnreachable) else "It gave no answer in time."
+                raise HubUnreachable("The hub cannot be reached.", detail=detail, fix=fix) from error
+    if not (files := wanted(listing.files, patterns)):
+        raise SparkgapError(f"{model} has no file that `model_files` matches.", fix="correct those patterns.")
+    return listing.model_copy(update={"files": files})
+
+
+def _from_cache(model: str, revision: str) -> Checkpoint | None:
+    """What another tool downloaded."""
+    snapshot = Path(Checkpoint(model=model, revision=revision).snapshot(str(hub_cache())))
+    if (reference := hub_cache() / f"models--{model.replace('/', '--')}" / "refs" / revision).is_file():
+        snapshot = snapshot.with_name(reference.read_text().strip())
+    files = [ModelFile(name=file.name, size=file.size) for file in list_folder(snapshot)]
+    return Checkpoint(model=model, revision=snapshot.name, files=files) if files else None
+
+
+async def download(checkpoint: Checkpoint, files: Sequence[ModelFile], on_bytes: Callable[[int], None]) -> None:
+    names = [file.name for file in files]
+    job = {"model": checkpoint.model, "revision": checkpoint.revision, "cache": str(hub_cache()), "names": names}
+    await _client({"download": job}, on_bytes)
+    folder = checkpoint.snapshot(str(hub_cache()))
+    if wrong := missing(folder, [file.model_dump() for file in files]):
+        raise SparkgapError(
+            f"head: {wrong[0]} of {checkpoint.model} does not have the size that the hub gives.",
+            fix=f"delete {Path(folder, wrong[0]).resolve()} and try again.",
+        )
+
+
+async def _client(job: dict[str, Any], on_bytes: Callable[[int], None] = lambda _: None) -> Any:
+    """The hub's client runs apart, where Ctrl-C can end it at once and its memory goes with it."""
+    pipe = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(
+        *[sys.executable, "-P", "-m", "sparkgap.checkpoint.hub_client"],
+        stdin=pipe,
+        stdout=pipe,
+        stderr=asyncio.subprocess.DEVNULL,
+        limit=2**24,
+    )
+    assert process.stdin and process.stdout
+    try:
+        process.stdin.write(json.dumps(job).encode() + b"\n")
+        async for line in process.stdout:
+            match json.loads(line):
+                case {"bytes": count}:
+                    on_bytes(count)
+                case {"result": result}:
+                    return result
+                case {"offline": detail}:
+                    raise HubUnreachable("The hub cannot be reached.", detail=detail, fix="check the network.")
+                case {"error": error}:
+                    raise SparkgapError(error["cause"], fix=error["fix"], detail=error["detail"])
+        raise SparkgapError("The hub's client ended unexpectedly.", fix="try again; finished files are kept.")
+    finally:
+        if process.returncode is None:
+            process.kill()
+        await process.wait()

@@ -1,0 +1,1 @@
+"""Rules over what was read from the nodes. They change nothing."""

@@ -1,0 +1,90 @@
+"""What would stop a launch, found before anything is downloaded or started."""
+
+import shlex
+from collections.abc import Iterator
+
+from sparkgap.cluster.facts import Memory
+from sparkgap.cluster.node import describe
+from sparkgap.engines import ENGINES
+from sparkgap.errors import SparkgapError
+from sparkgap.plan import Site, Survey
+from sparkgap.recipes.setting import Common
+from sparkgap.value import gib
+
+
+def problems(survey: Survey) -> list[SparkgapError]:
+    common = Common.of(survey.settings)
+    found = list(_port(common, survey.sites[0]))
+    for rank, site in enumerate(survey.sites):
+        name = describe(rank, site.host)
+        found += [*_engine(survey, name, site), *_disk(survey, name, site)]
+        # Our own ranks are about to give their memory back; it is checked again once they have.
+        emptied = site.facts.model_copy(update={"available_bytes": site.facts.total_bytes})
+        if short := memory_problem(common, name, emptied if site.facts.has_ranks else site.facts):
+            found.append(short)
+    return found
+
+
+def require_none(found: list[SparkgapError]) -> None:
+    if found:
+        raise found[0] if len(found) == 1 else SparkgapError("\n".join(map(str, found)))
+
+
+def memory_problem(common: Common, name: str, memory: Memory) -> SparkgapError | None:
+    setting = "min_avail_gib" if common.min_avail_gib >= common.memguard_gib else "memguard_gib"
+    needed = max(common.min_avail_gib, common.memguard_gib)
+    if memory.available_bytes >= needed * 2**30:
+        return None
+    hopeless = memory.total_bytes < needed * 2**30
+    return SparkgapError(
+        f"{name}: {gib(memory.available_bytes)} of memory available, {needed:g} needed.",
+        detail=f"It has {gib(memory.total_bytes)} in all."
+        if hopeless
+        else f"Held by: {', '.join(memory.largest_processes)}.",
+        fix=f"{'use a smaller recipe' if hopeless else 'stop what holds it'}, or lower the `{setting}` setting.",
+    )
+
+
+def _port(common: Common, head: Site) -> Iterator[SparkgapError]:
+    if error := head.facts.port_errors.get(common.port):
+        yield listen_problem(common, error)
+
+
+def listen_problem(common: Common, error_name: str) -> SparkgapError:
+    if error_name == "EADDRINUSE":
+        fix = f"stop what `ss -ltnp sport = :{common.port}` shows, or add --set port=NUMBER."
+        return SparkgapError(f"head: port {common.port} is already in use.", fix=fix)
+    if error_name == "EACCES":
+        return SparkgapError(f"head: only root may listen on port {common.port}.", fix="add --set port=8888.")
+    fix = "set `host` to one of its addresses, or to 0.0.0.0 for all of them."
+    return SparkgapError(f"head: {common.host} is not an address of this machine.", fix=fix)
+
+
+def _engine(survey: Survey, name: str, site: Site) -> Iterator[SparkgapError]:
+    recipe, facts = survey.loaded.recipe, site.facts
+    if recipe.docker_image and not facts.runtime:
+        if "permission denied" in facts.runtime_complaint.lower():
+            cause, fix = "you may not use Docker there", "sudo usermod -aG docker $USER, then log in again."
+        elif facts.runtime_complaint:
+            cause, fix = "its container runtime does not answer", "sudo systemctl start docker"
+        else:
+            wanted = str(survey.settings["container_runtime"]).replace("auto", "docker or podman")
+            cause, fix = f"{wanted} is not installed", "install it; this recipe runs in a container."
+        yield SparkgapError(f"{name}: {cause}.", detail=facts.runtime_complaint[:500], fix=fix)
+    elif not (recipe.docker_image or recipe.requirements or facts.engine_present):
+        program = shlex.quote(ENGINES[recipe.engine].program(recipe))
+        yield SparkgapError(
+            f"{name}: the engine {program} is not installed, or not on its PATH.",
+            fix="install it there, or give the recipe `requirements`, a `docker_image`, or a PATH under [env].",
+        )
+
+
+def _disk(survey: Survey, name: str, site: Site) -> Iterator[SparkgapError]:
+    needed = sum(file.size for file in site.missing)
+    on_hub = survey.checkpoint and survey.checkpoint.on_hub
+    free = site.facts.hub_free_bytes if on_hub else site.facts.cache_free_bytes
+    if needed > free:
+        yield SparkgapError(
+            f"{name}: the model needs {gib(needed)} more on disk, and {gib(free)} is free.",
+            fix=f"make room for {site.model_folder}, or set {'HF_HOME' if on_hub else 'XDG_CACHE_HOME'} there.",
+        )

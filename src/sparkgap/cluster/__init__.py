@@ -1,0 +1,1 @@
+"""The machines: how to reach them, what they are, and how they are joined."""

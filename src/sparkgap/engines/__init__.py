@@ -1,0 +1,8 @@
+"""The engines that sparkgap drives."""
+
+from sparkgap.engines.base import Engine
+from sparkgap.engines.command import Command
+from sparkgap.engines.transformers import Transformers
+from sparkgap.engines.vllm import Vllm
+
+ENGINES: dict[str, Engine] = {"vllm": Vllm(), "transformers": Transformers(), "command": Command()}

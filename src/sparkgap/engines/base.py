@@ -1,0 +1,78 @@
+"""What sparkgap must know of an engine: how to run one rank of it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from sparkgap.errors import SparkgapError
+from sparkgap.recipes.recipe import Recipe
+
+ENGINE_HOST = "127.0.0.1"
+
+# The recipe key at fault, the cause and the fix.
+Objection = tuple[str, str, str]
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One rank's place in a launch, with the recipe's arguments filled in for it."""
+
+    rank: int
+    model_folder: str
+    served_name: str
+    address: str
+    interface: str
+    head_address: str
+    engine_port: int
+    rendezvous_port: int
+    args: list[str]
+
+
+class Engine(Protocol):
+    def objections(self, recipe: Recipe) -> Iterator[Objection]:
+        """Why this engine could never run the recipe."""
+
+    def program(self, recipe: Recipe) -> str:
+        """What must be on the node's PATH."""
+
+    def argv(self, recipe: Recipe, seat: Seat) -> list[str]: ...
+
+    def env(self, seat: Seat) -> dict[str, str]:
+        """Variables that the recipe's `[env]` may override."""
+
+    def model_id(self, seat: Seat) -> str:
+        """The name that requests to the engine must carry; empty if only its `/v1/models` can tell."""
+
+
+def need_model(recipe: Recipe) -> Iterator[Objection]:
+    if not recipe.model:
+        yield "engine", f"the {recipe.engine} engine needs a model.", "set `model` to a hub id or an absolute folder."
+
+
+def flag_values(args: Sequence[str], *spellings: str) -> list[str]:
+    """The values given to a flag, as `--a-b v`, `--a-b=v` or `--a_b v`."""
+    values = []
+    for index, word in enumerate(args):
+        flag, equals, value = word.partition("=")
+        if flag.replace("_", "-") in spellings:
+            values.append(value if equals else "".join(args[index + 1 : index + 2]))
+    return values
+
+
+def owned_flags(args: Sequence[str], owned: Mapping[tuple[str, ...], tuple[object, str]]) -> list[str]:
+    """Flags that sparkgap sets, each with its value and what decides it. The recipe may repeat one, not change it."""
+    added = []
+    for spellings, (value, decided_by) in owned.items():
+        given = flag_values(args, *spellings)
+        if other := set(given) - {str(value)}:
+            raise SparkgapError(
+                f"The recipe's args give {spellings[0]} {other.pop()}, but this launch needs {value}.",
+                fix=f"remove that flag and use {decided_by}.",
+            )
+        if not given:
+            added += [spellings[0], str(value)]
+    return added
+
+
+def private_address(seat: Seat) -> dict[tuple[str, ...], tuple[object, str]]:
+    return {("--host",): (ENGINE_HOST, "the `host` setting"), ("--port",): (seat.engine_port, "the `port` setting")}

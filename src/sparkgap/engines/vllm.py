@@ -1,0 +1,51 @@
+"""vLLM, across nodes with its `mp` backend: rank 0 serves HTTP and the others are headless."""
+
+from collections.abc import Iterator
+
+from sparkgap.engines.base import Objection, Seat, flag_values, need_model, owned_flags, private_address
+from sparkgap.recipes.recipe import Recipe
+
+ENTRYPOINT = ["vllm", "serve"]
+
+
+class Vllm:
+    def objections(self, recipe: Recipe) -> Iterator[Objection]:
+        yield from need_model(recipe)
+        if (ranks := recipe.tensor_ranks * recipe.pipeline_parallel_size) % recipe.nodes:
+            cause = f"{ranks} ranks (tensor x pipeline) do not spread evenly over {recipe.nodes} nodes."
+            yield "required_nodes", cause, "make `tensor_parallel_size` a multiple of `required_nodes`."
+        if flag_values(recipe.args, "--api-key"):
+            yield "args", "--api-key would show a key to every user of the node.", "use the `api_key` setting."
+        if "--headless" in recipe.args:
+            yield "args", "--headless would leave no rank to serve.", "remove it; sparkgap adds it for the workers."
+
+    def program(self, recipe: Recipe) -> str:
+        return (recipe.entrypoint or ENTRYPOINT)[0]
+
+    def argv(self, recipe: Recipe, seat: Seat) -> list[str]:
+        owned = private_address(seat) if seat.rank == 0 else {}
+        owned["--tensor-parallel-size", "-tp"] = recipe.tensor_ranks, "the key `tensor_parallel_size`"
+        owned["--pipeline-parallel-size", "-pp"] = recipe.pipeline_parallel_size, "the key `pipeline_parallel_size`"
+        if recipe.nodes > 1:
+            owned["--distributed-executor-backend",] = recipe.distributed_backend, "the key `distributed_backend`"
+            owned["--nnodes", "-n"] = recipe.nodes, "the key `required_nodes`"
+            owned["--node-rank", "-r"] = seat.rank, "the `workers` setting"
+            owned["--master-addr",] = seat.head_address, "the `workers` setting"
+            owned["--master-port",] = seat.rendezvous_port, "the `port` setting, from which it follows"
+        flags = owned_flags(seat.args, owned) + ["--headless"] * (seat.rank > 0)
+        if not flag_values(seat.args, "--served-model-name"):
+            flags = ["--served-model-name", seat.served_name, *flags]
+        return [*(recipe.entrypoint or ENTRYPOINT), seat.model_folder, *flags, *seat.args]
+
+    def env(self, seat: Seat) -> dict[str, str]:
+        return {
+            "VLLM_HOST_IP": seat.address,
+            "GLOO_SOCKET_IFNAME": seat.interface,
+            "NCCL_SOCKET_IFNAME": seat.interface,
+            "VLLM_NO_USAGE_STATS": "1",
+            # A first boot compiles for longer than vLLM's own limit; the supervisor has `start_timeout_s`.
+            "VLLM_ENGINE_READY_TIMEOUT_S": "3600",
+        }
+
+    def model_id(self, seat: Seat) -> str:
+        return ""

@@ -1,0 +1,128 @@
+"""Reads the TOML files that users write, and points at the line that is wrong."""
+
+import codecs
+import difflib
+import itertools
+import re
+import tomllib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from pydantic import ValidationError
+
+from sparkgap.errors import SparkgapError
+from sparkgap.store import FORMAT, require_format
+from sparkgap.value import Value
+
+LIMIT_BYTES = 256 * 1024
+KeyPath = Sequence[str | int]
+V = TypeVar("V", bound=Value)
+
+
+def nearest(name: str, valid: Iterable[str], cutoff: float = 0.6) -> str | None:
+    return next(iter(difflib.get_close_matches(name.lower()[:100], list(valid), n=1, cutoff=cutoff)), None)
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    names = sorted(valid)
+    match = nearest(name, names)
+    return f"did you mean `{match}`?" if match else f"use one of: {', '.join(names)}."
+
+
+@dataclass(frozen=True)
+class TomlFile:
+    path: Path
+    text: str
+    data: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: Path) -> "TomlFile":
+        text = _read_text(path)
+        try:
+            file = cls(path, text, tomllib.loads(text))
+        except (ValueError, RecursionError) as error:
+            line = re.search(r"at line (\d+)", str(error))
+            curly = re.search("[\u2018\u2019\u201c\u201d]", text.splitlines()[int(line[1]) - 1] if line else "")
+            raise SparkgapError(
+                f"{path}:{line[1] if line else len(text.splitlines())}: this is not valid TOML: {error}.",
+                fix="use straight quotes." if curly else "correct that line; text needs quotes, and lists commas.",
+            ) from error
+        require_format(file.data.get("format", FORMAT), file.locate(["format"]))
+        return file
+
+    def validate(self, kind: type[V]) -> V:
+        try:
+            return kind.model_validate(self.data)
+        except ValidationError as error:
+            # A misspelt key is also a missing one, and the spelling is the cause.
+            problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        keys = _as_written(self.data, problem["loc"])
+        name = ".".join(str(key) for key in keys if isinstance(key, str))
+        if problem["type"] == "extra_forbidden":
+            raise self.error(keys, f"unknown key `{name}`.", suggest(str(keys[-1]), _fields_beside(kind, keys)))
+        if problem["type"] == "missing":
+            raise self.error(keys, f"`{problem['loc'][-1]}` is missing.", "add it; docs/recipes.md lists the keys.")
+        advice = problem["msg"].removeprefix("Value error, ").replace("Input should be", "it must be")
+        shown = "" if isinstance(problem["input"], dict | list) else f" {str(problem['input'])[:80]!r}"
+        raise self.error(keys, f"`{name}` has the wrong value{shown}.", f"{advice}.")
+
+    def error(self, keys: KeyPath, cause: str, fix: str) -> SparkgapError:
+        return SparkgapError(f"{self.locate(keys)}: {cause}", fix=fix)
+
+    def locate(self, keys: KeyPath) -> str:
+        """`file:line` of a key or list item: the first place where changing a word changes that value."""
+        value = _lookup(self.data, keys)
+        if not keys or value is None:
+            return f"{self.path}:1"
+        word = keys[-1] if isinstance(keys[-1], str) else max(re.findall(r"\w+", str(value)), key=len, default="")
+        for match in itertools.islice(re.finditer(re.escape(word), self.text), 100 if word else 0):
+            try:
+                changed = tomllib.loads(f"{self.text[: match.end()]}0{self.text[match.end() :]}")
+            except ValueError:
+                continue
+            if repr(_lookup(changed, keys)) != repr(value):
+                line = self.text.count("\n", 0, match.start()) + 1
+                return f"{self.path}:{line}"
+        return self.locate(keys[:-1])
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(LIMIT_BYTES + 1)
+    except OSError as error:
+        raise SparkgapError(f"{path}: {error.strerror}.", fix="name a TOML file that you may read.") from error
+    if len(raw) > LIMIT_BYTES:
+        raise SparkgapError(f"{path} is larger than {LIMIT_BYTES // 1024} KiB.", fix="check that it is the right file.")
+    try:
+        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise SparkgapError(f"{path}:{line}: this is not UTF-8 text.", fix="save the file as UTF-8.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _lookup(data: Any, keys: KeyPath) -> Any:
+    try:
+        for key in keys:
+            data = data[key]
+    except (LookupError, TypeError):
+        return None
+    return data
+
+
+def _as_written(data: dict[str, Any], location: KeyPath) -> KeyPath:
+    """The part of pydantic's error location that is in the file; the rest names types."""
+    return max((location[:n] for n in range(len(location) + 1) if _lookup(data, location[:n]) is not None), key=len)
+
+
+def _fields_beside(kind: type[Value], keys: KeyPath) -> Iterable[str]:
+    steps = iter(keys[:-1])
+    for key in steps:
+        kind = kind.model_fields[str(key)].annotation  # type: ignore[assignment]
+        if members := get_args(kind):  # a table or list of values
+            kind = members[-1]
+            next(steps, None)
+    return kind.model_fields

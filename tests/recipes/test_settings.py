@@ -1,0 +1,82 @@
+import pytest
+
+from sparkgap import config
+from sparkgap.errors import SparkgapError, UsageError
+from sparkgap.recipes import loading
+
+RECIPE = """engine = "vllm"
+model = "org/model"
+[settings]
+context = { type = "int", default = 1, min = 1 }
+thinking = true
+port = 9000
+"""
+CONFIG = "home/config/config.toml"
+
+
+@pytest.fixture
+def choose(write):
+    def choose(*assignments):
+        loaded = loading.load(write(RECIPE))
+        chosen = config.choose(loaded, config.Request.of(loaded.source, list(assignments)))
+        return {name: each.value for name, each in chosen.items()}
+
+    return choose
+
+
+def test_each_source_overrides_the_weaker_ones(choose, monkeypatch):
+    assert (choose()["context"], choose()["port"]) == (1, 9000)
+    config.save({"context": 2})
+    assert choose()["context"] == 2
+    config.save({"context": 3}, recipe="mine")
+    config.save({"context": 9}, recipe="another")
+    assert choose()["context"] == 3
+    monkeypatch.setenv("SPARKGAP_CONTEXT", "4")
+    assert choose()["context"] == 4
+    assert choose("context=5")["context"] == 5
+
+
+def test_values_are_read_as_people_type_them(choose):
+    chosen = choose("thinking=Off", " context = 8_192 ", "workers=a, me@b ,", "api_key=on")
+    assert [chosen[name] for name in ("thinking", "context", "workers", "api_key")] == [False, 8192, "a,me@b", "on"]
+
+
+@pytest.mark.parametrize(
+    ("assignment", "words"),
+    [
+        ("contxt=1", "did you mean `context`?"),
+        ("context=0", "at least 1"),
+        ("context", "no value"),
+        ("stall_s=nan", "a number"),
+        ("workers=-oProxyCommand=true", "SSH targets"),
+        ("workers=a,a", "once"),
+        ("host=127.0.0.1:80", "no port"),
+        ("api_key=sk-secret", "auto, on, off"),
+    ],
+)
+def test_a_wrong_assignment_is_wrong_usage(choose, assignment, words):
+    with pytest.raises(UsageError) as refusal:
+        choose(assignment)
+    assert words in str(refusal.value)
+    assert "sk-secret" not in str(refusal.value)
+
+
+def test_a_misspelt_variable_is_refused_and_another_recipes_is_not(choose, monkeypatch):
+    monkeypatch.setenv("SPARKGAP_DRAFT_TOKENS", "5")
+    assert "draft_tokens" not in choose()
+    monkeypatch.setenv("SPARKGAP_PROT", "1")
+    with pytest.raises(SparkgapError, match=r"SPARKGAP_PROT: unknown setting `prot`.\n.*`port`"):
+        choose()
+
+
+def test_a_misspelt_saved_setting_is_refused_with_its_line(choose, write):
+    path = write('\ufeffformat = 1\r\n[settings]\r\ndtype = "float32"\r\nworkres = "b"\r\n', CONFIG)
+    with pytest.raises(SparkgapError, match=rf"{path}:4: unknown setting `workres`.\n.*`workers`"):
+        choose()
+
+
+def test_saving_keeps_the_users_lines(choose, write):
+    write("# mine\n[settings]\nport = 1234 # the firewall's\n", CONFIG)
+    config.save({"workers": "b"})
+    assert (choose()["port"], choose()["workers"]) == (1234, "b")
+    assert all(kept in config.config_path().read_text() for kept in ("# mine", "# the firewall's", "format = 1"))
