@@ -1,0 +1,3 @@
+from sparkgap.cli import main
+
+main()

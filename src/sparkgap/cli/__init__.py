@@ -1,0 +1,57 @@
+"""Parses, calls, prints. Commands import what they need when they run, so that each starts quickly."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+
+import typer
+
+from sparkgap.cli import chat, connect, launch, observe, service, setup
+from sparkgap.cli.options import printable
+from sparkgap.errors import SparkgapError
+
+COMMANDS: dict[str, list[Callable[..., None]]] = {
+    "Set up": [setup.init, setup.recipes],
+    "Run": [launch.up, launch.down, launch.restart, launch.rollback],
+    "Use": [observe.status, observe.logs, chat.chat, connect.connect, connect.key],
+}
+
+app = typer.Typer(
+    no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False, rich_markup_mode="markdown"
+)
+for panel, commands in COMMANDS.items():
+    for command in commands:
+        app.command(rich_help_panel=panel)(command)
+app.add_typer(service.app, name="service", rich_help_panel="Run")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"sparkgap {version('sparkgap')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(_: bool = typer.Option(False, "--version", callback=_print_version, help="Print the version")) -> None:
+    """Serve a large model from a few DGX Sparks, and keep it serving. Start with `sparkgap up`."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="sparkgap")
+    except SparkgapError as error:
+        _fail(error)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        _fail(SparkgapError(f"head: {error}.", fix="check that file's permissions, and the free space beside it."))
+
+
+def _fail(error: SparkgapError) -> None:
+    print(printable(str(error)), file=sys.stderr)
+    if "--json" in sys.argv:
+        print(json.dumps({"error": {"cause": error.cause, "detail": error.detail, "fix": error.fix}}))
+    sys.exit(error.exit_status)

@@ -1,0 +1,146 @@
+"""`up`, `down`, `restart` and `rollback`."""
+
+import shlex
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sparkgap.cli import options
+from sparkgap.cli.options import say
+from sparkgap.cli.steps import Steps
+from sparkgap.errors import SparkgapError, UsageError
+
+if TYPE_CHECKING:
+    from sparkgap.config import Request
+    from sparkgap.deploy.survey import Wish
+    from sparkgap.plan import Plan
+
+INTERRUPTED = "Interrupted. Whatever this command had started is stopped; finished downloads are kept."
+
+
+def up(
+    recipe: options.Recipe = None,
+    assignments: options.Set = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show every rank's command and change nothing")] = False,
+    sparks: Annotated[int | None, typer.Option(min=1, help="Dry run for this many Sparks; contacts no node")] = None,
+    foreground: Annotated[bool, typer.Option("--foreground", help="Stay, show the logs, and stop on Ctrl-C")] = False,
+    yes: options.Yes = False,
+    as_json: options.Json = False,
+) -> None:
+    """Check, prepare and start a recipe; return once it has generated a token."""
+    from sparkgap.config import Request
+    from sparkgap.deploy.survey import Wish
+    from sparkgap.recipes.loading import DEFAULT
+
+    if sparks and not dry_run:
+        raise UsageError("--sparks plans for imagined machines, which cannot be started.", fix="add --dry-run.")
+    if foreground and (dry_run or as_json):
+        raise UsageError("--foreground prints a running server's logs.", fix="leave out --dry-run and --json.")
+    wish = Wish.of(Request.of(recipe or DEFAULT, assignments or []))
+    if dry_run:
+        from sparkgap.cli.dry_run import show_plan
+
+        options.run(show_plan(wish, sparks, as_json))
+        return
+    _launch(
+        wish, lambda running, new: running.identity != new.identity and (yes or _may_replace(running, new)), as_json
+    )
+    if foreground:
+        options.run(_stay())
+
+
+def _may_replace(running: "Plan", new: "Plan") -> bool:
+    changed = [name for name, value in new.settings.items() if running.settings.get(name) != value]
+    other = f" with another {', '.join(changed)}" if changed else " as its recipe and model were earlier"
+    cause = f"{running.name} is already running{other if running.name == new.name else ''}."
+    if not options.agree(f"{cause} Replace it?"):
+        raise SparkgapError(cause, fix="add --yes to replace it, or run `sparkgap down` first.")
+    return True
+
+
+def _launch(wish: "Wish", should_replace: Callable[["Plan", "Plan"], bool], as_json: bool) -> None:
+    from sparkgap.cli.connect import Access
+    from sparkgap.deploy import control, status
+
+    steps = Steps()
+    if "BLOCKED" in wish.loaded.opening_comment:
+        steps.note(f"The recipe says: {wish.loaded.opening_comment}")
+    changed = options.run(control.up(wish, steps, should_replace), INTERRUPTED)
+    plan, now = status.serving()
+    if as_json:
+        options.print_json(now | {"changed": changed})
+        return
+    access = Access.of(plan, now)
+    key = "$(sparkgap key)" if plan.common.needs_key else access.key
+    say(f"\n{'Serving' if changed else 'Already serving'} {access.model} at {access.url}/v1\n")
+    say(f"  export OPENAI_BASE_URL={shlex.quote(f'{access.url}/v1')} OPENAI_API_KEY={key}\n")
+    say(
+        options.table([["  Try it", "sparkgap chat"], ["  Watch it", f"{access.url}/"], ["  Stop it", "sparkgap down"]])
+    )
+
+
+async def _stay() -> None:
+    import asyncio
+
+    from sparkgap.cli.observe import log_line
+    from sparkgap.deploy import control, logs, state
+
+    follower, told = logs.Follower(logs.Reader(state.read().launch, from_end=True)), state.read().events[-1:]
+    try:
+        while not follower.finished:
+            for line in follower.lines():
+                say(log_line(line))
+            if (events := state.read().events[-1:]) != told:
+                say(f"sparkgap: {(told := events)[0].message}")
+            await asyncio.sleep(0.2)
+    except asyncio.CancelledError:
+        await control.down(Steps())
+        return
+    if (last := state.read()).phase != "stopped":
+        raise control.why_not_ready(last)
+
+
+def down(yes: options.Yes = False, as_json: options.Json = False) -> None:
+    """Stop every rank and the gateway. The logs of the last ten launches stay."""
+    from sparkgap.deploy import control, status
+
+    changed = options.run(control.down(Steps()))
+    if as_json:
+        options.print_json(status.read() | {"changed": changed})
+    else:
+        say("Stopped." if changed else "Nothing was running.")
+
+
+def last_request(recipe: str | None, assignments: list[str] | None) -> "Request":
+    """What was asked for last, with these changes; naming another recipe starts afresh."""
+    from sparkgap.config import Request
+    from sparkgap.deploy import state
+    from sparkgap.recipes import loading
+
+    last = state.current_plan()
+    if last and (recipe is None or loading.load(recipe).source == last.request.recipe):
+        return last.request.amended(assignments or [])
+    return Request.of(recipe or loading.DEFAULT, assignments or [])
+
+
+def restart(
+    recipe: options.Recipe = None,
+    assignments: options.Set = None,
+    yes: options.Yes = False,
+    as_json: options.Json = False,
+) -> None:
+    """Start the last launch again, or another. If a check fails, the running server is left alone."""
+    from sparkgap.deploy import state
+    from sparkgap.deploy.survey import Wish
+
+    if recipe is None and state.current_plan() is None:
+        raise SparkgapError("Nothing has been started yet.", fix="run `sparkgap up`.")
+    _launch(Wish.of(last_request(recipe, assignments)), lambda *_: True, as_json)
+
+
+def rollback(yes: options.Yes = False, as_json: options.Json = False) -> None:
+    """Return to the last launch that worked, with the recipe and settings that it had."""
+    from sparkgap.deploy import control
+
+    _launch(control.wish_to_roll_back(), lambda *_: True, as_json)

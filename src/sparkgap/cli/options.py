@@ -1,0 +1,59 @@
+"""What several commands share: options, plain output and questions."""
+
+import json
+import re
+import sys
+from collections.abc import Coroutine
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from sparkgap.errors import SparkgapError
+
+T = TypeVar("T")
+
+Recipe = Annotated[str | None, typer.Argument(help="A catalog name or a file", show_default=False)]
+Set = Annotated[list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Change a setting; may be repeated")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Answer every question with yes")]
+
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Text from a recipe, a log or a model cannot steer the terminal."""
+    return CONTROL.sub("", text)
+
+
+def say(text: str = "") -> None:
+    print(printable(text), flush=True)
+
+
+def print_json(data: dict[str, Any]) -> None:
+    print(json.dumps(data, indent=2), flush=True)
+
+
+def table(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def agree(question: str) -> bool:
+    return sys.stdin.isatty() and typer.confirm(printable(question), err=True)
+
+
+def run(work: Coroutine[Any, Any, T], if_interrupted: str = "Interrupted.") -> T:
+    """Run async work. Ctrl-C or SIGTERM cancels it once; after that its clean-up is left to finish."""
+    import asyncio
+    import signal
+
+    async def interruptible() -> T:
+        task = asyncio.ensure_future(work)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+        return await task
+
+    try:
+        return asyncio.run(interruptible())
+    except asyncio.CancelledError:
+        raise SparkgapError(if_interrupted) from None

@@ -1,0 +1,42 @@
+"""`service install` and `service remove`."""
+
+import typer
+
+from sparkgap.cli import options
+from sparkgap.cli.launch import last_request
+from sparkgap.cli.options import say
+
+app = typer.Typer(no_args_is_help=True, help="Start after every boot, through a systemd user unit.")
+
+
+@app.command()
+def install(
+    recipe: options.Recipe = None,
+    assignments: options.Set = None,
+    yes: options.Yes = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write, enable and start the unit, for a recipe or for the last launch."""
+    from sparkgap.deploy import systemd
+    from sparkgap.deploy.survey import Wish
+
+    request = Wish.of(last_request(recipe, assignments)).request
+    left = systemd.install(request)
+    if as_json:
+        options.print_json({"unit": str(systemd.unit_path()), "run": left})
+        return
+    say(f"Wrote {systemd.unit_path()}, which serves {request.recipe}.")
+    if left:
+        say("\n  ".join(["It survives a reboot once you have run, in a login shell:", *left]))
+
+
+@app.command()
+def remove(yes: options.Yes = False, as_json: options.Json = False) -> None:
+    """Stop and remove the unit."""
+    from sparkgap.deploy import systemd
+
+    removed = systemd.remove()
+    if as_json:
+        options.print_json({"changed": removed})
+    else:
+        say(f"Removed {systemd.unit_path()}." if removed else "No unit was installed.")

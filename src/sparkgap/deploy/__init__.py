@@ -1,0 +1,1 @@
+"""The only layer that changes a machine: prepare, start, supervise, stop."""

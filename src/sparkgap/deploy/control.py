@@ -1,0 +1,197 @@
+"""What commands do to the deployment: each takes the lock, and leaves the lasting work to the supervisor."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import AsyncIterator, Callable
+
+from sparkgap.checks import preflight
+from sparkgap.cluster import ssh
+from sparkgap.cluster.node import HEAD, connect
+from sparkgap.deploy import logs, state
+from sparkgap.deploy.group import stop_ranks, unstopped
+from sparkgap.deploy.prepare import prepare
+from sparkgap.deploy.progress import Progress
+from sparkgap.deploy.state import Failure
+from sparkgap.deploy.survey import Wish, survey
+from sparkgap.errors import SparkgapError
+from sparkgap.node import processes
+from sparkgap.plan import Plan, make_plan
+from sparkgap.recipes.loading import RecipeFile
+
+STOP_LIMIT_S = 300
+
+
+@contextlib.asynccontextmanager
+async def _locked(progress: Progress) -> AsyncIterator[None]:
+    import filelock  # slow to import, and a dry run takes no lock
+
+    state.folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    lock = filelock.FileLock(state.folder() / "lock")
+
+    def acquired() -> bool:
+        try:
+            return bool(lock.acquire(blocking=False))
+        except filelock.Timeout:
+            return False
+
+    if not acquired():
+        with progress.step("Wait for another sparkgap command to finish"):
+            while not acquired():
+                await asyncio.sleep(0.1)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+async def up(wish: Wish, progress: Progress, should_replace: Callable[[Plan, Plan], bool]) -> bool:
+    """Check, prepare and start; return once a token has come back, and say whether anything changed.
+
+    `should_replace` decides between a running plan and the new one.
+    """
+    async with _locked(progress):
+        plan, order = await _order(wish, progress, should_replace)
+    try:
+        await _wait_until_ready(plan, order, progress)
+    except asyncio.CancelledError:
+        if order:
+            await down(progress)
+        raise
+    return order is not None
+
+
+async def _order(
+    wish: Wish, progress: Progress, should_replace: Callable[[Plan, Plan], bool]
+) -> tuple[Plan, str | None]:
+    try:
+        async with connect(wish.hosts) as nodes:
+            with progress.step("Check the machine" if len(nodes) == 1 else f"Check {len(nodes)} nodes"):
+                found = await survey(wish, nodes, dry=False)
+                preflight.require_none(preflight.problems(found))
+                plan = make_plan(found)
+            current, running = state.read(), state.current_plan()
+            if running and current.supervisor_pid and current.phase != "failed" and not should_replace(running, plan):
+                return running, None
+            if plan.revision and plan.revision != plan.recipe.model_revision:
+                progress.note(f"The recipe does not pin {plan.recipe.model}; this machine keeps to {plan.revision}.")
+            await prepare(found, plan, nodes, progress)
+    except BaseException:
+        _hang_up(wish.hosts[1:])
+        raise
+    order = state.place_order(plan)
+    if not state.read().supervisor_pid:
+        _start_supervisor(order)
+    return plan, order
+
+
+def _hang_up(workers: list[str]) -> None:
+    """So that the next try logs in anew, and sees what the user has mended meanwhile."""
+    if not state.read().supervisor_pid:
+        for worker in workers:
+            ssh.hang_up(worker)
+
+
+def _start_supervisor(order: str) -> None:
+    home = {"SPARKGAP_HOME": str(state.folder().parent)} if os.environ.get("SPARKGAP_HOME") else {}
+    with (state.folder() / "supervisor.log").open("wb") as log:
+        supervisor = subprocess.Popen(
+            [sys.executable, "-P", "-m", "sparkgap.deploy.supervisor"],
+            env=os.environ | home,
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    assert supervisor.stdin
+    with supervisor.stdin:
+        begun = {"phase": "starting", "doing": "Starting the gateway", "failure": None, "restarts": 0, "order": order}
+        state.write(state.read().model_copy(update=begun | {"supervisor": processes.identify(supervisor.pid)}))
+
+
+async def _wait_until_ready(plan: Plan, order: str | None, progress: Progress) -> None:
+    current = state.read()
+    if order is None and current.phase == "ready":
+        return
+    follower = logs.Follower(logs.Reader(current.launch, from_end=True))
+    with progress.step(f"Start {plan.name}") as step:
+        doing = ""
+        while True:
+            alive = current.supervisor_pid  # before the state: a supervisor writes its last one, then exits
+            current = state.read()
+            ours = order in (None, current.order) or (latest := state.read_order()) is None or latest.id != order
+            if ours and current.phase == "ready" and alive:
+                return
+            if not alive or (ours and current.phase == "failed"):
+                raise why_not_ready(current)
+            if current.doing != doing:
+                step.say(doing := current.doing)
+            for line in list(follower.lines())[-1:]:
+                step.say(f"rank {line.rank}: {line.text}")
+            await asyncio.sleep(0.05)
+
+
+def why_not_ready(current: state.State) -> SparkgapError:
+    if current.failure:
+        return current.failure.error()
+    if current.phase == "stopped":
+        return SparkgapError("The launch was stopped before it was ready.")
+    fix = f"see {state.folder() / 'supervisor.log'}, then run `sparkgap down`."
+    return SparkgapError("The supervisor ended unexpectedly.", fix=fix)
+
+
+async def down(progress: Progress) -> bool:
+    """Stop the supervisor and every rank. Returns whether there was anything to stop."""
+    async with _locked(progress):
+        before = state.read()
+        if before.phase == "stopped" and not before.failure and not before.workers and not before.supervisor_pid:
+            await _sweep()
+            return False
+        with progress.step("Stop every rank"):
+            stopped_by_itself = await _end_supervisor(before) and state.read().phase == "stopped"
+            after = state.read()
+            if not stopped_by_itself or (after.workers and not after.failure):
+                await _sweep()
+            if failure := state.read().failure:
+                raise failure.error()
+        return True
+
+
+async def _end_supervisor(current: state.State) -> bool:
+    if not (pid := current.supervisor_pid):
+        return False
+    processes.send(pid, signal.SIGTERM)
+    processes.send(pid, signal.SIGCONT)
+    deadline = time.monotonic() + STOP_LIMIT_S
+    while current.supervisor_pid:
+        if time.monotonic() > deadline:
+            processes.send(pid, signal.SIGKILL)
+        await asyncio.sleep(0.02)
+    return True
+
+
+async def _sweep() -> None:
+    """Do what a supervisor would have done."""
+    current, plan = state.read(), state.current_plan()
+    # With the state file lost, the last order still names the workers.
+    workers = plan.hosts[1:] if plan and not current.order else current.workers
+    async with connect([HEAD, *workers]) as nodes:
+        left = await stop_ranks(nodes, current.launch)
+    _hang_up(workers)
+    ended = {"phase": "stopped", "doing": "", "pids": [], "workers": [host for host in workers if host in left]}
+    state.write(current.model_copy(update=ended | {"failure": Failure.of(unstopped(left)) if left else None}))
+
+
+def wish_to_roll_back() -> Wish:
+    """The last launch that worked, as it was then, whatever has become of its recipe file and settings."""
+    current, worked = state.current_plan(), state.plans_that_worked()
+    leaving = current.identity if current and state.read().phase != "stopped" else None
+    if not (plan := next((each for each in worked if each.identity != leaving), None)):
+        raise SparkgapError(
+            "No earlier launch has worked, so there is none to return to.", fix="use `sparkgap restart`."
+        )
+    return Wish(plan.request, RecipeFile.remembered(plan.name, plan.recipe), plan.settings)

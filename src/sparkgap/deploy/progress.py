@@ -1,0 +1,18 @@
+"""How deployment work tells a user what it is doing, without knowing about terminals."""
+
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+
+class Step(Protocol):
+    def advance(self, size: int) -> None:
+        """That many more bytes are done."""
+
+    def say(self, line: str) -> None:
+        """What is happening now; the next line replaces it."""
+
+
+class Progress(Protocol):
+    def step(self, title: str, total_bytes: int | None = None) -> AbstractContextManager[Step]: ...
+
+    def note(self, message: str) -> None: ...

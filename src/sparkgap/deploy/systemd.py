@@ -1,0 +1,84 @@
+"""A systemd user unit that runs `sparkgap up --foreground` after every boot."""
+
+import getpass
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from sparkgap.config import PREFIX, Request
+from sparkgap.node.containers import ask
+from sparkgap.node.disk import write_whole
+
+UNIT = "sparkgap.service"
+# What decides where things are. Never a token: the model is in the cache by then, or `hf auth login` has stored one.
+CARRIED = ["PATH", "HF_HOME", "HF_HUB_CACHE", "XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME", "DOCKER_HOST"]
+
+
+def unit_path() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "systemd/user" / UNIT
+
+
+def _quoted(text: str) -> str:
+    plain = "".join(f"\\x{ord(c):02x}" if c in '\\"' or ord(c) < 32 else c for c in text)
+    return f'"{plain.replace("%", "%%")}"'
+
+
+def unit_text(request: Request) -> str:
+    arguments = ["-P", "-m", "sparkgap", "up", request.recipe, "--foreground", "--yes"]
+    arguments += [word for name, value in request.given.items() for word in ("--set", f"{name}={value}")]
+    environment = {name: os.environ[name] for name in CARRIED if name in os.environ}
+    environment |= {PREFIX + name.upper(): value for name, value in request.environment.items()}
+    if home := os.environ.get("SPARKGAP_HOME"):
+        environment["SPARKGAP_HOME"] = str(Path(home).expanduser().resolve())
+    lines = [
+        "# Written by `sparkgap service install`.",
+        "[Unit]",
+        "Description=sparkgap model server",
+        "# After a power cut the workers may boot later than the head, so a failed start is tried again.",
+        "StartLimitIntervalSec=2h",
+        "StartLimitBurst=10",
+        "",
+        "[Service]",
+        f"ExecStart={' '.join([_quoted(sys.executable), *(_quoted(word).replace('$', '$$') for word in arguments)])}",
+        *(f"Environment={_quoted(f'{name}={value}')}" for name, value in environment.items()),
+        "Restart=on-failure",
+        "RestartSec=30",
+        "# The main process stops the ranks on every node. One rank's death is for the supervisor to handle.",
+        "KillMode=mixed",
+        "OOMPolicy=continue",
+        "TimeoutStopSec=330",
+        "",
+        "[Install]",
+        "WantedBy=default.target",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def install(request: Request) -> list[str]:
+    """Write, enable and start the unit. Returns the commands that are left for the user."""
+    write_whole(unit_path(), unit_text(request))
+    unit_path().chmod(0o644)  # systemd warns of any other mode
+    left = _systemctl(["daemon-reload"], ["enable", "--now", UNIT])
+    # Without lingering, a user's units run only between login and logout.
+    if not Path("/var/lib/systemd/linger", getpass.getuser()).exists():
+        left.append(shlex.join(["sudo", "loginctl", "enable-linger", getpass.getuser()]))
+    return left
+
+
+def remove() -> bool:
+    """Returns whether there was a unit."""
+    if not unit_path().exists():
+        return False
+    _systemctl(["disable", "--now", UNIT])
+    (unit_path().parent / "default.target.wants" / UNIT).unlink(missing_ok=True)
+    unit_path().unlink()
+    _systemctl(["daemon-reload"])
+    return True
+
+
+def _systemctl(*steps: list[str]) -> list[str]:
+    commands = [["systemctl", "--user", *step] for step in steps]
+    while commands and ask(*commands[0], timeout_s=340)[0]:
+        commands.pop(0)
+    return [shlex.join(command) for command in commands]

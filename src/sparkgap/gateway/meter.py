@@ -1,0 +1,54 @@
+"""Live rates, from whatever counters the engine publishes."""
+
+import re
+import time
+from collections import deque
+
+# Our name for a figure, and its names after each engine's prefix.
+NAMES = {
+    "generated": ["generation_tokens_total", "tokens_predicted_total"],
+    "prompted": ["prompt_tokens_total"],
+    "drafted": ["spec_decode_num_draft_tokens_total"],
+    "accepted": ["spec_decode_num_accepted_tokens_total"],
+    "waiting": ["num_requests_waiting", "num_queue_reqs", "requests_deferred"],
+    "cache": ["kv_cache_usage_perc"],
+}
+FIGURES = {theirs: ours for ours, names in NAMES.items() for theirs in names}
+SAMPLE = re.compile(rf"^\w+:({'|'.join(FIGURES)})(?:\{{.*\}})? (\d+(?:\.\d*)?(?:[eE][+-]?\d+)?)", re.MULTILINE)
+WINDOW_S = 5
+
+
+def read_figures(text: str) -> dict[str, float]:
+    figures: dict[str, float] = {}
+    for name, value in SAMPLE.findall(text):
+        figures[FIGURES[name]] = figures.get(FIGURES[name], 0) + float(value)
+    return figures
+
+
+class Meter:
+    def __init__(self) -> None:
+        self._readings: deque[tuple[float, dict[str, float]]] = deque()
+        self.counts_tokens = False
+
+    def record(self, text: str, chunks: int) -> bool:
+        """Whether the engine has done any work since the last reading. A filling cache shows a prefill's."""
+        now, figures = time.monotonic(), read_figures(text)
+        before = self._readings[-1][1] if self._readings else figures
+        moved = any(figures.get(name, 0) > before.get(name, 0) for name in ("generated", "prompted", "cache"))
+        self.counts_tokens = "generated" in figures
+        self._readings.append((now, {"generated": chunks} | figures))
+        while len(self._readings) > 2 and now - self._readings[0][0] > WINDOW_S:
+            self._readings.popleft()
+        return moved
+
+    def rates(self) -> dict[str, float | None]:
+        """None stands for what this engine does not tell."""
+        (began, first), (ended, last) = (self._readings[0], self._readings[-1]) if self._readings else [(0, {})] * 2
+        rate = {name: (last[name] - first.get(name, 0)) / (ended - began) for name in last if ended > began}
+        drafts = rate if rate.get("drafted") else last
+        return {
+            "decode_tok_s": rate.get("generated"),
+            "prefill_tok_s": rate.get("prompted"),
+            "draft_acceptance": drafts.get("accepted", 0) / drafts["drafted"] if drafts.get("drafted") else None,
+            "engine_waiting": last.get("waiting"),
+        }
