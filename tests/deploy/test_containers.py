@@ -1,0 +1,54 @@
+"""Real containers on two hosts, with the stand-in engine in them."""
+
+import os
+import signal
+
+import pytest
+
+from tests.bed import containers
+from tests.bed.awkward import NASTY, received
+from tests.bed.head import eventually
+
+pytestmark = pytest.mark.xdist_group("containers")
+
+
+@pytest.fixture(scope="module")
+def store():
+    if reason := containers.why_not():
+        pytest.skip(reason)
+    with containers.podman_store() as env:
+        yield env
+
+
+@pytest.fixture(params=["podman", "docker"])
+def runtime(request, store, bed):
+    head, worker = (containers.runtime_on(host, request.param, store) for host in bed.hosts)
+    with head, worker:
+        yield request.param
+    bed.assert_nothing_runs()
+
+
+def test_ranks_run_in_real_containers_on_both_hosts(store, runtime, cluster):
+    cluster.env |= {"HF_TOKEN": "hf_secret"}
+    (model := cluster.folder / "my model").mkdir()
+    (model / "config.json").symlink_to(linked := cluster.folder / "blobs/config")
+    linked.parent.mkdir()
+    linked.write_text("{}")
+    env = {"TEXT": NASTY[0] + " ", "LINES": NASTY[1]}
+    # Each rank first reads the model, then becomes the engine.
+    reader = "import os, sys; open(sys.argv[1] + '/config.json').read(); os.execv(sys.argv[2], sys.argv[2:])"
+    cluster.standin = ["python3", "-c", reader, "{model}", "/standin_engine.py"]
+    recipe = cluster.standin_recipe(*NASTY, required_nodes=2, docker_image=containers.IMAGE, model=str(model), env=env)
+
+    cluster.up(recipe, container_runtime=runtime)
+    pid = eventually(lambda: cluster.stored()["pids"][1])
+    assert len(containers.names(store)) == 2
+    eventually(lambda: "rank 1 env" in cluster.run("logs").stdout)
+    words, seen = received(cluster, 1)
+    assert words == [word.encode() for word in NASTY]
+    assert (seen.items() >= env.items(), "HF_TOKEN" in seen) == (True, False)
+
+    os.kill(pid, signal.SIGKILL)
+    cluster.wait_for(phase="ready", restarts=1, within_s=90)
+    cluster.run("down")
+    assert containers.names(store) == []

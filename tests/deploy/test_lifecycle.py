@@ -1,0 +1,177 @@
+"""The commands on one machine, with the stand-in engine."""
+
+import json
+import os
+import re
+import signal
+import socket
+import stat
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.bed.head import eventually, free_port, is_running
+
+
+def processes_of(status):
+    return [status["supervisor_pid"], *(rank[key] for rank in status["ranks"] for key in ("pid", "guard_pid"))]
+
+
+def test_up_serves_and_down_leaves_nothing_but_the_logs(head):
+    head.env |= {"HF_TOKEN": "hf_secret", "OPENAI_API_KEY": "sk-secret", "CUDA_VISIBLE_DEVICES": "0"}
+    recipe = head.standin_recipe("--straggler", env={"WHERE": "{engine_host} {rank}/{nodes}"})
+    assert f"export OPENAI_BASE_URL={head.url}/v1" in head.run("up", recipe).stdout
+    status = head.json("status")
+    assert [status[key] for key in ("state", "endpoint", "model", "restarts")] == [
+        "ready",
+        f"{head.url}/v1",
+        "standin-model",
+        0,
+    ]
+    assert head.run("chat", "Hello").stdout == "word word word \n"
+
+    again = head.up(recipe)
+    assert not again["changed"]
+    assert processes_of(again) == processes_of(status)
+    assert "already running with another hold_s" in head.run("up", recipe, "--set", "hold_s=1", status=1).stderr
+
+    head.run("down")
+    log = head.run("logs").stdout
+    env = json.loads(re.search(r"env (.*)", log)[1])
+    assert (env["WHERE"], env["CUDA_VISIBLE_DEVICES"], env["HF_HUB_OFFLINE"]) == ("127.0.0.1 0/1", "0", "1")
+    assert "secret" not in log
+    assert not any(map(is_running, [*processes_of(status), int(re.search(r"straggler (\d+)", log)[1])]))
+    assert head.json("down").items() >= {"state": "stopped", "changed": False, "ranks": []}.items()
+
+
+def test_two_ups_at_once_make_one_launch(head):
+    recipe = head.standin_recipe("--boot-s", 1)
+    with ThreadPoolExecutor() as pool:
+        first, second = pool.map(head.up, [recipe] * 2)
+    assert {first["changed"], second["changed"]} == {True, False}
+    assert processes_of(first) == processes_of(second)
+
+
+def test_ctrl_c_during_the_start_stops_everything(head):
+    up = head.spawn("up", head.standin_recipe("--boot-s", 600))
+    (pid,) = eventually(lambda: [pid for pid in head.stored().get("pids", []) if pid])
+    os.killpg(up.pid, signal.SIGINT)
+    assert "Interrupted" in up.communicate()[1]
+    assert (up.returncode, is_running(pid), head.stored()["phase"]) == (1, False, "stopped")
+
+
+def test_the_ranks_outlive_the_terminal(head):
+    up = head.spawn("up", head.standin_recipe("--boot-s", 1))
+    eventually(lambda: head.stored().get("launch"))
+    os.killpg(up.pid, signal.SIGHUP)
+    up.communicate()
+    head.wait_for(phase="ready")
+    assert head.http("/health")[0] == 200
+
+
+def test_in_the_foreground_a_signal_stops_the_ranks(head):
+    up = head.spawn("up", head.standin_recipe(), "--foreground")
+    assert any("Stop it" in line for line in up.stdout)
+    status = head.get("/status.json")
+    up.terminate()
+    up.communicate()
+    assert (up.returncode, any(map(is_running, processes_of(status)))) == (0, False)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--die", "0:0"], "head: rank 0 exited with status 1."),
+        (["--mute"], "does not generate"),
+        (["--boot-s", 600], "no token in 4 s"),
+    ],
+)
+def test_a_start_that_gives_no_token_fails_and_leaves_nothing(head, flags, words):
+    recipe = head.standin_recipe(*flags, settings={"start_timeout_s": 4} if "--boot-s" in flags else {})
+    assert words in head.run("up", recipe, status=1).stderr
+    assert head.json("status").items() >= {"state": "failed", "supervisor_pid": None, "ranks": []}.items()
+
+
+def test_a_taken_port_and_a_missing_engine_are_found_before_anything_starts(head):
+    with socket.create_server(("127.0.0.1", head.port)):
+        result = head.run("up", head.recipe(engine="command", args=["no-such", "{engine_port}"]), "--json", status=1)
+    assert f"port {head.port} is already in use" in result.stderr
+    assert "the engine no-such is not installed" in json.loads(result.stdout)["error"]["cause"]
+    assert not head.stored()
+
+
+def test_restart_lets_a_stream_finish_and_keeps_the_port_open(head):
+    before = head.up(head.standin_recipe())
+    client = openai.OpenAI(base_url=f"{head.url}/v1", api_key="none", max_retries=0)
+    ask = {"model": "standin-model", "messages": []}
+    stream = client.chat.completions.create(**ask, stream=True, extra_body={"standin": {"chunks": 40, "gap_s": 0.1}})
+    restart = head.spawn("restart", "--set", "hold_s=31")
+    head.wait_for(phase="restarting")
+    assert client.chat.completions.create(**ask).choices[0].message.content == "word"
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == "word " * 40
+    assert restart.wait() == 0
+    after = head.get("/status.json")
+    assert after["supervisor_pid"] == before["supervisor_pid"]
+    assert after["ranks"][0]["pid"] != before["ranks"][0]["pid"]
+
+
+def test_a_restart_that_fails_its_checks_changes_nothing_and_rollback_undoes_one_that_fails_later(head):
+    recipe = head.standin_recipe("--name", "good")
+    before = head.up(recipe, served_name="kept")
+    assert "needed" in head.run("restart", "--set", "min_avail_gib=99999", status=1).stderr
+    assert processes_of(head.get("/status.json")) == processes_of(before)
+
+    assert head.standin_recipe("--die", "0:0") == recipe
+    assert "the fault of rank 0" in head.run("restart", status=1).stderr
+    assert head.json("rollback").items() >= {"state": "ready", "model": "kept"}.items()
+    assert "the fault of rank 0" in head.run("logs", "--back", 1).stdout
+
+
+def test_another_launch_replaces_the_running_one_with_yes_even_on_another_port(head):
+    head.up(recipe := head.standin_recipe())
+    port = free_port()
+    assert head.json("up", recipe, "--yes", "--set", f"port={port}")["endpoint"] == f"http://127.0.0.1:{port}/v1"
+    with pytest.raises(OSError, match="refused"):
+        head.http("/health")
+
+
+def test_only_the_last_ten_launches_keep_their_logs(head, monkeypatch):
+    from sparkgap.deploy import state
+
+    head.run("up", head.standin_recipe("--die", "0:0"), status=1)
+    monkeypatch.setenv("SPARKGAP_HOME", head.env["SPARKGAP_HOME"])
+    made = [state.new_launch(state.current_plan()) for _ in range(10)]
+    assert state.launches() == made
+    for path in head.state.rglob("*.json"):
+        assert (json.loads(path.read_text())["format"], stat.S_IMODE(path.stat().st_mode)) == (1, 0o600)
+
+
+def test_an_environment_that_cannot_be_built_is_reported_with_pips_words(head):
+    head.env["PIP_NO_INDEX"] = "1"
+    recipe = head.recipe(engine="command", args=["serve", "{engine_port}"], requirements=["not a requirement"])
+    assert re.search(
+        r"could not install the engine.*Invalid requirement", head.run("up", recipe, status=1).stderr, re.S
+    )
+
+
+def test_the_unit_verifies_and_keeps_text_as_text(head, tmp_path):
+    nasty = 'a "b" $HOME %h \\ é;\nExecStop=/bin/false'
+    # No user manager answers at this address, so the machine's own is left alone.
+    head.env |= {"XDG_CONFIG_HOME": str(tmp_path), "XDG_RUNTIME_DIR": str(tmp_path), "HF_TOKEN": "hf_secret"}
+    head.env.pop("DBUS_SESSION_BUS_ADDRESS", None)
+    result = head.json(
+        "service", "install", head.standin_recipe(name="my 100% recipe"), "--set", f"served_name={nasty}"
+    )
+    assert "systemctl --user enable --now sparkgap.service" in result["run"]
+    unit = tmp_path / "systemd/user/sparkgap.service"
+    verify = ["systemd-analyze", "verify", "--recursive-errors=no", unit]
+    dump = subprocess.run(verify, env=os.environ | {"SYSTEMD_LOG_LEVEL": "debug"}, capture_output=True, text=True)
+    assert dump.returncode == 0, dump.stderr
+    (command,) = re.findall(r"Command Line: (.*)", dump.stdout)
+    assert "my 100% recipe.toml" in command
+    assert r"a \"b\" \$\$HOME %h \\ é;\nExecStop" in command  # systemd makes one dollar of two as it starts it
+    assert "hf_secret" not in unit.read_text()
+    head.run("service", "remove")
+    assert not unit.exists()

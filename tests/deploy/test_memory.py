@@ -1,0 +1,66 @@
+"""The guard and admission, with memory that the stand-in engine really allocates."""
+
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from sparkgap.node.guard import GIB, meminfo
+from tests.bed.head import eventually, is_running
+
+pytestmark = pytest.mark.alone
+
+
+def floor(room_gib):
+    """A floor that far under what is available, so that a test is never near the machine's real limit."""
+    if meminfo()["MemAvailable"] < 8 * GIB:
+        pytest.skip("needs 8 GiB of available memory")
+    return round(meminfo()["MemAvailable"] / GIB - room_gib, 2)
+
+
+def ask(head, words=1, **script):
+    messages = [{"role": "user", "content": "abc " * words}]
+    return head.http("/v1/chat/completions", {"model": "standin-model", "messages": messages, "standin": script})
+
+
+def test_a_dip_is_recorded_and_staying_under_the_floor_is_fatal(head):
+    settings = {"memguard_gib": floor(1.5), "memguard_hold_s": 6}
+    (rank,) = head.up(head.standin_recipe(), **settings)["ranks"]
+    assert ask(head, allocate_mib=3000, silent_s=0.6)[0] == 200
+    memory = eventually(lambda: (now := head.get("/status.json")["ranks"][0]["memory"])["dips"] and now)
+    assert memory["low_water_bytes"] < memory["floor_bytes"]
+    assert is_running(rank["pid"])
+
+    assert ask(head, allocate_mib=3000, silent_s=60)[0] == 503
+    events = head.wait_for(phase="ready", restarts=1)["events"]
+    assert any("killed by the memory guard" in event["message"] for event in events)
+    assert "Largest now" in head.run("logs", "--back", 1).stdout
+
+
+def test_the_guard_kills_at_the_hard_floor_with_no_supervisor(head):
+    status = head.up(head.standin_recipe(), memguard_gib=floor(1), memguard_hard_gib=floor(1.5), memguard_hold_s=600)
+    os.kill(status["supervisor_pid"], signal.SIGKILL)
+    held = b"\1" * (3 * GIB)
+    eventually(lambda: not is_running(status["ranks"][0]["pid"]), 10)
+    del held
+    head.run("down")
+    assert "under the hard floor" in head.run("logs").stdout
+
+
+def test_admission_learns_what_prompts_take_and_the_rank_lives(head):
+    # A token takes 256 KiB, so about 12,000 of them fit.
+    recipe = head.standin_recipe("--prompt-kib", 256, "--tokenize")
+    (rank,) = head.up(recipe, memguard_gib=floor(3.2), memguard_hold_s=0)["ranks"]
+    assert ask(head, 4000, silent_s=1.5)[0] == 200
+
+    status, _, text = ask(head, 20_000, silent_s=1.5)
+    assert (status, json.loads(text)["error"]["code"]) == (400, "context_length_exceeded")
+    with ThreadPoolExecutor() as pool:
+        assert [reply[0] for reply in pool.map(lambda _: ask(head, 7500, silent_s=1), range(2))] == [200, 200]
+    seen = head.get("/v1/seen")
+    assert (seen["most_at_once"], is_running(rank["pid"])) == (1, True)
+
+    assert ask(head, 100)[0] == 200
+    assert head.get("/v1/seen")["tokenized"] == seen["tokenized"] > 0

@@ -1,0 +1,72 @@
+"""A new user's first minutes: the real starter model on real `transformers serve`, from each way of installing."""
+
+import shutil
+import subprocess
+import sys
+
+import openai
+import pytest
+
+from tests.bed.head import CHECKOUT, Head
+
+pytestmark = [pytest.mark.engine, pytest.mark.timeout(1200)]
+
+
+def run(*command, **options):
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    """What a clone of the working tree would hold."""
+    clone = tmp_path_factory.mktemp("starter") / "my clone"
+    for name in run("git", "ls-files", "-z", "-co", "--exclude-standard", cwd=CHECKOUT).stdout.split("\0")[:-1]:
+        if (CHECKOUT / name).exists():
+            (clone / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(CHECKOUT / name, clone / name)
+    run("git", "init", cwd=clone)
+    run("git", "add", ".", cwd=clone)
+    run("git", "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "test", cwd=clone)
+    return clone
+
+
+@pytest.fixture(scope="module")
+def user(clone):
+    """One state folder for all, so that the engine is installed once."""
+    head = Head(clone.parent / "user")
+    yield head
+    head.close()
+
+
+def assert_streams_sense(user):
+    client = openai.OpenAI(base_url=f"{user.url}/v1", api_key="x", max_retries=0)
+    (model,) = (each.id for each in client.models.list())
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    chunks = list(
+        client.chat.completions.create(model=model, messages=messages, temperature=0, max_tokens=16, stream=True)
+    )
+    pieces = [chunk.choices[0].delta.content for chunk in chunks if chunk.choices and chunk.choices[0].delta.content]
+    assert len(pieces) > 2
+    assert "Paris" in "".join(pieces)
+    assert {chunk.model for chunk in chunks} == {model}
+    assert user.http("/page.css")[0] == 200
+
+
+def test_start_sh_in_a_fresh_clone(clone, user):
+    assert f"{user.url}/v1" in run(clone / "start.sh", env=user.env, cwd="/").stdout
+    assert_streams_sense(user)
+    run(clone / "stop.sh", env=user.env)
+    assert user.stored()["phase"] == "stopped"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_package_outside_the_checkout(clone, user, tmp_path, source):
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", tmp_path, clone)
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    run(tmp_path / "venv/bin/pip", "install", *(list(tmp_path.glob("*.whl")) or [f"git+{clone.as_uri()}"]))
+    run(tmp_path / "venv/bin/sparkgap", "up", env=user.env, cwd="/")
+    assert_streams_sense(user)
+    run(tmp_path / "venv/bin/sparkgap", "down", env=user.env, cwd="/")

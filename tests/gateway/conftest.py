@@ -1,0 +1,25 @@
+import anthropic
+import openai
+import pytest
+
+from tests.bed.head import Head
+
+
+@pytest.fixture(scope="session")
+def served(tmp_path_factory):
+    """The stand-in engine behind a real gateway, under another name than its own."""
+    head = Head(tmp_path_factory.mktemp("gateway"))
+    head.up(head.standin_recipe(), served_name="served", keepalive_s=0.3)
+    yield head
+    head.close()
+
+
+@pytest.fixture
+def openai_client(served):
+    # A read that is silent for this long fails.
+    return openai.OpenAI(base_url=f"{served.url}/v1", api_key="sk-of-the-client", max_retries=0, timeout=2)
+
+
+@pytest.fixture
+def anthropic_client(served):
+    return anthropic.Anthropic(base_url=served.url, api_key="sk-of-the-client", max_retries=0, timeout=2)
