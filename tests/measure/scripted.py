@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 import re
+import sys
 from collections import Counter
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
@@ -244,3 +245,13 @@ class ScriptedServer:
         if len(kept) < len(pieces) and not self.has("cut-says-stop") and not (called and self.has("cut-call-is-whole")):
             return kept, "length"
         return kept, "tool_calls" if called and not self.has("call-says-stop") else "stop"
+
+
+async def serve(port: int, script: dict) -> None:
+    async with ScriptedServer(Script(**script)).serving(port):
+        await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    print("fast path armed", flush=True)
+    asyncio.run(serve(int(sys.argv[1]), json.loads(sys.argv[2])))

@@ -7,8 +7,8 @@ import zlib
 from dataclasses import dataclass, field
 
 from sparkgap.measure.verify.images import COLOURS
+from sparkgap.measure.verify.soundness import KNOWN
 from sparkgap.measure.verify.tasks import load_tasks
-from sparkgap.measure.verify.text import KNOWN
 
 SOLUTIONS = {task.prompt: f"Answer: {task.answer}" if task.scoring == "final" else task.answer for task in load_tasks()}
 ENDLESS = "Far away the tall grey tower kept its lamp burning while ships went past in rain and fog. " * 500

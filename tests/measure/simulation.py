@@ -48,7 +48,7 @@ def simulate(coroutine):
         return runner.run(coroutine)
 
 
-def _served(server: Script | ScriptedServer, work, target: dict):
+def served(server: Script | ScriptedServer, work, **target):
     async def run():
         async with (ScriptedServer(server) if isinstance(server, Script) else server).serving() as serving:
             return await work(Target(serving.url, **target))
@@ -58,11 +58,11 @@ def _served(server: Script | ScriptedServer, work, target: dict):
 
 def verified(server: Script | ScriptedServer, *only: str, quick: bool = False, **target) -> VerifyRun:
     checks = select(only=only, quick=quick)
-    return _served(server, lambda target: verify(target, checks, lambda _: None, quick=quick), target)
+    return served(server, lambda target: verify(target, checks, lambda _: None, quick=quick), **target)
 
 
 def benched(server: Script | ScriptedServer, workload: Workload = SMALL, **target) -> BenchRun:
-    return _served(server, lambda target: bench(target, workload, lambda _: None), target)
+    return served(server, lambda target: bench(target, workload, lambda _: None), **target)
 
 
 def changed(workload: Workload = SMALL, **fields) -> Workload:

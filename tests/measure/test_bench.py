@@ -102,7 +102,7 @@ def test_a_server_without_token_counts_is_refused_rather_than_measured_by_chunks
 def test_quick_includes_one_stream_and_repeats_less_on_a_slow_server():
     fast, slow = benched(Script(), QUICK), benched(Script(step_s=1), QUICK)
     assert fast.decode[0].streams == 1
-    assert (len(fast.decode[0].total_samples), len(slow.decode[0].total_samples)) == (5, 1)
+    assert (len(fast.decode[0].total_samples), len(slow.decode[0].total_samples)) == (5, 2)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
@@ -15,7 +15,6 @@ from sparkgap.measure.sse import EventParser
 from sparkgap.measure.target import base_url
 from sparkgap.measure.wire import failure, read_anthropic, read_openai
 
-seeded = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 KEYS = "choices delta message content usage tool_calls function index type error content_block timings input"
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(max_size=3),
@@ -24,7 +23,6 @@ JSON = st.recursive(
 )
 
 
-@seeded
 @given(st.lists(st.text()), st.sampled_from(["\n", "\r\n", "\r"]), st.integers(1, 9), st.sampled_from(["", "\ufeff"]))
 def test_events_survive_any_split_and_line_ending(texts, end, size, bom):
     sent = [json.dumps(text, ensure_ascii=False) for text in texts]
@@ -34,7 +32,6 @@ def test_events_survive_any_split_and_line_ending(texts, end, size, bom):
     assert [event.decode() for event in events] == sent
 
 
-@seeded
 @given(JSON, st.sampled_from([read_openai, read_anthropic]))
 def test_any_json_is_read_or_refused(value, read):
     reply = Reply()
@@ -77,7 +74,6 @@ def test_counters_are_summed_over_labels():
     assert (counters.running, counters.accepted, counters.accepted_by_position) == (3, 7, {1: 5})
 
 
-@seeded
 @given(st.text('{}="\\, #position019eNaInf+-', max_size=20))
 def test_a_broken_metrics_line_costs_only_itself(rest):
     assert parse_counters(f"{BY_POSITION}{rest}\nsglang:num_running_reqs 4").running == 4
@@ -95,7 +91,6 @@ def test_a_bad_url_is_refused_without_being_repeated(typed):
     assert "secret" not in str(refusal.value)
 
 
-@seeded
 @given(st.text("htps:/[]@?.av1 9%é", max_size=16))
 def test_a_url_is_refused_or_settles_in_one_step(typed):
     with suppress(UsageError):

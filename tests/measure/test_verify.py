@@ -5,8 +5,9 @@ import pytest
 from sparkgap.errors import UsageError
 from sparkgap.measure.target import Deployment, NodeMemory
 from sparkgap.measure.verify.catalog import FEATURES, NAMES, select
+from sparkgap.measure.verify.smoke import smoke_problem
 from tests.measure.scripted import Script, ScriptedServer
-from tests.measure.simulation import verified
+from tests.measure.simulation import served, verified
 
 PLANTED = [
     ("answers", "nan", "one token repeated"),
@@ -180,3 +181,20 @@ def test_checks_are_chosen_by_name_or_family():
     ]
     with pytest.raises(UsageError, match="needles"):
         select(only=["neddles"])
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        (Script(faults={"nan-in-batch"}), "garbled"),
+        (Script(faults={"wrong"}), "trivial questions wrong"),
+        (Script(faults={"hangs"}), "did not answer"),
+        (Script(key="unknown"), "request failed"),
+    ],
+)
+def test_the_check_after_a_launch_names_a_plain_fault(script, words):
+    assert words in served(script, smoke_problem)
+
+
+def test_the_check_after_a_launch_lets_a_weak_or_thinking_model_be():
+    assert served(Script(weak=True), smoke_problem) == served(Script(faults={"always-thinks"}), smoke_problem) == ""

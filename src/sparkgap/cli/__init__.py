@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import typer
 
-from sparkgap.cli import chat, connect, launch, observe, service, setup
+from sparkgap.cli import chat, connect, launch, measure, observe, service, setup, tune
 from sparkgap.cli.options import printable
 from sparkgap.errors import SparkgapError
 
@@ -15,6 +15,7 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Set up": [setup.init, setup.recipes],
     "Run": [launch.up, launch.down, launch.restart, launch.rollback],
     "Use": [observe.status, observe.logs, chat.chat, connect.connect, connect.key],
+    "Measure": [measure.verify, measure.bench, measure.results, measure.compare, tune.tune],
 }
 
 app = typer.Typer(

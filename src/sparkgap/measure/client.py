@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -29,22 +29,6 @@ def now() -> float:
 
 def user(content: str | list[Json]) -> list[Json]:
     return [{"role": "user", "content": content}]
-
-
-async def together(requests: Iterable[Awaitable[Reply]]) -> list[Reply]:
-    """Send all at once. If one fails, the others are dropped."""
-    tasks = [asyncio.ensure_future(request) for request in requests]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        await drop(tasks)
-
-
-async def drop(requests: Sequence[asyncio.Future[Reply]]) -> None:
-    """Hang up on those that still run."""
-    for request in requests:
-        request.cancel()
-    await asyncio.gather(*requests, return_exceptions=True)
 
 
 class Client:

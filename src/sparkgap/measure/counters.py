@@ -1,5 +1,6 @@
 """The few Prometheus figures that checks and benchmarks use, under each engine's names."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -51,6 +52,8 @@ def parse_counters(text: str) -> Counters:
             continue
         try:
             sample = next(iter(text_string_to_metric_families(line))).samples[0]
+            if not math.isfinite(sample.value):
+                continue
             if sample.name == BY_POSITION:
                 by_position[int(sample.labels["position"])] += sample.value
             totals[sample.name] += sample.value

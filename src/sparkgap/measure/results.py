@@ -19,7 +19,9 @@ Cause = Literal["server", "model", "absent", "known", "untested"]
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    """Unlike the project's other values, it passes over unknown fields, which a later release may have added."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
 
 
 class Setup(Record):
@@ -102,7 +104,7 @@ class Workload(Record):
     reply_tokens: int
     prefill_sizes: tuple[int, ...]
     repeats: int
-    # Once this long has passed no further repeat starts, which keeps a quick run quick on a slow server.
+    # Once this long has passed no third repeat starts, which keeps a quick run quick on a slow server.
     enough_s: float | None = None
 
 
@@ -125,7 +127,7 @@ class Run(Record):
 
 class VerifyRun(Run):
     command: Literal["verify"] = "verify"
-    checks: tuple[CheckResult, ...]
+    checks: Annotated[tuple[CheckResult, ...], Field(min_length=1)]
     tasks: tuple[TaskResult, ...] = ()
     needles: tuple[NeedleResult, ...] = ()
 

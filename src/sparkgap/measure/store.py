@@ -89,7 +89,7 @@ class Store:
             raise UsageError(f"There is no stored run '{name}'.", fix=f"run `sparkgap {newest[1]}` to make one.")
         stored = {path.stem: path for path in self.folder.glob("*.json")}
         path = stored.get(name, Path(name))
-        return read_versioned(path, RUNS, f"{MAKE_ONE} `sparkgap report --list` shows the stored runs.")
+        return read_versioned(path, RUNS, f"{MAKE_ONE} `sparkgap results --list` shows the stored runs.")
 
     def beside_last(self, run: BenchRun) -> BenchRun:
         """The run, with the figures of the last comparable one on the same machines."""

@@ -18,7 +18,7 @@ from sparkgap.measure.compare import score_change
 from sparkgap.measure.results import FORMAT, BenchRun, Record, Samples, VerifyRun
 from sparkgap.measure.stats import LEAST_DIFFERENCE, Ratio, overall, speed_ratio
 from sparkgap.measure.store import read_versioned, write_record
-from sparkgap.measure.verify.text import KNOWN_GROUP
+from sparkgap.measure.verify.soundness import KNOWN_GROUP
 
 Settings = dict[str, str]
 
@@ -93,7 +93,7 @@ class Search:
     ) -> None:
         self._rig, self._journal, self._path, self._say, self._clock = rig, journal, path, say, clock
         self._replayed = 0
-        self._best = journal.baseline
+        self.best = journal.baseline
         self._decisions: list[Decision] = []
 
     def run(self, space: Mapping[str, Sequence[str]], budget_s: float) -> Tuning:
@@ -107,16 +107,18 @@ class Search:
         kept = [decision.ratio.ratio for decision in self._decisions if decision.verdict == "kept" and decision.ratio]
         return Tuning(
             baseline=self._journal.baseline,
-            best=self._best,
+            best=self.best,
             gain=math.prod(kept),
             finished=finished,
             decisions=tuple(self._decisions),
         )
 
     def _explore(self, space: Mapping[str, Sequence[str]], deadline: float) -> bool:
-        control = self._trial(self._best, "control", verify=True, required=True)
+        control = self._trial(self.best, "control", verify=True, required=True)
+        for check in control.verified.failures if control.verified else ():
+            self._say(f"{check.name} fails already, so no candidate is rejected for it: {check.detail}")
         for name, values in space.items():
-            for value in [value for value in dict.fromkeys(values) if value != self._best[name]]:
+            for value in [value for value in dict.fromkeys(values) if value != self.best[name]]:
                 if not self._has_time(deadline):
                     return False
                 decision, control = self._challenge(control, name, value)
@@ -131,11 +133,11 @@ class Search:
 
     def _challenge(self, before: Trial, name: str, value: str) -> tuple[Decision, Trial]:
         """The decision on one candidate, and the trial that is the control from here on."""
-        settings = self._best | {name: value}
+        settings = self.best | {name: value}
         candidate = self._trial(settings, "candidate")
         if not candidate.speeds:
             return Decision(setting=name, value=value, verdict="failed", reason=candidate.error), before
-        after = self._trial(self._best, "control", required=True)
+        after = self._trial(self.best, "control", required=True)
         ratio = _against(candidate, before, after)
         if ratio.verdict != "faster":
             slower = ratio.verdict == "slower"
@@ -147,7 +149,7 @@ class Search:
         decision = self._confirm(again, before, after, Decision(setting=name, value=value, verdict="kept"))
         if decision.verdict != "kept":
             return decision, after
-        self._best = settings
+        self.best = settings
         return decision, again
 
     def _confirm(self, again: Trial, before: Trial, after: Trial, decision: Decision) -> Decision:
@@ -187,13 +189,13 @@ class Search:
         return Trial(settings=settings, seconds=self._clock() - started, speeds=speeds, verified=verified)
 
     def _settle(self) -> None:
-        self._say(f"leaving the server on {spelled(self._best)}")
-        if self._best != self._journal.baseline:
+        self._say(f"leaving the server on {spelled(self.best)}")
+        if self.best != self._journal.baseline:
             with suppress(SparkgapError):
-                return self._rig.launch(self._best)
+                return self._rig.launch(self.best)
             self._say(f"that did not start; going back to {spelled(self._journal.baseline)}")
-            self._best, self._decisions = self._journal.baseline, [d for d in self._decisions if d.verdict != "kept"]
-        self._rig.launch(self._best)
+            self.best, self._decisions = self._journal.baseline, [d for d in self._decisions if d.verdict != "kept"]
+        self._rig.launch(self.best)
 
 
 def _against(candidate: Trial, before: Trial, after: Trial) -> Ratio:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
@@ -12,6 +12,8 @@ from sparkgap.measure.reply import Refused, Reply, ServerError, ToolCall
 DECLINES = re.compile(r"not support|unsupported|context[ _](length|size|window)", re.IGNORECASE)
 REFUSAL_STATUSES = (400, 404, 405, 413, 415, 422, 501)
 ANTHROPIC_FINISH = {"end_turn": "stop", "stop_sequence": "stop", "max_tokens": "length", "tool_use": "tool_calls"}
+
+_Count = Annotated[int, Field(ge=0, lt=2**31)]
 
 
 class _Function(BaseModel):
@@ -39,28 +41,28 @@ class _Choice(BaseModel):
 
 
 class _PromptDetails(BaseModel):
-    cached_tokens: int | None = None
+    cached_tokens: _Count | None = None
 
 
 class _Usage(BaseModel):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
+    prompt_tokens: _Count | None = None
+    completion_tokens: _Count | None = None
     prompt_tokens_details: _PromptDetails | None = None
 
 
 class _TensorFoldDrafts(BaseModel):
-    drafted: int = 0
-    accepted: int = 0
+    drafted: _Count = 0
+    accepted: _Count = 0
 
 
 class _LlamaDrafts(BaseModel):
-    drafted: int = Field(0, alias="draft_n")
-    accepted: int = Field(0, alias="draft_n_accepted")
+    drafted: _Count = Field(0, alias="draft_n")
+    accepted: _Count = Field(0, alias="draft_n_accepted")
 
 
 class _SGLangDrafts(BaseModel):
-    drafted: int = Field(0, alias="spec_num_proposed_drafts")
-    accepted: int = Field(0, alias="spec_num_correct_drafts")
+    drafted: _Count = Field(0, alias="spec_num_proposed_drafts")
+    accepted: _Count = Field(0, alias="spec_num_correct_drafts")
 
 
 class _SGLangExtras(BaseModel):
@@ -117,10 +119,10 @@ class _Block(BaseModel):
 
 
 class _AnthropicUsage(BaseModel):
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    cache_read_input_tokens: int | None = None
-    cache_creation_input_tokens: int | None = None
+    input_tokens: _Count | None = None
+    output_tokens: _Count | None = None
+    cache_read_input_tokens: _Count | None = None
+    cache_creation_input_tokens: _Count | None = None
 
 
 class _Event(BaseModel):

@@ -10,6 +10,7 @@ from sparkgap.node import Refusal, facts, files, runs, software
 CALLS: dict[str, Callable[..., Any]] = {
     "facts": facts.read,
     "memory": facts.memory_use,
+    "clocks": facts.clocks,
     "missing_files": files.missing,
     "receive_file": lambda **file: files.receive(sys.stdin.buffer, **file),
     "build_environment": lambda **spec: software.build_environment(_progress, **spec),

@@ -64,6 +64,13 @@ def _gpus() -> list[str]:
     return names.splitlines() if answered else []
 
 
+def clocks() -> list[int]:
+    """Each GPU's clock in MHz. One stuck low is a common cause of a slow cluster."""
+    query = "--query-gpu=clocks.sm", "--format=csv,noheader,nounits"
+    answered, lines = containers.ask("nvidia-smi", *query, timeout_s=10)
+    return [int(word) for word in lines.split() if answered and word.isdecimal()]
+
+
 def _interfaces() -> list[dict[str, Any]]:
     found = []
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from sparkgap.engines import ENGINES
 from sparkgap.errors import SparkgapError
+from sparkgap.measure.bench.prompts import KINDS
+from sparkgap.measure.verify import catalog as checks
 from sparkgap.recipes.arguments import LAUNCH_NAMES, PLACEHOLDER, fill_argument
 from sparkgap.recipes.recipe import Recipe
 from sparkgap.recipes.setting import Scalar, parse_setting
@@ -62,7 +64,7 @@ def load(source: str) -> RecipeFile:
     file = TomlFile.read(path)
     name = path.absolute().parent.name if path.name == "recipe.toml" else path.stem
     loaded = RecipeFile(name, file.validate(Recipe), file)
-    for check in (_check_engine, _check_settings, _check_templates):
+    for check in (_check_engine, _check_settings, _check_templates, _check_claims):
         check(loaded)
     return loaded
 
@@ -105,3 +107,19 @@ def _check_templates(loaded: RecipeFile) -> None:
             if name == "model" and not recipe.model:
                 raise error(keys, "`{model}` is used, but the recipe has no model.", "set `model`.")
     loaded.arguments(values)
+
+
+def _check_claims(loaded: RecipeFile) -> None:
+    """A misspelt name would promise nothing, in silence."""
+    recipe, error = loaded.recipe, loaded.file.error
+    for index, feature in enumerate(recipe.features):
+        if feature not in checks.FEATURES:
+            raise error(["features", index], f"unknown feature `{feature}`.", suggest(feature, sorted(checks.FEATURES)))
+    for name in recipe.known_limits:
+        if name not in checks.NAMES:
+            raise error(["known_limits", name], f"`verify` has no check `{name}`.", suggest(name, checks.NAMES))
+    for index, speed in enumerate(recipe.published):
+        if speed.kind not in (kinds := [*KINDS, "prefill"]):
+            raise error(["published", index, "kind"], f"unknown kind `{speed.kind}`.", suggest(speed.kind, kinds))
+        if speed.kind == "prefill" and not speed.tokens:
+            raise error(["published", index, "kind"], "a prefill speed needs its prompt's length.", "add `tokens`.")

@@ -33,9 +33,9 @@ class PublishedSpeed(Value):
     """A speed that someone else measured with this recipe."""
 
     kind: str
-    tok_s: float
+    tok_s: Annotated[float, Field(ge=0.001, le=1e9)]
     streams: Count = 1
-    tokens: int | None = None
+    tokens: Annotated[StrictInt, Field(ge=1, le=2**30)] | None = None
     source: str
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean, median
 
+from sparkgap.cluster.node import together
 from sparkgap.measure.bench.prompts import prompts
-from sparkgap.measure.client import Json, together
+from sparkgap.measure.client import Json
 from sparkgap.measure.counters import Counters, read_counters
 from sparkgap.measure.reply import Reply, ServerError
 from sparkgap.measure.results import DecodeResult, Speculation
@@ -30,9 +31,11 @@ class Batch:
         window = max(reply.arrivals[-1] for reply in timed) - min(reply.arrivals[0] for reply in timed)
         return sum(map(timed_tokens, timed)) / window
 
-    @property
-    def foreign_tokens(self) -> float:
-        return self.counted.generated - sum(reply.completion_tokens for reply in self.replies)
+
+def shared_with_others(batches: Sequence[Batch]) -> bool:
+    """Whether the engine generated more than we asked for. Some leeway covers a health probe or a late counter."""
+    ours = sum(reply.completion_tokens for batch in batches for reply in batch.replies)
+    return sum(batch.counted.generated for batch in batches) > 1.05 * ours
 
 
 def decode_s(reply: Reply) -> float:
@@ -81,7 +84,7 @@ def summarise(kind: str, batches: Sequence[Batch]) -> DecodeResult:
 def _speculation(batches: Sequence[Batch], replies: Sequence[Reply]) -> Speculation | None:
     counted = [batch.counted for batch in batches]
     drafted, accepted = sum(r.drafted_tokens for r in replies), sum(r.accepted_tokens for r in replies)
-    if not drafted and not any(batch.foreign_tokens > 0 for batch in batches):
+    if not drafted and not shared_with_others(batches):
         drafted, accepted = round(sum(c.drafted for c in counted)), round(sum(c.accepted for c in counted))
     tokens = sum(reply.completion_tokens - 1 for reply in replies)
     # A step gives one token and the drafts it accepts. This also counts steps that drafted nothing, which

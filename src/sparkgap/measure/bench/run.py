@@ -75,7 +75,7 @@ class _Benchmark:
         """Each round measures everything once, so that drift in the machine shows in the spread."""
         started = now()
         for done in range(self.workload.repeats):
-            if done and self.workload.enough_s and now() - started > self.workload.enough_s:
+            if done >= 2 and self.workload.enough_s and now() - started > self.workload.enough_s:
                 break
             stage = f"round {done + 1} of {self.workload.repeats}"
             await self._decode_round(stage)
@@ -124,7 +124,7 @@ class _Benchmark:
         for text in missing_from(self.deployment.read_log(), self.deployment.expect_log):
             yield f"A fast path may be off: the log lacks '{text}'."
         batches = [batch for repeats in self.batches.values() for batch in repeats]
-        if any(batch.foreign_tokens > 0 for batch in batches):
+        if decode.shared_with_others(batches):
             yield "The server was also generating for someone else, which lowers these figures."
         lengths = [reply.completion_tokens for batch in batches for reply in batch.replies]
         if lengths and min(lengths) < self.workload.reply_tokens / 2:

@@ -11,7 +11,7 @@ FULL = Workload(
     kinds=KINDS,
     streams=(1, 2, 4, 8, 16),
     reply_tokens=256,
-    prefill_sizes=tuple(size * 1024 for size in (4, 16, 32, 64, 128, 256)),
+    prefill_sizes=tuple(size * 1024 for size in (4, 8, 16, 32, 64, 128, 256)),
     repeats=3,
 )
 QUICK = Workload(kinds=("prose",), streams=(1, 4), reply_tokens=64, prefill_sizes=(1024,), repeats=5, enough_s=30)

@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from sparkgap.measure.compare import Change, Comparison, ScoreChange
 from sparkgap.measure.report.blocks import Block, Heading, Line, Tone, table
-from sparkgap.measure.report.pages import Row, speed
+from sparkgap.measure.report.pages import NOTABLE_DROP, Row, speed
 from sparkgap.measure.stats import LEAST_DIFFERENCE, Ratio
 from sparkgap.measure.tune import Tuning, spelled
 
@@ -35,6 +35,9 @@ def comparison_page(comparison: Comparison) -> Iterator[Block]:
     if comparison.score:
         yield from _score(comparison.score)
     yield from (Line(note, "warn") for note in comparison.notes)
+    floors = [change.low / change.ratio for change in comparison.speeds if change.low]
+    if comparison.verdict == "no difference" and floors and max(floors) < NOTABLE_DROP:
+        yield Line(f"These runs are too noisy to show a loss under {1 - max(floors):.0%}; raise --repeats.", "warn")
     yield Line(f"B against A: {comparison.verdict}.", TONES.get(comparison.verdict, ""))
 
 
@@ -78,7 +81,9 @@ def tuning_page(tuning: Tuning) -> Iterator[Block]:
     if rows:
         yield table(rows, text=["Tried", "Verdict", "Why"])
     if not tuning.finished:
-        yield Line("The time ran out. Run the same command again to go on from here.", "warn")
+        yield Line(
+            "No time is left for another candidate. Run the command again, with enough --minutes, to go on.", "warn"
+        )
     if tuning.best == tuning.baseline:
         yield Line(f"Serving with the settings as they were: {spelled(tuning.best)}")
     else:

@@ -161,7 +161,7 @@ def _plots(run: BenchRun) -> Iterator[Plot]:
         points = [Point(row.size, row.tok_s, row.samples) for row in run.prefill]
         yield Plot("Prefill, tok/s", "prompt tokens", {"prefill": points})
     by_position = {
-        kind: [Point(at, 100 * share) for at, share in enumerate(rows[0].speculation.acceptance_by_position, 1)]
+        kind: [Point(at, 100 * min(share, 1)) for at, share in enumerate(rows[0].speculation.acceptance_by_position, 1)]
         for kind, rows in kinds.items()
         if rows[0].speculation and rows[0].speculation.acceptance_by_position
     }

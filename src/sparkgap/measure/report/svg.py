@@ -16,7 +16,7 @@ class _Axes:
         points = [point for series in plot.series.values() for point in series]
         self.xs = sorted({point.x for point in points})
         highest = max(max([point.y, *point.samples]) for point in points)
-        self.y_ticks = _round_ticks(highest if highest > 0 else 1)
+        self.y_ticks = _round_ticks(max(highest, 1))
 
     def x(self, value: int) -> float:
         return round(LEFT + (RIGHT - LEFT) * (self.xs.index(value) + 0.5) / len(self.xs), 1)

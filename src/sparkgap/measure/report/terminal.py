@@ -10,6 +10,7 @@ from rich.text import Text
 from sparkgap.measure.report.blocks import Block, Heading, Line, Table, printable
 
 STYLES = {"": "", "good": "green", "bad": "bold red", "warn": "yellow", "dim": "dim"}
+SHORT_CELL = 20
 
 
 def show(blocks: Iterable[Block], console: Console) -> None:
@@ -20,25 +21,21 @@ def show(blocks: Iterable[Block], console: Console) -> None:
             case Line():
                 console.print(_text(block))
             case Table():
-                console.print(_table(block))
+                console.print(_table(block, console.width))
 
 
 def _text(line: Line) -> Text:
     return Text(printable(line.text), STYLES[line.tone])
 
 
-def _table(block: Table) -> rich.table.Table:
+def _table(block: Table, width: int) -> rich.table.Table:
     table = rich.table.Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for column, (name, numeric) in enumerate(zip(block.header, block.numeric, strict=True)):
-        # Headings and sentences wrap; names and figures never do.
-        words = [*name.split(), *(row[column].text for row in block.rows)]
-        widest = max(map(len, words))
-        table.add_column(
-            Text(printable(name)),
-            justify="right" if numeric else "left",
-            overflow="fold",
-            width=widest if widest <= 20 else None,
-        )
+    widest = [max(len(row[column].text) for row in block.rows) for column in range(len(block.header))]
+    cramped = sum(max(cell, len(name)) + 2 for cell, name in zip(widest, block.header, strict=True)) > width
+    for name, numeric, cell in zip(block.header, block.numeric, widest, strict=True):
+        # Where room is short, headings and sentences wrap; names and figures never do.
+        fixed = max(cell, *map(len, name.split())) if cramped and cell <= SHORT_CELL else None
+        table.add_column(Text(printable(name)), justify="right" if numeric else "left", overflow="fold", width=fixed)
     for row in block.rows:
         table.add_row(*map(_text, row))
     return table

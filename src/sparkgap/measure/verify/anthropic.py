@@ -6,8 +6,7 @@ from sparkgap.measure.client import Json
 from sparkgap.measure.reply import Reply
 from sparkgap.measure.verify import tools
 from sparkgap.measure.verify.probe import BOTH_WAYS, Fault, Probe, optional, sound, way
-from sparkgap.measure.verify.soundness import mentions, quoted
-from sparkgap.measure.verify.text import KNOWN
+from sparkgap.measure.verify.soundness import KNOWN, mentions, quoted
 
 
 async def ask(probe: Probe, prompt: str | list[Json], answer_tokens: int, **fields: Any) -> Reply:

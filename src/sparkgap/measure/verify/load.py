@@ -5,7 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from itertools import pairwise
 
-from sparkgap.measure.client import Json, drop, now, together
+from sparkgap.cluster.node import together
+from sparkgap.measure.client import Json, now
 from sparkgap.measure.counters import read_counters
 from sparkgap.measure.reply import Reply
 from sparkgap.measure.verify.probe import Fault, Probe, Untested, Weak, sound
@@ -70,7 +71,9 @@ async def _live(probe: Probe, body: Json, streams: int) -> AsyncIterator[list[Re
         if all(request.done() for request in requests):
             await requests[0]  # raises if they ended in an error
     finally:
-        await drop(requests)
+        for request in requests:
+            request.cancel()
+        await asyncio.gather(*requests, return_exceptions=True)
 
 
 async def cancel(probe: Probe) -> str:

@@ -8,8 +8,42 @@ from sparkgap.measure.reply import Refused, ServerError
 from sparkgap.measure.results import Cause, CheckResult, VerifyRun
 from sparkgap.measure.server import Server, connect
 from sparkgap.measure.target import Deployment, Target
-from sparkgap.measure.verify.catalog import PREREQUISITES, Check
+from sparkgap.measure.verify import anthropic, cache, images, load, needles, tasks, text, tools
+from sparkgap.measure.verify.catalog import Check
 from sparkgap.measure.verify.probe import Absent, Outcome, Probe
+
+PROCEDURES = {
+    "answers": text.answers,
+    "answers-streamed": text.answers_streamed,
+    "usage": text.usage,
+    "stop": text.stop_strings,
+    "thinking-off": text.thinking_off,
+    "thinking-on": text.thinking_on,
+    "json-schema": text.json_schema,
+    "tools-auto": tools.auto,
+    "tools-streamed": tools.streamed,
+    "tools-required": tools.required,
+    "tools-named": tools.by_name,
+    "tools-none": tools.none,
+    "tools-parallel": tools.parallel,
+    "tools-second-turn": tools.second_turn,
+    "tools-cut-off": tools.cut_off,
+    "tools-long-context": tools.long_context,
+    "images": images.images,
+    "anthropic": anthropic.messages,
+    "anthropic-tools": anthropic.tool_use,
+    "concurrency": load.concurrency,
+    "prefix-reuse": cache.prefix_reuse,
+    "prefix-reuse-image": cache.prefix_reuse_image,
+    "agent-openai": cache.agent_openai,
+    "agent-anthropic": cache.agent_anthropic,
+    "tasks": tasks.tasks,
+    "needles": needles.needles,
+    "stall": load.stall,
+    "cancel": load.cancel,
+}
+# Tried once, before the first check that needs the feature.
+PREREQUISITES = {"tools": tools.require_tools, "images": images.require_images, "anthropic": anthropic.require_route}
 
 
 async def verify(
@@ -68,7 +102,7 @@ async def _run(probe: Probe, check: Check, absences: dict[str, str]) -> tuple[Ca
                 absences[feature] = await _absence(probe, feature)
             if absences[feature]:
                 return "absent", absences[feature]
-        return None, await check.run(probe)
+        return None, await PROCEDURES[check.name](probe)
     except Outcome as outcome:
         return outcome.cause, str(outcome)
 

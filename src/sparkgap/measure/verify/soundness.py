@@ -1,4 +1,4 @@
-"""Text that no working model writes, however weak it is."""
+"""What no working model does, however weak it is."""
 
 import re
 
@@ -7,6 +7,14 @@ MARKUP = re.compile(r"<\uff5c|\uff5c>|DSML|<\|[\w-]+\|>|</?think>|</?tool_calls?
 # Weak models repeat phrases; NaN in the logits repeats one token.
 ONE_TOKEN_LOOP = re.compile(r"(\s?\S{1,16}?)\1{7,}\s?\S{0,16}")
 FIRST_NON_LATIN = "\u0370"
+
+# A model of 135 million parameters knows most of these, so missing all is not the model's doing.
+KNOWN = {
+    "What is the capital of France?": "Paris",
+    "What is the capital of Japan?": "Tokyo",
+    "What is 2 + 2? Answer with a number.": "4",
+}
+KNOWN_GROUP = "known answers"
 
 
 def flaw(text: str) -> str:

@@ -7,15 +7,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from sparkgap.measure.results import TaskResult
 from sparkgap.measure.server import thinking
 from sparkgap.measure.verify.probe import BOTH_WAYS, Absent, Fault, Probe, Untested, Weak, optional, sound, way
-from sparkgap.measure.verify.soundness import mentions, quoted
+from sparkgap.measure.verify.soundness import KNOWN, KNOWN_GROUP, mentions, quoted
 
-# A model of 135 million parameters knows most of these, so missing all is not the model's doing.
-KNOWN = {
-    "What is the capital of France?": "Paris",
-    "What is the capital of Japan?": "Tokyo",
-    "What is 2 + 2? Answer with a number.": "4",
-}
-KNOWN_GROUP = "known answers"
 STORY = "Write a short story about a lighthouse keeper."
 RIDDLE = "A pen and a pad cost 11 coins together. The pad costs 3 more than the pen. What does the pen cost?"
 

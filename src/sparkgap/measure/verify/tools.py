@@ -22,7 +22,7 @@ TOOLS = [
     for name, text in DESCRIPTIONS.items()
 ]
 WEATHER = "What is the weather in Oslo now? Use a tool."
-CALL_TOKENS = 80
+CALL_TOKENS = 160
 ONE_CALL = {"parallel_tool_calls": False}
 
 

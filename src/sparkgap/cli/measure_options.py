@@ -1,0 +1,88 @@
+"""The options that the measuring commands share, and what they turn into."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from sparkgap.cli.options import print_json
+from sparkgap.cli.steps import Steps
+from sparkgap.errors import SparkgapError, UsageError
+
+if TYPE_CHECKING:
+    from sparkgap.measure.report.blocks import Block
+    from sparkgap.measure.target import Target
+
+Url = Annotated[str | None, typer.Option(help="A server's URL, ending in /v1; default: the running deployment")]
+Model = Annotated[str | None, typer.Option(help="The model, where the server has several")]
+KeyEnv = Annotated[str | None, typer.Option(metavar="VARIABLE", help="The environment variable with the server's key")]
+Context = Annotated[str | None, typer.Option(metavar="TOKENS", help="Send no longer prompt than this, such as 128K")]
+
+Kinds = Annotated[str | None, typer.Option(metavar="LIST", help="Of prose,code,structured,json; or none")]
+Streams = Annotated[str | None, typer.Option(metavar="LIST", help="Numbers of streams, such as 1,4,16")]
+Prefill = Annotated[str | None, typer.Option(metavar="LIST", help="Prompt lengths, such as 4K,64K; or none")]
+Tokens = Annotated[int | None, typer.Option(min=8, max=32768, help="Tokens in each reply")]
+Repeats = Annotated[int | None, typer.Option(min=1, max=100, help="Rounds; more of them show smaller differences")]
+
+Markdown = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report as Markdown")]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write it as one HTML file, with plots")]
+
+PIPED_WIDTH = 160
+
+
+def target(url: str | None, model: str | None, key_env: str | None, context: str | None) -> "Target":
+    from sparkgap.measure.bench.workloads import count
+    from sparkgap.measure.deployed import find_target
+    from sparkgap.measure.target import base_url
+
+    longest = None if context is None else count(context, "--context", 512, 2**24)
+    key = None if key_env is None else _key(key_env)
+    found = find_target(None if url is None else base_url(url))
+    return replace(found, model=model or found.model, key=key or found.key, context=longest or found.context)
+
+
+def _key(variable: str) -> str:
+    key = os.environ.get(variable, "").strip()
+    # The name is not repeated, in case it is the key itself.
+    if not key or not key.isascii() or not key.isprintable():
+        fix = "export the key in a variable, and give that variable's name."
+        raise UsageError("--key-env does not name a variable that holds a key.", fix=fix)
+    return key
+
+
+@dataclass(frozen=True)
+class Output:
+    as_json: bool
+    markdown: Path | None = None
+    html: Path | None = None
+
+    def __post_init__(self) -> None:
+        """Refuse a bad path before the work, not after it."""
+        for path in filter(None, (self.markdown, self.html)):
+            if os.path.isdir(path) or not os.path.isdir(path.parent):
+                raise UsageError(f"Cannot write a report to {path}.", fix="name a file in a folder that exists.")
+
+    def emit(self, data: dict[str, Any], blocks: Sequence["Block"]) -> None:
+        from rich.console import Console
+
+        from sparkgap.measure.report import html, markdown, terminal
+
+        if self.as_json:
+            print_json(data)
+        else:
+            terminal.show(blocks, Console() if Console().is_terminal else Console(width=PIPED_WIDTH))
+        for path, render in ((self.markdown, markdown.to_markdown), (self.html, html.to_html)):
+            if path:
+                _write(path, render(blocks))
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        fix = "`sparkgap results` writes it again, to another path."
+        raise SparkgapError(f"Cannot write {path}: {error.strerror}.", fix=fix) from None
+    Steps().note(f"Wrote {path}")
