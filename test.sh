@@ -4,9 +4,12 @@ set -euo pipefail
 cd "$(dirname "$(readlink -f "$0")")"
 scripts/install.sh dev
 export PATH=$PWD/.venv/bin:$PATH
-if [ $# -eq 0 ]; then
-    ruff check
-    ruff format --check
-    mypy
-fi
-exec pytest "$@"
+unset PYTHONDONTWRITEBYTECODE
+[ $# -eq 0 ] || exec pytest "$@"
+
+ruff check
+ruff format --check
+mypy
+# These mostly wait for other processes, so more of them run at once than there are cores.
+pytest -q -m "not engine and not alone" -n 5 --dist loadgroup
+pytest -q -m "engine or alone"

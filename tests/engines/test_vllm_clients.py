@@ -59,14 +59,6 @@ class TestText:
         with claude.messages.stream(**FRANCE) as stream:
             assert stream.get_final_message().content[0].type == "thinking"
 
-    def test_tools(self, served):
-        tools = [{"type": "function", "function": {"name": "get_weather", "parameters": CITY}}]
-        ask = {**FRANCE, "max_tokens": 80, "tools": tools, "extra_body": forced(f"<think>look</think>{CALL}")}
-        with clients(served)[0].chat.completions.create(**ask, stream=True) as stream:
-            calls = [call.function for chunk in stream for call in chunk.choices[0].delta.tool_calls or []]
-        assert calls[0].name == "get_weather"
-        assert json.loads("".join(call.arguments or "" for call in calls)) == {"city": "Paris"}
-
     @pytest.mark.parametrize("api", ["openai", "anthropic"])
     def test_a_cancel_frees_the_engine(self, served, api):
         gpt, claude = clients(served)
@@ -84,7 +76,9 @@ class TestText:
             clients(served)[0].chat.completions.create(model="m", messages=long, stream=True)
 
 
-class TestVision:
+class TestImagesAndTools:
+    """Tools are here because the other server's reasoning parser takes a streamed call for thinking."""
+
     @pytest.fixture(scope="class")
     @classmethod
     def served(cls, tmp_path_factory):
@@ -107,8 +101,15 @@ class TestVision:
         by_source = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": blue}}
         assert "blue" in claude.messages.create(**about(by_source)).content[0].text.lower()
 
+    def test_an_openai_tool_call(self, served):
+        tools = [{"type": "function", "function": {"name": "get_weather", "parameters": CITY}}]
+        ask = {**FRANCE, "max_tokens": 80, "tools": tools, "extra_body": forced(CALL)}
+        with clients(served)[0].chat.completions.create(**ask, stream=True) as stream:
+            calls = [call.function for chunk in stream for call in chunk.choices[0].delta.tool_calls or []]
+        assert calls[0].name == "get_weather"
+        assert json.loads("".join(call.arguments or "" for call in calls)) == {"city": "Paris"}
+
     def test_an_anthropic_tool_call(self, served):
-        """Here, because that route cannot force text past the other server's reasoning parser."""
         tools = [{"name": "get_weather", "input_schema": CITY, "strict": True}]
         choice = {"type": "tool", "name": "get_weather", "disable_parallel_tool_use": True}
         ask = {**FRANCE, "max_tokens": 100, "extra_body": {"temperature": 0}}
