@@ -1,0 +1,40 @@
+// A ring of stages in dynamic shared memory, filled by the copy engine. Each warp walks it with a Ring of its own.
+#pragma once
+
+#include "layout.cuh"
+
+template <int STAGES, int STAGE_BYTES>
+struct Ring {
+  u32 memory;  // the stages, then a "filled" and a "freed" barrier for each
+  int stage = 0, lap = 0;
+
+  // By every thread, before a __syncthreads.
+  DEVICE Ring(int writers, int reading_warps) : memory(uniform(shared_address(dynamic_shared()))) {
+    if (threadIdx.x < STAGES) {
+      barrier_init(filled() + 16 * threadIdx.x, writers);
+      barrier_init(freed() + 16 * threadIdx.x, reading_warps);
+      show_barriers_to_copy_engine();
+    }
+  }
+
+  DEVICE u32 data() const { return memory + stage * STAGE_BYTES; }
+  DEVICE u32 filled() const { return memory + STAGES * STAGE_BYTES + 16 * stage; }
+  DEVICE u32 freed() const { return filled() + 8; }
+
+  DEVICE void advance() {
+    if (++stage == STAGES) stage = 0, lap ^= 1;
+  }
+
+  DEVICE void wait_until_freed() const { barrier_wait(freed(), lap ^ 1); }
+
+  DEVICE u32 read() const {
+    barrier_wait(filled(), lap);
+    return data();
+  }
+
+  DEVICE void release() {
+    __syncwarp();
+    if (elected()) barrier_arrive(freed());
+    advance();
+  }
+};

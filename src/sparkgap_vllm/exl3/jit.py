@@ -1,0 +1,168 @@
+"""Compiles a CUDA kernel at its first use, keeps it on disk, and launches it on torch's current stream.
+
+NVRTC and its bindings come with every CUDA build of torch, so there is no toolkit to install and no C++ ABI to match.
+"""
+
+import ctypes
+import hashlib
+import logging
+import os
+import struct
+import tempfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from cuda.bindings import driver, nvrtc
+
+SOURCES = Path(__file__).parent / "cuda"
+OPTIONS = ("--std=c++20", "--device-as-default-execution-space", "--ptxas-options=--verbose")
+
+# A tuple is a struct; a tensor or None is a pointer; numbers have 32 bits.
+Field = torch.Tensor | None | int | float
+Argument = Field | tuple[Field, ...]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One instance of a kernel template, such as `decode<6, MUL1>`, with the thread block that it needs."""
+
+    header: str
+    instance: str
+    threads: int
+    shared_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Binary:
+    symbol: bytes
+    cubin: bytes
+
+
+def compile_kernel(kernel: Kernel, architecture: str) -> tuple[Binary, str]:
+    """The machine code, and the assembler's report of the registers and memory that it uses."""
+    source, instance = f'#include "{kernel.header}"'.encode(), kernel.instance.encode()
+    options = [option.encode() for option in (*OPTIONS, f"-I{SOURCES}", f"-arch={architecture}")]
+    program = _checked(nvrtc.nvrtcCreateProgram(source, b"exl3.cu", 0, [], []))
+    try:
+        _checked(nvrtc.nvrtcAddNameExpression(program, instance))
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        report = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        _checked(nvrtc.nvrtcGetProgramLog(program, report))
+        if status:
+            raise RuntimeError(f"{kernel.instance} does not compile for {architecture}:\n{report.decode()}")
+        cubin = bytes(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return Binary(_checked(nvrtc.nvrtcGetLoweredName(program, instance)), cubin), report.decode()
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("SPARKGAP_KERNEL_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sparkgap" / "kernels"
+
+
+def cached_binary(kernel: Kernel, architecture: str) -> Binary:
+    key = hashlib.sha256(repr((_toolchain(), OPTIONS, kernel.instance, architecture)).encode()).hexdigest()
+    path = cache_folder() / key
+    try:
+        return Binary(*path.read_bytes().split(b"\n", 1))
+    except OSError:
+        binary, _ = compile_kernel(kernel, architecture)
+    try:
+        _write_atomically(path, binary.symbol + b"\n" + binary.cubin)
+    except OSError as error:
+        log.warning("%s will be compiled at every start: %s. Set SPARKGAP_KERNEL_CACHE.", kernel.instance, error)
+    return binary
+
+
+def launch(kernel: Kernel, device: torch.device, blocks: int, *arguments: Argument) -> None:
+    """The kernel may start before the one ahead of it has ended, so it must call wait_for_previous_kernel."""
+    early_start = driver.CUlaunchAttribute()
+    early_start.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early_start.value.programmaticStreamSerializationAllowed = 1
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
+    config.sharedMemBytes = kernel.shared_bytes
+    config.hStream = driver.CUstream(torch.cuda.current_stream(device).cuda_stream)
+    config.attrs, config.numAttrs = [early_start], 1
+    _checked(driver.cuCtxSetCurrent(_context(device)))  # torch leaves a new thread without one
+    values = [pack(argument) for argument in arguments]
+    pointers = (ctypes.c_char_p * len(values))(*values)
+    _checked(driver.cuLaunchKernelEx(config, _function(kernel, device), ctypes.addressof(pointers), 0))
+
+
+def pack(argument: Argument) -> bytes:
+    """The argument as a C compiler lays it out."""
+    fields = argument if isinstance(argument, tuple) else (argument,)
+    codes = "".join("i" if isinstance(field, int) else "f" if isinstance(field, float) else "P" for field in fields)
+    numbers = (field.data_ptr() if isinstance(field, torch.Tensor) else field or 0 for field in fields)
+    return struct.pack(f"{codes}0P", *numbers)
+
+
+@cache
+def multiprocessors(device: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+@cache
+def resident_blocks(kernel: Kernel, device: torch.device) -> int:
+    """How many of the kernel's thread blocks the GPU holds at once."""
+    occupancy = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor
+    return multiprocessors(device) * int(
+        _checked(occupancy(_function(kernel, device), kernel.threads, kernel.shared_bytes))
+    )
+
+
+@cache
+def _context(device: torch.device) -> Any:
+    return _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device.index))))
+
+
+@cache
+def _function(kernel: Kernel, device: torch.device) -> Any:
+    major, minor = torch.cuda.get_device_capability(device)
+    if major < 9:
+        raise RuntimeError(f"The EXL3 kernels need compute capability 9.0 or later; {device} has {major}.{minor}.")
+    binary = cached_binary(kernel, f"sm_{major}{minor}")
+    function = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(binary.cubin)), binary.symbol))
+    attribute = driver.CUfunction_attribute
+    _checked(
+        driver.cuFuncSetAttribute(
+            function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes
+        )
+    )
+    # Kernels overlap on a multiprocessor only if they divide its memory between L1 and shared alike.
+    _checked(driver.cuFuncSetAttribute(function, attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100))
+    return function
+
+
+@cache
+def _toolchain() -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.cuh")))
+    _, major, minor = nvrtc.nvrtcVersion()
+    return f"{major}.{minor} {hashlib.sha256(sources).hexdigest()}"
+
+
+def _write_atomically(path: Path, content: bytes) -> None:
+    """Several ranks may fill one cache at the same time."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(file.name, path)
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    status, *values = result
+    if status:
+        raise RuntimeError(f"CUDA refused a call for the EXL3 kernels: {status.name}.")
+    return values[0] if values else None

@@ -1,0 +1,21 @@
+"""Runs each kind of kernel once, at ragged sizes, for compute-sanitizer to watch."""
+
+import torch
+
+from sparkgap_vllm.exl3 import Codebook, Spec
+from tests.exl3.cases import DenseCase, ExpertsCase
+
+for codebook, bits in ((Codebook.MUL1, 2.5), (Codebook.MUL1, 8), (Codebook.MCG, 3)):
+    dense = DenseCase([Spec(2176, 384, bits, codebook), Spec(2176, 128, bits, codebook)])
+    experts = ExpertsCase.small(codebook, bits)
+    for rows in (1, 7, 64, 65, 500):
+        dense.layer(*dense.inputs(rows))
+        x, ids, weights = experts.inputs(rows)
+        ids[-1, -1] = -1
+        experts.layer(x, ids, weights)
+
+# Enough panels for a decode ring to go round.
+wide = DenseCase([Spec(5120, 8192, 8, Codebook.MUL1)])
+wide.layer(*wide.inputs(1))
+torch.cuda.synchronize()
+print("every kernel ran")

@@ -1,0 +1,75 @@
+"""The kernels fit GB10, which needs only the compiler to tell.
+
+By default each way of building a kernel is tried once. SPARKGAP_COMPILE_ALL=1 tries every format, in some minutes.
+"""
+
+import os
+import re
+
+import pytest
+
+from sparkgap_vllm.exl3 import DECODE_ROWS, Codebook, jit, kernels
+from sparkgap_vllm.exl3.kernels import Arithmetic
+from sparkgap_vllm.exl3.storage import MAX_INPUTS
+from tests.exl3.cases import FORMATS
+
+GB10, GB10_SHARED_BYTES, REGISTERS_OF_A_SCHEDULER = "sm_121", 99 * 1024, 16384
+SMALL = kernels.rotate_outputs(Arithmetic.DECODE_BYTES, 1, False)
+
+
+def chosen_kernels():
+    yield from (kernels.decode(3, Codebook.MUL1, rows, True) for rows in (1, 24))
+    yield from (kernels.decode(5, Codebook.MUL1, rows, False) for rows in (1, 6, 12, 24))
+    yield kernels.decode(2.5, Codebook.MUL1, 6, True)
+    yield kernels.decode(8, Codebook.MCG, DECODE_ROWS, False)
+    yield kernels.prefill(3, Codebook.MUL1, 64)
+    yield kernels.prefill(8, Codebook.THREE_INST, 128)
+    yield kernels.sort_slots(384, 128)
+    for arithmetic in Arithmetic:
+        yield kernels.rotate_inputs(arithmetic, 5120, 2)
+        yield kernels.rotate_swiglu(arithmetic, 1152)
+        yield kernels.rotate_outputs(arithmetic, 6, False)
+
+
+def all_other_kernels():
+    for codebook, bits in FORMATS:
+        for routed in (False, True):
+            yield from (kernels.decode(bits, codebook, rows, routed) for rows in range(1, DECODE_ROWS + 1))
+        yield from (kernels.prefill(bits, codebook, tile_rows) for tile_rows in (64, 128))
+    for arithmetic in Arithmetic:
+        yield from (kernels.rotate_inputs(arithmetic, inputs, 1) for inputs in (128, 1280, 4096, 15360, MAX_INPUTS))
+        yield from (kernels.rotate_swiglu(arithmetic, width) for width in (128, 768, 2048, 2304))
+        yield from (kernels.rotate_outputs(arithmetic, top_k, True) for top_k in (1, 3, 8, 32))
+
+
+KERNELS = dict.fromkeys([*chosen_kernels(), *(all_other_kernels() if os.environ.get("SPARKGAP_COMPILE_ALL") else ())])
+
+
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.instance)
+def test_kernel_fits_gb10_without_spills(kernel):
+    _, report = jit.compile_kernel(kernel, GB10)
+    assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
+    static_shared = sum(map(int, re.findall(r"(\d+) bytes smem", report)))
+    assert static_shared + kernel.shared_bytes <= GB10_SHARED_BYTES
+    registers = int(re.search(r"Used (\d+) registers", report)[1])
+    assert kernels.divide_up(kernel.threads, 4 * kernels.WARP) * kernels.WARP * registers <= REGISTERS_OF_A_SCHEDULER
+
+
+def test_kernel_is_compiled_once_for_each_architecture(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPARKGAP_KERNEL_CACHE", str(tmp_path / "kernels"))
+    compiled = {architecture: jit.cached_binary(SMALL, architecture) for architecture in ("sm_90", GB10)}
+    assert compiled["sm_90"] != compiled[GB10]
+    monkeypatch.delattr(jit, "compile_kernel")
+    assert {architecture: jit.cached_binary(SMALL, architecture) for architecture in compiled} == compiled
+
+
+def test_cache_that_cannot_be_written_is_only_a_warning(tmp_path, monkeypatch, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("SPARKGAP_KERNEL_CACHE", str(tmp_path / "file" / "kernels"))
+    assert jit.cached_binary(SMALL, GB10).cubin.startswith(b"\x7fELF")
+    assert "SPARKGAP_KERNEL_CACHE" in caplog.text
+
+
+def test_compiler_error_is_shown():
+    with pytest.raises(RuntimeError, match=r"(?s)no_such_kernel<1> does not compile for sm_121.*undefined"):
+        jit.compile_kernel(jit.Kernel("layout.cuh", "no_such_kernel<1>", 32), GB10)
