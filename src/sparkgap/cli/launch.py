@@ -68,8 +68,11 @@ def _launch(wish: "Wish", should_replace: Callable[["Plan", "Plan"], bool], as_j
         steps.note(f"The recipe says: {wish.loaded.opening_comment}")
     changed = options.run(control.up(wish, steps, should_replace), INTERRUPTED)
     plan, now = status.serving()
+    warnings = _first_answers(steps) if changed else []
+    for warning in warnings:
+        steps.note(f"Warning: {warning}")
     if as_json:
-        options.print_json(now | {"changed": changed})
+        options.print_json(now | {"changed": changed, "warnings": warnings})
         return
     access = Access.of(plan, now)
     key = "$(sparkgap key)" if plan.common.needs_key else access.key
@@ -78,6 +81,13 @@ def _launch(wish: "Wish", should_replace: Callable[["Plan", "Plan"], bool], as_j
     say(
         options.table([["  Try it", "sparkgap chat"], ["  Watch it", f"{access.url}/"], ["  Stop it", "sparkgap down"]])
     )
+
+
+def _first_answers(steps: Steps) -> list[str]:
+    from sparkgap.measure.deployed import smoke_warnings
+
+    with steps.step("Check its first answers"):
+        return options.run(smoke_warnings(), "Interrupted. The server is running; `sparkgap down` stops it.")
 
 
 async def _stay() -> None:

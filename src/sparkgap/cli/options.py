@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import sys
 from collections.abc import Coroutine
 from typing import Annotated, Any, TypeVar
@@ -39,13 +40,17 @@ def table(rows: list[list[str]]) -> str:
 
 
 def agree(question: str) -> bool:
-    return sys.stdin.isatty() and typer.confirm(printable(question), err=True)
+    # An event loop's handler would make Ctrl-C wait for the answer.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return sys.stdin.isatty() and typer.confirm(printable(question), err=True)
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def run(work: Coroutine[Any, Any, T], if_interrupted: str = "Interrupted.") -> T:
     """Run async work. Ctrl-C or SIGTERM cancels it once; after that its clean-up is left to finish."""
     import asyncio
-    import signal
 
     async def interruptible() -> T:
         task = asyncio.ensure_future(work)

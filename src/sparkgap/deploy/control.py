@@ -55,19 +55,17 @@ async def up(wish: Wish, progress: Progress, should_replace: Callable[[Plan, Pla
     `should_replace` decides between a running plan and the new one.
     """
     async with _locked(progress):
-        plan, order = await _order(wish, progress, should_replace)
+        plan, ordered = await _order(wish, progress, should_replace)
     try:
-        await _wait_until_ready(plan, order, progress)
+        await _wait_until_ready(plan, progress)
     except asyncio.CancelledError:
-        if order:
+        if ordered:
             await down(progress)
         raise
-    return order is not None
+    return ordered
 
 
-async def _order(
-    wish: Wish, progress: Progress, should_replace: Callable[[Plan, Plan], bool]
-) -> tuple[Plan, str | None]:
+async def _order(wish: Wish, progress: Progress, should_replace: Callable[[Plan, Plan], bool]) -> tuple[Plan, bool]:
     try:
         async with connect(wish.hosts) as nodes:
             with progress.step("Check the machine" if len(nodes) == 1 else f"Check {len(nodes)} nodes"):
@@ -76,7 +74,7 @@ async def _order(
                 plan = make_plan(found)
             current, running = state.read(), state.current_plan()
             if running and current.supervisor_pid and current.phase != "failed" and not should_replace(running, plan):
-                return running, None
+                return running, False
             if plan.revision and plan.revision != plan.recipe.model_revision:
                 progress.note(f"The recipe does not pin {plan.recipe.model}; this machine keeps to {plan.revision}.")
             await prepare(found, plan, nodes, progress)
@@ -86,7 +84,7 @@ async def _order(
     order = state.place_order(plan)
     if not state.read().supervisor_pid:
         _start_supervisor(order)
-    return plan, order
+    return plan, True
 
 
 def _hang_up(workers: list[str]) -> None:
@@ -109,13 +107,25 @@ def _start_supervisor(order: str) -> None:
         )
     assert supervisor.stdin
     with supervisor.stdin:
-        begun = {"phase": "starting", "doing": "Starting the gateway", "failure": None, "restarts": 0, "order": order}
-        state.write(state.read().model_copy(update=begun | {"supervisor": processes.identify(supervisor.pid)}))
+        begun: dict[str, object] = {
+            "phase": "starting",
+            "doing": "Starting the gateway",
+            "failure": None,
+            "restarts": 0,
+            "order": order,
+        }
+        begun |= {"events": [], "supervisor": processes.identify(supervisor.pid)}
+        state.write(state.read().model_copy(update=begun))
 
 
-async def _wait_until_ready(plan: Plan, order: str | None, progress: Progress) -> None:
+def _has_taken_the_order(current: state.State) -> bool:
+    order = state.read_order()
+    return order is None or order.id == current.order
+
+
+async def _wait_until_ready(plan: Plan, progress: Progress) -> None:
     current = state.read()
-    if order is None and current.phase == "ready":
+    if _has_taken_the_order(current) and current.phase == "ready":
         return
     follower = logs.Follower(logs.Reader(current.launch, from_end=True))
     with progress.step(f"Start {plan.name}") as step:
@@ -123,7 +133,7 @@ async def _wait_until_ready(plan: Plan, order: str | None, progress: Progress) -
         while True:
             alive = current.supervisor_pid  # before the state: a supervisor writes its last one, then exits
             current = state.read()
-            ours = order in (None, current.order) or (latest := state.read_order()) is None or latest.id != order
+            ours = _has_taken_the_order(current)
             if ours and current.phase == "ready" and alive:
                 return
             if not alive or (ours and current.phase == "failed"):
@@ -182,7 +192,9 @@ async def _sweep() -> None:
     async with connect([HEAD, *workers]) as nodes:
         left = await stop_ranks(nodes, current.launch)
     _hang_up(workers)
-    ended = {"phase": "stopped", "doing": "", "pids": [], "workers": [host for host in workers if host in left]}
+    # A worker that has left the cluster is reported once, and not for ever.
+    again = [host for host in workers if host in left and plan and host in plan.hosts]
+    ended = {"phase": "stopped", "doing": "", "pids": [], "workers": again}
     state.write(current.model_copy(update=ended | {"failure": Failure.of(unstopped(left)) if left else None}))
 
 
