@@ -2,10 +2,7 @@
 
 import asyncio
 import contextlib
-import os
 import signal
-import subprocess
-import sys
 import time
 from collections.abc import AsyncIterator, Callable
 
@@ -16,6 +13,7 @@ from sparkgap.deploy import logs, state
 from sparkgap.deploy.group import stop_ranks, unstopped
 from sparkgap.deploy.prepare import prepare
 from sparkgap.deploy.progress import Progress
+from sparkgap.deploy.standby import supervisor_on_standby
 from sparkgap.deploy.state import Failure
 from sparkgap.deploy.survey import Wish, survey
 from sparkgap.errors import SparkgapError
@@ -55,7 +53,10 @@ async def up(wish: Wish, progress: Progress, should_replace: Callable[[Plan, Pla
     `should_replace` decides between a running plan and the new one.
     """
     async with _locked(progress):
-        plan, ordered = await _order(wish, progress, should_replace)
+        with supervisor_on_standby() as hand_over:
+            plan, ordered = await _prepared(wish, progress, should_replace)
+            if ordered:
+                hand_over(state.place_order(plan))
     try:
         await _wait_until_ready(plan, progress)
     except asyncio.CancelledError:
@@ -65,7 +66,8 @@ async def up(wish: Wish, progress: Progress, should_replace: Callable[[Plan, Pla
     return ordered
 
 
-async def _order(wish: Wish, progress: Progress, should_replace: Callable[[Plan, Plan], bool]) -> tuple[Plan, bool]:
+async def _prepared(wish: Wish, progress: Progress, should_replace: Callable[[Plan, Plan], bool]) -> tuple[Plan, bool]:
+    """The plan to serve, and whether it has yet to be ordered."""
     try:
         async with connect(wish.hosts) as nodes:
             with progress.step("Check the machine" if len(nodes) == 1 else f"Check {len(nodes)} nodes"):
@@ -81,9 +83,6 @@ async def _order(wish: Wish, progress: Progress, should_replace: Callable[[Plan,
     except BaseException:
         _hang_up(wish.hosts[1:])
         raise
-    order = state.place_order(plan)
-    if not state.read().supervisor_pid:
-        _start_supervisor(order)
     return plan, True
 
 
@@ -92,30 +91,6 @@ def _hang_up(workers: list[str]) -> None:
     if not state.read().supervisor_pid:
         for worker in workers:
             ssh.hang_up(worker)
-
-
-def _start_supervisor(order: str) -> None:
-    home = {"SPARKGAP_HOME": str(state.folder().parent)} if os.environ.get("SPARKGAP_HOME") else {}
-    with (state.folder() / "supervisor.log").open("wb") as log:
-        supervisor = subprocess.Popen(
-            [sys.executable, "-P", "-m", "sparkgap.deploy.supervisor"],
-            env=os.environ | home,
-            stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-    assert supervisor.stdin
-    with supervisor.stdin:
-        begun: dict[str, object] = {
-            "phase": "starting",
-            "doing": "Starting the gateway",
-            "failure": None,
-            "restarts": 0,
-            "order": order,
-        }
-        begun |= {"events": [], "supervisor": processes.identify(supervisor.pid)}
-        state.write(state.read().model_copy(update=begun))
 
 
 def _has_taken_the_order(current: state.State) -> bool:

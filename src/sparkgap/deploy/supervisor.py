@@ -221,6 +221,5 @@ async def _main(order: Order) -> None:
 
 
 if __name__ == "__main__":
-    sys.stdin.read()  # The command that started us closes it once it has recorded us.
-    if first_order := state.read_order():
+    if sys.stdin.read() == "go" and (first_order := state.read_order()):
         asyncio.run(_main(first_order))
