@@ -30,6 +30,7 @@ class Script:
     first_chunk_tokens: int = 1
     prefill_tok_s: float = 1000
     jitter: float = 0.0  # of each request's pace
+    instant_checks: bool = False  # only a benchmark's requests take time
     context: int = 16384
     slots: int = 16
     key: str = ""
@@ -92,6 +93,8 @@ class ScriptedServer:
         prompt = self.laid_out(api)
         if refusal := self.refusal(body, prompt):
             return web.json_response({"error": {"message": refusal}}, status=400)
+        if self.has("dies-when-long") and len(prompt.text) > LONG_PROMPT_TOKENS * CHARS_PER_TOKEN:
+            return web.json_response({"error": {"message": "the engine died"}}, status=500)
         if self.has("hangs") and body.get("stream"):
             self.busy_until = float("inf")
         async with self.slots:
@@ -146,7 +149,8 @@ class ScriptedServer:
         if stream is not None:
             await stream.prepare(request)
             await self.send(stream, api.opening(totals))
-        pace = self.random.gauss(1, self.script.jitter)
+        instant = self.script.instant_checks and "ignore_eos" not in api.body
+        pace = 0 if instant else self.random.gauss(1, self.script.jitter)
         prefill_s = pace * (totals.prompt - totals.cached) / self.script.prefill_tok_s
         if self.has("prefill-blocks"):
             self.busy_until = asyncio.get_running_loop().time() + prefill_s

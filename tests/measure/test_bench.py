@@ -56,6 +56,12 @@ def test_a_refused_prompt_ends_the_prefill_and_keeps_the_rest():
     assert run.notes == ("Prefill of 4K was refused (HTTP 400: This model's maximum context length is 2048 tokens.).",)
 
 
+def test_a_server_that_dies_midway_leaves_the_figures_up_to_there():
+    run = benched(Script(faults={"dies-when-long"}), changed(ONE_CELL, prefill_sizes=(1024, 8192)))
+    assert list(run.speeds) == ["prose, 1 stream", "prefill 1K"]
+    assert run.failure == "The benchmark stopped at round 1 of 1, prefill 8K: HTTP 500: the engine died"
+
+
 def test_prefill_stops_before_the_guards_floor():
     server = ScriptedServer(Script())
 

@@ -16,7 +16,7 @@ from tests.bed.head import CHECKOUT, Head, eventually, free_port
 from tests.measure.scripted import Script, ScriptedServer
 
 TINY = ["--kinds=prose", "--streams=1", "--tokens=9", "--prefill=none", "--repeats=2"]
-SCRIPT = '{"step_s": {step_s}, "prefill_tok_s": 1e6, "tokens_per_step": {draft}, "faults": ["{fault}"]}'
+SCRIPT = '{"step_s": {step_s}, "instant_checks": true, "tokens_per_step": {draft}, "faults": ["{fault}"]}'
 SETTINGS = {"draft": {"default": 1, "tune": [8]}, "step_s": 0.001, "fault": "none", "hub_token": "hf_secret"}
 
 
@@ -103,8 +103,8 @@ class TestOneDeployment:
 
 
 def test_tune_survives_a_kill_then_resumes_saves_its_winner_and_leaves_the_way_back(head):
-    head.up(recipe(head), step_s=0.05)
-    command = ["tune", "--yes", "--quick", *TINY]
+    head.up(recipe(head), step_s=0.025)
+    command = ["tune", "--yes", "--quick", *TINY, "--repeats=4"]
     process = head.spawn(*command)
     eventually(lambda: len(list(head.state.glob("launches/*"))) == 2, within_s=120)
     process.send_signal(signal.SIGTERM)

@@ -57,6 +57,11 @@ def test_no_figure_is_cut_in_an_80_column_terminal():
     assert max(map(len, text.splitlines())) <= 80
 
 
+def test_a_terminal_that_knows_only_ascii_still_gets_the_report():
+    show(page([BENCH]), Console(file=(out := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))))
+    assert b"prose" in out.buffer.getvalue()
+
+
 def test_a_models_text_stays_text_in_the_terminal_and_in_markdown():
     blocks = [Line(HOSTILE), table([{"A": HOSTILE, "B": "end"}], text=["A", "B"])]
     assert terminal(blocks).count("[red]a[/]") == 2

@@ -88,6 +88,10 @@ def test_losing_one_known_answer_is_enough_to_reject_a_setting(tune):
     assert "2 + 2" in decision.reason
 
 
+def test_a_candidate_that_cannot_run_the_whole_workload_is_not_compared(tune):
+    assert verdicts(tune(ScriptedRig(wrongly={"context": 200}), {"draft": ["8"]})) == {"draft=8": "failed"}
+
+
 def test_the_control_runs_between_candidates(tune):
     rig = ScriptedRig()
     tune(rig, {"batch": ["510", "511"]})

@@ -69,6 +69,8 @@ def bench(
     with Steps().step(f"Measure {target.url}") as step:
         result = run(run_benchmark(target, workload, step.say))
     _finish(Store.usual().beside_last(result), output)
+    if result.failure:
+        raise typer.Exit(1)
 
 
 def _finish(result: "AnyRun", output: options.Output) -> None:

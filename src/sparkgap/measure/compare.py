@@ -85,7 +85,7 @@ def _compare_speeds(before: BenchRun, after: BenchRun) -> dict[str, object]:
         notes.append("The runs asked for replies of different lengths, which changes decode speed by itself.")
     if alone := sorted(set(before.samples) ^ set(after.samples)):
         notes.append(f"Measured in one run only: {'; '.join(alone)}.")
-    notes += [f"{run.id}: {warning}" for run in (before, after) for warning in run.warnings]
+    notes += [f"{run.id}: {warning}" for run in (before, after) for warning in (run.failure, *run.warnings) if warning]
     # With several streams the batch changes the rounding, so only a solo reply should repeat.
     old, new = ({row.label: row.reply for row in run.decode if row.streams == 1} for run in (before, after))
     return {

@@ -143,6 +143,7 @@ class BenchRun(Run):
     prefill: tuple[PrefillResult, ...]
     published: tuple[Reference, ...] = ()
     last: tuple[Reference, ...] = ()
+    failure: str = ""  # why the run ended early, with only the results up to there
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 

@@ -31,7 +31,7 @@ def write_record(path: Path, record: Record) -> None:
 def read_versioned(path: Path, shape: TypeAdapter[T], fix: str) -> T:
     data = _read_json(path, fix)
     version = data.get("format") if isinstance(data, dict) else None
-    if not isinstance(version, int):
+    if not isinstance(version, int | float):
         raise UsageError(f"{path} is not a sparkgap result.", fix=fix)
     if version > FORMAT:
         raise UsageError(f"{path} has format {version}, and this release reads {FORMAT}.", fix="upgrade sparkgap.")

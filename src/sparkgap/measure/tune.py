@@ -41,6 +41,7 @@ class Trial(Record):
     settings: Settings
     seconds: float
     speeds: Samples | None = None
+    measured: tuple[str, ...] = ()
     verified: VerifyRun | None = None
     error: str = ""
 
@@ -181,12 +182,22 @@ class Search:
         started = self._clock()
         try:
             self._rig.launch(settings)
-            speeds = tuple(overall(self._rig.bench().samples.values()))
+            run = self._whole_benchmark()
             verified = self._rig.verify() if verify else None
         except SparkgapError as error:
             reason = " ".join(filter(None, [error.cause, error.detail.partition("\n")[0]]))
             return Trial(settings=settings, seconds=self._clock() - started, error=reason)
-        return Trial(settings=settings, seconds=self._clock() - started, speeds=speeds, verified=verified)
+        seconds, speeds = self._clock() - started, tuple(overall(run.samples.values()))
+        return Trial(settings=settings, seconds=seconds, speeds=speeds, measured=tuple(run.samples), verified=verified)
+
+    def _whole_benchmark(self) -> BenchRun:
+        """A mean over other results would be no comparison: losing the prefill alone would move it severalfold."""
+        run, trials = self._rig.bench(), self._journal.trials
+        if run.failure:
+            raise SparkgapError(run.failure)
+        if not run.samples or (trials and tuple(run.samples) != trials[0].measured):
+            raise SparkgapError("It could not run the whole workload.", detail=" ".join(run.notes))
+        return run
 
     def _settle(self) -> None:
         self._say(f"leaving the server on {spelled(self.best)}")

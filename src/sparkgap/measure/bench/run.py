@@ -30,8 +30,12 @@ async def bench(target: Target, workload: Workload, progress: Progress) -> Bench
             await benchmark.warm_up()
             await benchmark.repeat()
         except ServerError as error:
+            stopped = f"The benchmark stopped at {benchmark.doing}"
+            # A server that dies at its longest prompt should not take the rest of the figures with it.
+            if benchmark.batches or benchmark.prefills:
+                return benchmark.result().model_copy(update={"failure": f"{stopped}: {error.cause}"})
             fix = error.fix or "`sparkgap verify` says more about what is wrong with the server."
-            raise ServerError(f"The benchmark stopped at {benchmark.doing}.", detail=error.cause, fix=fix) from None
+            raise ServerError(f"{stopped}.", detail=error.cause, fix=fix) from None
         return benchmark.result()
 
 

@@ -49,7 +49,7 @@ def _verify(run: VerifyRun) -> Iterator[Block]:
             {"Needles in": f"{rung.tokens:,} tokens"}
             | {
                 f"At {depth}": Line("found", "good") if hit else Line("missed", "warn")
-                for depth, hit in rung.found.items()
+                for depth, hit in sorted(rung.found.items())
             }
             | {"Time": f"{rung.seconds:.1f} s"}
             | _memory(rung.low_water_gib)
@@ -76,6 +76,8 @@ def _memory(low_water_gib: dict[str, float]) -> Row:
 
 def _bench(run: BenchRun) -> Iterator[Block]:
     yield from _opening("Speed", run)
+    if run.failure:
+        yield Line(run.failure, "bad")
     yield from (Line(warning, "warn") for warning in run.warnings)
     yield Plots(list(_plots(run)))
     if run.decode:

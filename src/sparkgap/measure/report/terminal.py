@@ -1,5 +1,6 @@
 """A report in the terminal. Every string goes in as Text, so that none is read as Rich's markup."""
 
+import io
 from collections.abc import Iterable
 
 import rich.table
@@ -14,6 +15,8 @@ SHORT_CELL = 20
 
 
 def show(blocks: Iterable[Block], console: Console) -> None:
+    if isinstance(console.file, io.TextIOWrapper):
+        console.file.reconfigure(errors="replace")  # A reply can hold characters that the locale lacks.
     for block in blocks:
         match block:
             case Heading():

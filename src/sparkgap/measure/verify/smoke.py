@@ -29,4 +29,6 @@ async def smoke_problem(target: Target) -> str:
             return f"its replies are garbled ({problem}): {quoted(reply.text)}"
     if server.always_thinks or any(map(mentions, (reply.text for reply in replies), KNOWN.values())):
         return ""
+    if all(reply.reasoning and not reply.text.strip() for reply in replies):
+        return "its streamed replies come wholly as thinking, which points to the wrong reasoning parser"
     return f"it gets trivial questions wrong: {quoted(next(iter(KNOWN)))} got {quoted(replies[0].text)}"
