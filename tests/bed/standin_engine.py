@@ -30,7 +30,7 @@ parser.add_argument("--prompt-kib", type=int, default=0, help="memory that a pro
 parser.add_argument("--tokenize", action="store_true")
 options, extra = parser.parse_known_args()
 
-seen = {"requests": [], "cancelled": 0, "tokenized": 0, "generated": 0, "most_at_once": 0, "running": 0}
+seen = {"requests": [], "cancelled": 0, "tokenized": 0, "generated": 0, "most_held": 0, "held": 0}
 one_prefill_at_a_time = threading.Lock()
 
 
@@ -38,8 +38,14 @@ def prompt_tokens(body):
     return sum(len(str(message["content"]).split()) for message in body.get("messages", []))
 
 
-def touched(size):
-    return b"\1" * size
+@contextlib.contextmanager
+def holding(size):
+    seen["held"] += size
+    seen["most_held"] = max(seen["most_held"], seen["held"])
+    memory = b"\1" * size
+    yield
+    del memory
+    seen["held"] -= size
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -77,15 +83,11 @@ class Handler(BaseHTTPRequestHandler):
             seen["tokenized"] += 1
             return self.reply({"count": prompt_tokens(body)}, 200 if options.tokenize else 404)
         seen["requests"] = [*seen["requests"][-19:], {"raw": raw[:2000].decode(), "headers": dict(self.headers)}]
-        seen["running"] += 1
-        seen["most_at_once"] = max(seen["most_at_once"], seen["running"])
         try:
             self.generate(body, body.get("standin", {}))
         except ConnectionError:
             seen["cancelled"] += 1
             self.close_connection = True
-        finally:
-            seen["running"] -= 1
 
     def generate(self, body, script):
         if body.get("chat_template_kwargs", {}).get("thinking"):
@@ -101,10 +103,9 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header("Content-Type", "text/event-stream")
             self.send_header("Transfer-Encoding", "chunked")
             self.end_headers()
-        held = touched(script.get("allocate_mib", 0) * 2**20 + options.prompt_kib * 1024 * prompt_tokens(body))
-        with contextlib.nullcontext() if options.prompt_kib else one_prefill_at_a_time:
+        size = script.get("allocate_mib", 0) * 2**20 + options.prompt_kib * 1024 * prompt_tokens(body)
+        with holding(size), contextlib.nullcontext() if options.prompt_kib else one_prefill_at_a_time:
             time.sleep(script.get("silent_s", 0))
-        del held
         if not body.get("stream"):
             return self.whole(body, script)
         for event in self.anthropic(script) if self.path == "/v1/messages" else self.openai(script):

@@ -60,7 +60,8 @@ def test_admission_learns_what_prompts_take_and_the_rank_lives(head):
     with ThreadPoolExecutor() as pool:
         assert [reply[0] for reply in pool.map(lambda _: ask(head, 7500, silent_s=1), range(2))] == [200, 200]
     seen = head.get("/v1/seen")
-    assert (seen["most_at_once"], is_running(rank["pid"])) == (1, True)
+    assert is_running(rank["pid"])
+    assert seen["most_held"] == 7500 * 256 * 1024
 
     assert ask(head, 100)[0] == 200
     assert head.get("/v1/seen")["tokenized"] == seen["tokenized"] > 0

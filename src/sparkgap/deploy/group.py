@@ -35,6 +35,7 @@ class Reading(Value):
     exit: Exit | None
     total_bytes: int
     available_bytes: int
+    usable_bytes: int
     held_bytes: int
     low_water_bytes: int
     dips: int

@@ -173,7 +173,7 @@ class Supervisor:
         if (reading := member.reading) and reading.exit and reading.exit.killed_for:
             self._gateway.admission.note_guard_kill(member.node.rank)
         elif reading and not reading.exit and self._state.phase == "ready":
-            self._gateway.admission.observe(member.node.rank, reading.available_bytes, reading.held_bytes)
+            self._gateway.admission.observe(member.node.rank, reading.usable_bytes, reading.held_bytes)
 
     async def _stop(self) -> dict[str, SparkgapError]:
         self._gateway.traffic.cut()

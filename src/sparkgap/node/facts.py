@@ -35,8 +35,9 @@ def read(owner: str, needs: dict[str, Any], ports: list[tuple[str, int]]) -> dic
 
 
 def memory_use() -> dict[str, Any]:
-    memory, largest = guard.meminfo(), processes.largest(3)
-    return {"total_bytes": memory["MemTotal"], "available_bytes": memory["MemAvailable"], "largest_processes": largest}
+    memory = guard.meminfo()
+    available = memory["MemAvailable"] + guard.parked_bytes()
+    return {"total_bytes": memory["MemTotal"], "available_bytes": available, "largest_processes": processes.largest(3)}
 
 
 def _software(image: str, runtimes: list[str], requirements: list[str], program: str, path: str) -> dict[str, Any]:

@@ -1,5 +1,8 @@
 """The memory guard's rule. A Spark that runs out of memory freezes, so the rank must die first."""
 
+import contextlib
+import os
+
 GIB = 2**30
 SAMPLE_S = 0.25
 
@@ -8,6 +11,14 @@ def meminfo() -> dict[str, int]:
     """In bytes. On a Spark these figures cover the GPU too."""
     with open("/proc/meminfo") as file:
         return {name: int(rest.split()[0]) * 1024 for name, _, rest in (line.partition(":") for line in file)}
+
+
+def parked_bytes() -> int:
+    """Freed pages that wait on per-CPU lists. `MemAvailable` leaves them out, and on a Spark they can be gigabytes."""
+    with contextlib.suppress(OSError), open("/proc/zoneinfo") as file:
+        pages = sum(int(line.split()[1]) for line in file if line.lstrip().startswith("count:"))
+        return pages * os.sysconf("SC_PAGE_SIZE")
+    return 0
 
 
 class Guard:

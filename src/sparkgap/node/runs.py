@@ -72,6 +72,7 @@ def poll(owner: str, run: str) -> dict[str, Any]:
     ended = status.get("exit") or (None if keeper else {"code": None, "killed_for": "", "at": time.monotonic()})
     family = _family(status["pid"], int(time.monotonic() / 2)) if keeper and status.get("pid") else []
     memory = guard.meminfo()
+    usable = memory["MemAvailable"] + guard.parked_bytes()
     of_others = memory["AnonPages"] - sum(processes.private_bytes(process.pid) for process in family)
     return {
         "pid": status.get("pid"),
@@ -79,8 +80,9 @@ def poll(owner: str, run: str) -> dict[str, Any]:
         "exit": ended and ended | {"seconds_ago": time.monotonic() - ended["at"]},
         "total_bytes": memory["MemTotal"],
         "available_bytes": memory["MemAvailable"],
+        "usable_bytes": usable,
         # No process is charged for GPU memory, so the rank's share is what other programs do not account for.
-        "held_bytes": memory["MemTotal"] - memory["MemAvailable"] - of_others,
+        "held_bytes": memory["MemTotal"] - usable - of_others,
         "low_water_bytes": min(memory["MemAvailable"], status.get("low_water") or memory["MemAvailable"]),
         "dips": status.get("dips", 0),
         "compiling": any(process.name in COMPILERS and process.state != "T" for process in family),

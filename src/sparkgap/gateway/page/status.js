@@ -11,7 +11,7 @@ export function element(tag, className, ...children) {
   return made;
 }
 
-const gib = (bytes) => `${(bytes / 2 ** 30).toFixed(1)} GiB`;
+const gib = (bytes) => `${(bytes / 2 ** 30).toFixed(1)}\u00a0GiB`;
 const figure = (value, format) => (value == null ? "–" : format(value));
 
 function showState(state, label = state) {
