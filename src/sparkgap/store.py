@@ -13,7 +13,7 @@ V = TypeVar("V", bound=Value)
 
 
 def require_format(found: object, where: object) -> None:
-    if found != FORMAT or isinstance(found, bool):
+    if str(found) != str(FORMAT):
         raise SparkgapError(
             f"{where}: format {found!r} is not one that this sparkgap reads; it reads format {FORMAT}.",
             fix="upgrade sparkgap, if a later release wrote the file.",

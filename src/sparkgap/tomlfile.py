@@ -17,6 +17,12 @@ from sparkgap.store import FORMAT, require_format
 from sparkgap.value import Value
 
 LIMIT_BYTES = 256 * 1024
+# What comes along when text is pasted from a page.
+PASTED = {
+    "[\u2018\u2019\u201c\u201d]": "use straight quotes.",
+    "[\u00a0\u2000-\u200b\u3000]": "that line has a special space, which looks like a plain one; type it again.",
+    "^```": "remove the Markdown fence.",
+}
 KeyPath = Sequence[str | int]
 V = TypeVar("V", bound=Value)
 
@@ -43,12 +49,7 @@ class TomlFile:
         try:
             file = cls(path, text, tomllib.loads(text))
         except (ValueError, RecursionError) as error:
-            line = re.search(r"at line (\d+)", str(error))
-            curly = re.search("[\u2018\u2019\u201c\u201d]", text.splitlines()[int(line[1]) - 1] if line else "")
-            raise SparkgapError(
-                f"{path}:{line[1] if line else len(text.splitlines())}: this is not valid TOML: {error}.",
-                fix="use straight quotes." if curly else "correct that line; text needs quotes, and lists commas.",
-            ) from error
+            raise _syntax_error(path, text, error) from error
         require_format(file.data.get("format", FORMAT), file.locate(["format"]))
         return file
 
@@ -86,6 +87,14 @@ class TomlFile:
                 line = self.text.count("\n", 0, match.start()) + 1
                 return f"{self.path}:{line}"
         return self.locate(keys[:-1])
+
+
+def _syntax_error(path: Path, text: str, error: Exception) -> SparkgapError:
+    lines = text.removesuffix("\n").split("\n")
+    number = min(int(found[1]), len(lines)) if (found := re.search(r"at line (\d+)", str(error))) else len(lines)
+    fix = next((fix for sign, fix in PASTED.items() if re.search(sign, lines[number - 1])), None)
+    cause = f"{path}:{number}: this is not valid TOML: {error}."
+    return SparkgapError(cause, fix=fix or "correct that line; text needs quotes, and lists commas.")
 
 
 def _read_text(path: Path) -> str:

@@ -43,6 +43,8 @@ help = "Tokens a request may hold: é"
         ('"org/model"', '"./model"', 3, "a hub id or an absolute folder"),
         ('"org/model"', "org/model", 3, "not valid TOML"),
         ('"org/model"', "“org/model”", 3, "straight quotes"),
+        ("model = ", "model =\u00a0", 3, "special space"),
+        ("args = [", "required_nodes = true\nargs = [", 4, "valid integer"),
         ("args = [", "required_nodes = 0\nargs = [", 4, "greater than or equal to 1"),
         ("args = [", 'docker_image = "--privileged"\nargs = [', 4, "an image name"),
         ("args = [", "required_nodes = 2\ntensor_parallel_size = 3\nargs = [", 4, "do not spread evenly"),

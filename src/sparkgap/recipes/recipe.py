@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictInt
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from sparkgap.recipes.setting import Setting, common_settings, render
 from sparkgap.value import Value
@@ -25,7 +25,7 @@ def _word(value: object) -> str:
 
 
 Word = Annotated[str, BeforeValidator(_word)]
-Count = Annotated[StrictInt, Field(ge=1, le=1024)]
+Count = Annotated[int, Field(ge=1, le=1024), BeforeValidator(_word)]
 Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
 
 
