@@ -7,6 +7,7 @@ import signal
 import socket
 import stat
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -148,12 +149,11 @@ def test_only_the_last_ten_launches_keep_their_logs(head, monkeypatch):
         assert (json.loads(path.read_text())["format"], stat.S_IMODE(path.stat().st_mode)) == (1, 0o600)
 
 
-def test_an_environment_that_cannot_be_built_is_reported_with_pips_words(head):
-    head.env["PIP_NO_INDEX"] = "1"
-    recipe = head.recipe(engine="command", args=["serve", "{engine_port}"], requirements=["not a requirement"])
-    assert re.search(
-        r"could not install the engine.*Invalid requirement", head.run("up", recipe, status=1).stderr, re.S
-    )
+def test_a_failed_start_is_explained(head):
+    recipe = head.recipe(engine="command", args=[sys.executable, "-m", "json.tool", "--port={engine_port}"])
+    assert "Fix: remove or correct the flag" in head.run("up", recipe, status=1).stderr
+    explained = head.json("explain")
+    assert (explained["rank"], explained["findings"][0]["id"]) == (0, "unknown-flag")
 
 
 def test_the_unit_verifies_and_keeps_text_as_text(head, tmp_path):

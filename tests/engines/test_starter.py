@@ -1,5 +1,6 @@
 """A new user's first minutes: the real starter model on real `transformers serve`, from each way of installing."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -70,3 +71,11 @@ def test_an_installed_package_outside_the_checkout(clone, user, tmp_path, source
     run(tmp_path / "venv/bin/sparkgap", "up", env=user.env, cwd="/")
     assert_streams_sense(user)
     run(tmp_path / "venv/bin/sparkgap", "down", env=user.env, cwd="/")
+
+
+def test_an_environment_that_cannot_be_built_is_reported_with_pips_words(head):
+    head.env["PIP_NO_INDEX"] = "1"
+    recipe = head.recipe(engine="command", args=["serve", "{engine_port}"], requirements=["not a requirement"])
+    assert re.search(
+        r"could not install the engine.*Invalid requirement", head.run("up", recipe, status=1).stderr, re.S
+    )

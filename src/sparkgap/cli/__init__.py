@@ -7,14 +7,14 @@ from collections.abc import Callable
 
 import typer
 
-from sparkgap.cli import chat, connect, launch, measure, observe, service, setup, tune
+from sparkgap.cli import chat, connect, explain, launch, measure, observe, service, setup, tune
 from sparkgap.cli.options import printable
 from sparkgap.errors import SparkgapError
 
 COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Set up": [setup.init, setup.recipes],
     "Run": [launch.up, launch.down, launch.restart, launch.rollback],
-    "Use": [observe.status, observe.logs, chat.chat, connect.connect, connect.key],
+    "Use": [observe.status, observe.logs, explain.explain, chat.chat, connect.connect, connect.key],
     "Measure": [measure.verify, measure.bench, measure.results, measure.compare, tune.tune],
 }
 

@@ -96,7 +96,7 @@ async def _stay() -> None:
     from sparkgap.cli.observe import log_line
     from sparkgap.deploy import control, logs, state
 
-    follower, told = logs.Follower(logs.Reader(state.read().launch, from_end=True)), state.read().events[-1:]
+    follower, told = logs.Follower(logs.Reader(state.read().launch, last_bytes=0)), state.read().events[-1:]
     try:
         while not follower.finished:
             for line in follower.lines():

@@ -14,6 +14,8 @@ from sparkgap.errors import SparkgapError, UsageError
 if TYPE_CHECKING:
     from sparkgap.deploy.logs import Line
 
+Back = Annotated[int, typer.Option(min=0, metavar="N", help="The launch N before the latest")]
+
 
 def status(
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date until Ctrl-C")] = False,
@@ -83,23 +85,29 @@ def log_line(line: "Line") -> str:
     return f"{_clock(line.time)} rank {line.rank} | {line.text}"
 
 
-def logs(
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new lines")] = False,
-    rank: Annotated[int | None, typer.Option(min=0, help="Only this rank")] = None,
-    back: Annotated[int, typer.Option(min=0, metavar="N", help="The launch N before the latest")] = 0,
-) -> None:
-    """Print the ranks' logs, merged by time."""
+def earlier_launch(back: int) -> str:
     from sparkgap.deploy import state
-    from sparkgap.deploy.logs import Follower, Reader
 
     if not (launches := state.launches()):
         raise SparkgapError("Nothing has been started yet, so there are no logs.", fix="run `sparkgap up`.")
     if back >= len(launches):
         raise UsageError(f"The logs go back {len(launches) - 1} launches.", fix="use a smaller --back.")
-    plan = state.launch_plan(launches[-1 - back])
+    return launches[-1 - back]
+
+
+def logs(
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new lines")] = False,
+    rank: Annotated[int | None, typer.Option(min=0, help="Only this rank")] = None,
+    back: Back = 0,
+) -> None:
+    """Print the ranks' logs, merged by time."""
+    from sparkgap.deploy import state
+    from sparkgap.deploy.logs import Follower, Reader
+
+    plan = state.launch_plan(launch := earlier_launch(back))
     if plan and rank is not None and rank >= len(plan.ranks):
         raise UsageError(f"That launch has no rank {rank}.", fix=f"use --rank 0 to {len(plan.ranks) - 1}.")
-    reader = Reader(launches[-1 - back], rank)
+    reader = Reader(launch, rank)
     for line in reader.lines():
         print(log_line(line))
     follower = Follower(reader)

@@ -102,7 +102,7 @@ async def _wait_until_ready(plan: Plan, progress: Progress) -> None:
     current = state.read()
     if _has_taken_the_order(current) and current.phase == "ready":
         return
-    follower = logs.Follower(logs.Reader(current.launch, from_end=True))
+    follower = logs.Follower(logs.Reader(current.launch, last_bytes=0))
     with progress.step(f"Start {plan.name}") as step:
         doing = ""
         while True:

@@ -163,7 +163,8 @@ class Group:
             how = f"was killed by signal {-ended.code} ({signal.strsignal(-ended.code)})"
         else:
             how = f"exited with status {ended.code}"
-        return SparkgapError(f"{member.node.name}: rank {rank} {how}.", detail=logs.excerpt(self.launch, rank), fix=fix)
+        by_itself = not ended.killed_for and ended.code not in (None, -signal.SIGKILL)
+        return logs.failure(f"{member.node.name}: rank {rank} {how}.", self.launch, rank, fix, by_itself=by_itself)
 
 
 async def stop_ranks(nodes: Sequence[Node], launch: str) -> dict[str, SparkgapError]:

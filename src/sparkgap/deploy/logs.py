@@ -2,17 +2,18 @@
 
 import heapq
 import re
-from collections import deque
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from sparkgap.checks.explain import Explanation, explain
 from sparkgap.deploy import state
+from sparkgap.errors import SparkgapError
 from sparkgap.node.logfile import Log
 
 ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-RAISED = re.compile(r"\b\w*(Error|Exception): \S|\berror: \S")
-# Engines print tracebacks for optional parts that they then do without.
-HARMLESS = re.compile(r"\b(WARNING|INFO|DEBUG)\b")
+LAST_S, LAST_BYTES = 900, 2**21
+TAIL_LINES = 8
 
 
 class Line(NamedTuple):
@@ -28,11 +29,11 @@ def mirror(launch: str, rank: int) -> Log:
 class Reader:
     """Reads a launch's logs, each call going on where the last one ended."""
 
-    def __init__(self, launch: str, rank: int | None = None, *, from_end: bool = False) -> None:
+    def __init__(self, launch: str, rank: int | None = None, *, last_bytes: int = sys.maxsize) -> None:
         self.launch, self.rank = launch, rank
         plan = state.launch_plan(launch)
         ranks = [each for each in range(len(plan.ranks) if plan else 0) if rank in (None, each)]
-        self._offsets = {each: mirror(launch, each).end() if from_end else 0 for each in ranks}
+        self._offsets = {each: max(0, mirror(launch, each).end() - last_bytes) for each in ranks}
 
     def lines(self) -> Iterator[Line]:
         return heapq.merge(*map(self._of_rank, self._offsets), key=lambda line: line.time)
@@ -62,13 +63,18 @@ class Follower:
             yield from self._reader.lines()
 
 
-def excerpt(launch: str, rank: int, count: int = 12) -> str:
-    """The last lines, after the first exception if that is further up: the last one is often only its echo."""
-    tail: deque[Line] = deque(maxlen=count)
-    first = None
-    for line in Reader(launch, rank).lines():
-        tail.append(line)
-        if first is None and RAISED.search(line.text) and not HARMLESS.search(line.text):
-            first = line
-    above = [first.text, "..."] if first and first not in tail else []
-    return "\n".join(f"| {text[:400]}" for text in [*above, *(line.text for line in tail)])
+def explain_launch(launch: str, rank: int | None = None) -> Explanation:
+    """An error that the server lived with for long is not why it ended, so only the logs' last minutes are read."""
+    lines = list(Reader(launch, rank, last_bytes=LAST_BYTES).lines())
+    return explain((line.rank, line.text) for line in lines if line.time > lines[-1].time - LAST_S)
+
+
+def failure(cause: str, launch: str, rank: int, fix: str, *, by_itself: bool = True) -> SparkgapError:
+    """`cause`, with what the rank's log says. A rank that did not end `by_itself` may have logged no reason."""
+    found = explain_launch(launch, rank) if by_itself else Explanation()
+    tail = [line.text for line in Reader(launch, rank, last_bytes=2**17).lines()][-TAIL_LINES:]
+    above = [*found.lines, "..."] if found.lines and found.lines[0] not in tail else []
+    detail = [f"| {text[:400]}" for text in (*above, *tail)]
+    if known := next((each for each in found.findings if each.severity == "error"), None):
+        return SparkgapError(cause, detail="\n".join([*detail, known.message]), fix=known.fix)
+    return SparkgapError(cause, detail="\n".join(detail), fix=fix)

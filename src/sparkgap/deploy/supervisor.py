@@ -153,7 +153,7 @@ class Supervisor:
             await asyncio.wait_for(upstream.wait_for_a_token(), limit := self._plan.common.start_timeout_s)
         except TimeoutError as error:
             cause, fix = f"The engine gave no token in {limit:g} s.", "see `sparkgap logs`, or raise `start_timeout_s`."
-            raise SparkgapError(cause, detail=logs.excerpt(group.launch, 0), fix=fix) from error
+            raise logs.failure(cause, group.launch, 0, fix) from error
         await group.confirm()
         self._gateway.open(upstream)
         self._ready_at = time.monotonic()

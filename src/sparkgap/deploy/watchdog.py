@@ -75,8 +75,5 @@ class Watchdog:
         symptom = f"no token for {self._quiet_s():.0f} s, not even for a test request"
         if lost := [member.node.name for member in self._group.members if member.lost_since]:
             return SparkgapError(f"{', '.join(lost)}: unreachable, and {symptom}.", fix="check its power and cables.")
-        return SparkgapError(
-            f"The engine hangs: {symptom}.",
-            detail=logs.excerpt(self._group.launch, 0),
-            fix="see `sparkgap logs`; if it was only slow, raise `stall_s` or lower `prefill_tok_s`.",
-        )
+        fix = "see `sparkgap explain --back 1`; if it was only slow, raise `stall_s` or lower `prefill_tok_s`."
+        return logs.failure(f"The engine hangs: {symptom}.", self._group.launch, 0, fix, by_itself=False)

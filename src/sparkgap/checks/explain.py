@@ -1,0 +1,152 @@
+"""Finds the error that came first in a log, which is seldom the loudest or the last, and says what is known of it."""
+
+import functools
+import re
+import tomllib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from sparkgap.value import Value
+
+# The process and the logger, as vLLM and SGLang put them before a line; a container's timestamp too.
+PREFIX = re.compile(
+    r"(?:\d{4}-\d\d-\d\dT\S+ )?(?P<process>\(\S+ pid=\d+\) |\[rank\d+\]: ?)?(?:\[\d{4}-\d\d-\d\d [^]]*\] )?"
+    r"(?:(?P<level>DEBUG|INFO|WARNING|ERROR|CRITICAL) \d\d-\d\d [\d:.]+ \[[^]]*\] ?)?"
+)
+EXCEPTION = re.compile(r"(?:\w+\.)*(?:[A-Z]\w*)?(?:Error|Exception)(?:: ?(?P<words>.*)|$)")
+COMPLAINT = re.compile(r"(?:[\w./ -]{1,40}: )?(?:error|ERROR|fatal|FATAL|panic): +\S|Segmentation fault|Fatal Python")
+# What introduces a traceback that the program then lives with.
+SHRUG = re.compile(r"but failed to import|^Exception ignored|^(\S+ )?WARNING\b")
+SUPERSEDED = "During handling of the above exception"
+MORE_LINES = 3
+MOST_PROCESSES = 1000
+
+
+class Known(Value):
+    role: Literal["cause", "echo", "warning"] = "cause"
+    signs: list[str]
+    message: str
+    fix: str
+
+
+class Finding(Value):
+    id: str
+    severity: Literal["error", "warning", "info"]
+    message: str
+    fix: str
+    evidence: str
+
+
+class Explanation(Value):
+    first_error: str | None = None
+    rank: int | None = None
+    lines: list[str] = []  # the first error, with the rest of its message
+    findings: list[Finding] = []
+
+
+@functools.cache
+def known_errors() -> dict[str, Known]:
+    table = tomllib.loads(Path(__file__).with_name("known_errors.toml").read_text(encoding="utf-8"))
+    return {name: Known.model_validate(entry) for name, entry in table.items()}
+
+
+@functools.cache
+def _signs() -> list[tuple[str, str]]:
+    return [(sign, name) for name, known in known_errors().items() for sign in known.signs]
+
+
+def _recognise(text: str) -> str | None:
+    for sign, name in _signs():
+        if sign in text:
+            return name
+    return None
+
+
+@dataclass
+class _Error:
+    rank: int | None
+    lines: list[str]
+    known: str | None
+    has_words: bool
+    goes_on: bool  # its message continues on the next lines
+    superseded: bool = False
+
+    @property
+    def weakness(self) -> int:
+        """Among errors of equal weakness, the earliest is blamed."""
+        role = known_errors()[self.known].role if self.known else "cause"
+        return 4 if self.superseded else 3 if not self.has_words else ["cause", "echo", "warning"].index(role)
+
+
+@dataclass
+class _Process:
+    """Processes write into one log at once, so each has its own place in a traceback."""
+
+    excused: bool = False
+    last: _Error | None = None
+
+
+@dataclass
+class _Scan:
+    processes: dict[tuple[int | None, str], _Process] = field(default_factory=dict)
+    suspects: list[_Error] = field(default_factory=list)
+    warnings: dict[str, str] = field(default_factory=dict)
+
+    def read(self, rank: int | None, line: str) -> None:
+        prefix = PREFIX.match(line)
+        assert prefix  # It may be empty.
+        if not (text := line[prefix.end() :]).strip():
+            return
+        if len(self.processes) > MOST_PROCESSES:
+            self.processes.clear()
+        process = self.processes.setdefault((rank, prefix["process"] or ""), _Process())
+        known, last, process.last = _recognise(text), process.last, None
+        if known and known_errors()[known].role == "warning":
+            self.warnings.setdefault(known, line)
+        if last and text.startswith(SUPERSEDED):
+            last.superseded = True
+        elif last and last.goes_on and len(last.lines) <= MORE_LINES and not text.startswith("Traceback"):
+            last.lines.append(line)
+            last.known, process.last = last.known or known, last
+        elif not text.startswith((" ", "Traceback", "During handling", "The above exception")):
+            quiet = process.excused or prefix["level"] in ("DEBUG", "INFO", "WARNING")
+            process.last = self._judge(rank, line, text, known, quiet)
+            process.excused = bool(SHRUG.search(text))
+
+    def _judge(self, rank: int | None, line: str, text: str, known: str | None, quiet: bool) -> _Error | None:
+        raised = EXCEPTION.match(text)
+        if raised and quiet:
+            return None
+        fatal = known and known_errors()[known].role != "warning"
+        if not (raised or fatal or (not quiet and COMPLAINT.match(text))):
+            return None
+        goes_on = text.rstrip().endswith(":") or bool(re.search(r"validation errors? for", text))
+        error = _Error(rank, [line], known, has_words=not raised or bool(raised["words"]), goes_on=goes_on)
+        # The newest few may yet turn out weaker; of the rest, only the strongest can be blamed.
+        if len(self.suspects) > 20:
+            self.suspects[:10] = [min(self.suspects[:10], key=lambda each: each.weakness)]
+        self.suspects.append(error)
+        return error
+
+
+def explain(lines: Iterable[tuple[int | None, str]]) -> Explanation:
+    """`lines` are ranks and their text, in order of time. Memory does not grow with their number."""
+    scan = _Scan()
+    for rank, line in lines:
+        scan.read(rank, line)
+    first = min(scan.suspects, key=lambda each: each.weakness, default=None)
+    if first is None:
+        return Explanation(findings=[_finding(name, line) for name, line in scan.warnings.items()])
+    # A validation error's own line is only a heading.
+    telling = first.lines[1] if "validation error" in first.lines[0] and first.lines[1:] else first.lines[0]
+    evidence = ({first.known: telling} if first.known else {}) | scan.warnings
+    findings = [_finding(name, line) for name, line in evidence.items()]
+    return Explanation(first_error=telling, rank=first.rank, lines=first.lines, findings=findings)
+
+
+def _finding(name: str, line: str) -> Finding:
+    known = known_errors()[name]
+    severity: Literal["error", "warning"] = "warning" if known.role == "warning" else "error"
+    return Finding(id=name, severity=severity, message=known.message, fix=known.fix, evidence=line)

@@ -1,0 +1,68 @@
+"""`explain`."""
+
+import codecs
+import io
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sparkgap.cli import options
+from sparkgap.cli.observe import Back, earlier_launch
+from sparkgap.cli.options import say
+from sparkgap.errors import SparkgapError
+
+if TYPE_CHECKING:
+    from sparkgap.checks.explain import Explanation
+
+LONGEST_LINE = 4000
+OWN_PREFIX = re.compile(r"\d\d:\d\d:\d\d rank (\d{1,4}) \| ")  # as `sparkgap logs` prints a line
+
+
+def explain(
+    file: Annotated[Path | None, typer.Argument(help="Any log file; default: the latest launch's logs")] = None,
+    back: Back = 0,
+    as_json: options.Json = False,
+) -> None:
+    """Find the error that came first in the logs, and say what is known of its cause and fix."""
+    from sparkgap.checks.explain import explain as scan
+    from sparkgap.deploy import logs
+
+    found = scan(_lines(file)) if file else logs.explain_launch(earlier_launch(back))
+    if as_json:
+        options.print_json(found.model_dump())
+    else:
+        _show(found, "" if file else " `sparkgap status` has the supervisor's view; --back 1 reads the launch before.")
+
+
+def _show(found: "Explanation", hint: str) -> None:
+    if found.first_error is None:
+        say(f"The log shows no error.{hint}")
+    else:
+        say(f"The first error{'' if found.rank is None else f', from rank {found.rank}'}:")
+        say("\n".join(f"  | {line}" for line in found.lines))
+        if not any(finding.evidence in found.lines for finding in found.findings):
+            say("\nIt is not one that sparkgap knows.")
+    for finding in found.findings:
+        evidence = "" if finding.evidence in found.lines else f"| {finding.evidence}"
+        say(f"\n{finding.severity} {finding.id}: {SparkgapError(finding.message, detail=evidence, fix=finding.fix)}")
+
+
+def _lines(path: Path) -> Iterator[tuple[int | None, str]]:
+    from sparkgap.deploy.logs import ESCAPES
+
+    try:
+        with path.open("rb") as raw:
+            wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            if not wide and b"\0" in raw.peek(512)[:512]:
+                raise SparkgapError(f"{path} is not text.", fix="name a log file; unpack it first if it is compressed.")
+            text, at_start = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", errors="replace"), True
+            while piece := text.readline(LONGEST_LINE):
+                if at_start:  # The rest of a very long line is passed over.
+                    line = ESCAPES.sub("", piece.rstrip())
+                    yield (int(own[1]), line[own.end() :]) if (own := OWN_PREFIX.match(line)) else (None, line)
+                at_start = piece.endswith("\n")
+    except OSError as error:
+        raise SparkgapError(f"{path}: {error.strerror}.", fix="name a log file that you may read.") from error
