@@ -38,7 +38,7 @@ async def images(probe: Probe) -> str:
         reply = sound(await probe.ask(with_picture(colour, QUESTION)), f"a {colour} image")
         if not mentions(reply.text, colour):
             wrong.append(f"a {colour} image got {quoted(reply.text)}")
-    # One may be named by luck. A model of 256 million parameters names them all.
+    # One may be named by luck. Even tiny vision models name plain colours.
     if len(wrong) > 1:
         raise Fault(f"images are accepted but not seen: {wrong[0]}")
     if wrong:
