@@ -39,7 +39,7 @@ def figure(plot: Plot) -> str:
         f'<g class="series-{number % 4}">{"".join(_series(name, points, axes))}</g>'
         for number, (name, points) in enumerate(zip(names, plot.series.values(), strict=True))
     )
-    legend = "".join(f'<span class="series-{number % 4}">{name}</span>' for number, name in enumerate(names))
+    legend = "".join(f'<span class="series-{number % 4}">{name}</span> ' for number, name in enumerate(names))
     return (
         f"<figure><figcaption><b>{plot.title}</b>{legend if len(names) > 1 else ''}</figcaption>"
         f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{plot.title}">'
