@@ -51,7 +51,7 @@ class Chosen(Value):
 def parse_assignments(assignments: list[str]) -> dict[str, str]:
     for text in assignments:
         if "=" not in text:
-            raise UsageError(f"--set {text}: there is no value.", fix=f"write --set {text}=VALUE.")
+            raise UsageError(f"--set {text}: there is no value.", fix="write it as --set NAME=VALUE.")
     return {name.strip(): value for name, _, value in (text.partition("=") for text in assignments)}
 
 

@@ -115,6 +115,8 @@ def test_an_ssh_outage_restarts_nothing_and_down_says_what_it_could_not_reach(be
 
     with ssh_outage(worker):
         assert "Could not stop the ranks on worker1" in cluster.run("down", status=1).stderr
+        assert "may still run on worker1" in cluster.run("up", cluster.standin_recipe()).stderr
+        cluster.run("down", status=1)
     assert before in worker.pids()
     cluster.run("down")
     bed.assert_nothing_runs()

@@ -38,6 +38,8 @@ def test_up_serves_and_down_leaves_nothing_but_the_logs(head):
     assert processes_of(again) == processes_of(status)
     assert "already running with another hold_s" in head.run("up", recipe, "--set", "hold_s=1", status=1).stderr
 
+    (head.state / "state.json").unlink()
+    head.wait_for(phase="ready")
     head.run("down")
     log = head.run("logs").stdout
     env = json.loads(re.search(r"env (.*)", log)[1])
@@ -110,9 +112,10 @@ def test_restart_lets_a_stream_finish_and_keeps_the_port_open(head):
     stream = client.chat.completions.create(**ask, stream=True, extra_body={"standin": {"chunks": 40, "gap_s": 0.1}})
     restart = head.spawn("restart", "--set", "hold_s=31")
     head.wait_for(phase="restarting")
+    restart.send_signal(signal.SIGINT)
+    assert "The restart goes on" in restart.communicate()[1]
     assert client.chat.completions.create(**ask).choices[0].message.content == "word"
     assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == "word " * 40
-    assert restart.wait() == 0
     after = head.get("/status.json")
     assert after["supervisor_pid"] == before["supervisor_pid"]
     assert after["ranks"][0]["pid"] != before["ranks"][0]["pid"]
@@ -131,9 +134,11 @@ def test_a_restart_that_fails_its_checks_changes_nothing_and_rollback_undoes_one
 
 
 def test_another_launch_replaces_the_running_one_with_yes_even_on_another_port(head):
-    head.up(recipe := head.standin_recipe())
-    port = free_port()
+    slow = head.spawn("up", head.standin_recipe("--boot-s", 600, name="slow"))
+    eventually(lambda: head.stored().get("pids"))
+    recipe, port = head.standin_recipe(), free_port()
     assert head.json("up", recipe, "--yes", "--set", f"port={port}")["endpoint"] == f"http://127.0.0.1:{port}/v1"
+    assert ("replaced this launch" in slow.communicate()[1], slow.returncode) == (True, 1)
     with pytest.raises(OSError, match="refused"):
         head.http("/health")
 

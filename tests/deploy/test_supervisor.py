@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -82,8 +83,24 @@ def test_a_killed_supervisor_is_reported_and_up_or_down_recovers(head):
     after = head.up(recipe)
     assert (after["ranks"][0]["pid"], ask(head)[0]) == (rank["pid"], 200)
     os.kill(after["supervisor_pid"], signal.SIGKILL)
-    head.run("down")
+    anew = head.json("restart")
     assert not is_running(rank["pid"])
+    os.kill(anew["supervisor_pid"], signal.SIGKILL)
+    head.run("down")
+    assert not is_running(anew["ranks"][0]["pid"])
+
+
+def test_a_hang_is_noticed_while_requests_keep_coming(head):
+    head.up(head.standin_recipe(), stall_s=0.5, prefill_tok_s=2000, hold_s=0)
+    with ThreadPoolExecutor(200) as pool:
+        # The first blocks the engine, and the rest bring twice as many tokens a second as it is allowed for.
+        for _ in range(200):
+            pool.submit(ask, head, "abc " * 400, silent_s=600)
+            time.sleep(0.1)
+            if noticed := any("hangs" in event["message"] for event in head.stored()["events"]):
+                break
+        head.run("down")
+    assert noticed
 
 
 def test_logs_follow_into_the_next_launch(head):

@@ -103,17 +103,18 @@ def test_a_longer_prompt_corrects_what_a_short_one_suggested():
     assert node.serve(1000, peak_gib=1) < 10_000 < 50_000 < node.serve(8000, peak_gib=1.2)
 
 
-def test_a_prompt_that_tripped_the_guard_is_refused_after_the_restart():
+@pytest.mark.parametrize(("others_gib", "limit"), [(0, 50_000 / admission.MARGIN), (12, math.inf)])
+def test_a_guard_kill_is_blamed_on_the_prompt_unless_others_took_the_memory(others_gib, limit):
     node = Node()
 
     async def fatal():
         async with node.admission.admit(Ticket(50_000)):
-            node.admission.note_guard_kill(0)
+            node.admission.note_guard_kill(0, (13 - others_gib) * GIB)
 
     asyncio.run(fatal())
     node.admission.note_new_launch()
     node.poll()
-    assert 25_000 < node.admission.limit() < 50_000
+    assert node.admission.limit() == pytest.approx(limit)
 
 
 def test_memory_that_others_hold_is_a_reason_to_retry_and_not_to_compact():
@@ -123,3 +124,18 @@ def test_memory_that_others_hold_is_a_reason_to_retry_and_not_to_compact():
     with pytest.raises(dialect.ApiError) as refusal:
         node.serve(5000, 0)
     assert refusal.value.status == 503
+
+
+def test_a_long_prompt_is_not_passed_by_later_ones():
+    node, order = Node(prompt_kib=1024), []
+
+    async def request(tokens):
+        async with node.admission.admit(Ticket(tokens)):
+            order.append(tokens)
+            await asyncio.sleep(0.01)
+
+    async def requests():
+        await asyncio.gather(*map(request, [3000, 8000, 3001, 10]))
+
+    asyncio.run(requests())
+    assert order == [3000, 10, 8000, 3001]

@@ -43,6 +43,8 @@ help = "Tokens a request may hold: é"
         ('"org/model"', '"./model"', 3, "a hub id or an absolute folder"),
         ('"org/model"', "org/model", 3, "not valid TOML"),
         ('"org/model"', "“org/model”", 3, "straight quotes"),
+        ("args = [", "port = 9000\nargs = [", 4, "under [settings]"),
+        ("[settings.context]", "[settings]\nmemguard_gb = 3\n[settings.context]", 13, "did you mean `memguard_gib`?"),
         ("model = ", "model =\u00a0", 3, "special space"),
         ("args = [", "required_nodes = true\nargs = [", 4, "valid integer"),
         ("args = [", "required_nodes = 0\nargs = [", 4, "greater than or equal to 1"),

@@ -16,7 +16,7 @@ from sparkgap.errors import UsageError
 if TYPE_CHECKING:
     from sparkgap.plan import Plan
 
-ASSUMED_CONTEXT = 8192
+ASSUMED_CONTEXT = 131_072
 SHORTEST_TIMEOUT_S = 1800
 
 
@@ -31,11 +31,11 @@ class Access:
     @classmethod
     def of(cls, plan: "Plan", status: dict[str, Any]) -> "Access":
         from sparkgap.deploy import state
+        from sparkgap.deploy.status import usable_context
 
         common = plan.common
         url = f"http://{socket.gethostname()}:{common.port}" if common.host in ("0.0.0.0", "::") else plan.url
-        known = [status.get("context") or plan.settings.get("context"), status.get("prompt_limit")]
-        context = min((each for each in known if isinstance(each, int) and each), default=ASSUMED_CONTEXT)
+        context = usable_context(plan, status) or ASSUMED_CONTEXT
         # As long as the supervisor would wait for a full prompt's prefill.
         timeout_s = max(SHORTEST_TIMEOUT_S, round(context / common.prefill_tok_s))
         key = state.api_key() if common.needs_key else "unused"
@@ -142,7 +142,9 @@ def connect(
 
     if client and client not in CLIENTS:
         raise UsageError(f"Unknown client `{client}`.", fix=suggest(client, CLIENTS))
-    access = Access.of(*status.serving())
+    access = Access.of(*(serving := status.serving()))
+    if not status.usable_context(*serving):
+        typer.echo(f"The engine does not tell its context; {ASSUMED_CONTEXT} tokens is a guess.", err=True)
     text = CLIENTS.get(client or "", _any_client)(access)
     if as_json:
         options.print_json(asdict(access) | {"url": f"{access.url}/v1", "configuration": text})

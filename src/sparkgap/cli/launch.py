@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from sparkgap.deploy.survey import Wish
     from sparkgap.plan import Plan
 
-INTERRUPTED = "Interrupted. Whatever this command had started is stopped; finished downloads are kept."
+INTERRUPTED = "Interrupted. Finished downloads are kept."
 
 
 def up(
@@ -61,12 +61,18 @@ def _may_replace(running: "Plan", new: "Plan") -> bool:
 
 def _launch(wish: "Wish", should_replace: Callable[["Plan", "Plan"], bool], as_json: bool) -> None:
     from sparkgap.cli.connect import Access
-    from sparkgap.deploy import control, status
+    from sparkgap.deploy import control, state, status
 
     steps = Steps()
     if "BLOCKED" in wish.loaded.opening_comment:
         steps.note(f"The recipe says: {wish.loaded.opening_comment}")
-    changed = options.run(control.up(wish, steps, should_replace), INTERRUPTED)
+    was_ready = state.read().phase == "ready"
+    try:
+        changed = options.run(control.up(wish, steps, should_replace), INTERRUPTED)
+    except SparkgapError as error:
+        if was_ready and state.read().phase == "failed":
+            error.fix += " `sparkgap rollback` returns to the launch that ran before."
+        raise
     plan, now = status.serving()
     warnings = _first_answers(steps) if changed else []
     for warning in warnings:
@@ -111,11 +117,15 @@ async def _stay() -> None:
         raise control.why_not_ready(last)
 
 
-def down(yes: options.Yes = False, as_json: options.Json = False) -> None:
+def down(
+    forget: Annotated[bool, typer.Option("--forget", help="Give up on nodes that do not answer")] = False,
+    yes: options.Yes = False,
+    as_json: options.Json = False,
+) -> None:
     """Stop every rank and the gateway. The logs of the last ten launches stay."""
     from sparkgap.deploy import control, status
 
-    changed = options.run(control.down(Steps()))
+    changed = options.run(control.down(Steps(), forget=forget))
     if as_json:
         options.print_json(status.read() | {"changed": changed})
     else:

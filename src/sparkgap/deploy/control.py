@@ -14,7 +14,7 @@ from sparkgap.deploy.group import stop_ranks, unstopped
 from sparkgap.deploy.prepare import prepare
 from sparkgap.deploy.progress import Progress
 from sparkgap.deploy.standby import supervisor_on_standby
-from sparkgap.deploy.state import Failure
+from sparkgap.deploy.state import Failure, Order
 from sparkgap.deploy.survey import Wish, survey
 from sparkgap.errors import SparkgapError
 from sparkgap.node import processes
@@ -38,7 +38,7 @@ async def _locked(progress: Progress) -> AsyncIterator[None]:
             return False
 
     if not acquired():
-        with progress.step("Wait for another sparkgap command to finish"):
+        with progress.step("Wait for another sparkgap command, which may be preparing or asking a question"):
             while not acquired():
                 await asyncio.sleep(0.1)
     try:
@@ -54,20 +54,37 @@ async def up(wish: Wish, progress: Progress, should_replace: Callable[[Plan, Pla
     """
     async with _locked(progress):
         with supervisor_on_standby() as hand_over:
-            plan, ordered = await _prepared(wish, progress, should_replace)
-            if ordered:
-                hand_over(state.place_order(plan))
+            earlier = state.read_order()
+            if plan := await _prepared(wish, progress, should_replace):
+                same = earlier is not None and earlier.plan.identity == plan.identity
+                orphans = state.read().phase == "ready" and not state.read().supervisor_pid
+                hand_over(state.place_order(plan, adopt=orphans and same and not should_replace(plan, plan)))
+            order = state.read_order()
+    assert order
     try:
-        await _wait_until_ready(plan, progress)
+        await _wait_until_ready(order, progress)
     except asyncio.CancelledError:
-        if ordered:
-            await down(progress)
+        if plan:
+            await _abandon(order, progress)
         raise
-    return ordered
+    if strays := [host for host in state.read().workers if host not in order.plan.hosts]:
+        progress.note(f"Warning: an earlier rank may still run on {', '.join(strays)}; `sparkgap down` tries again.")
+    return plan is not None
 
 
-async def _prepared(wish: Wish, progress: Progress, should_replace: Callable[[Plan, Plan], bool]) -> tuple[Plan, bool]:
-    """The plan to serve, and whether it has yet to be ordered."""
+async def _abandon(order: Order, progress: Progress) -> None:
+    """Stop what this command started, and neither another command's launch nor requests that are finishing."""
+    async with _locked(progress):
+        if _replaced(order):
+            return
+        if (current := state.read()).order != order.id or current.doing == state.DRAINING:
+            progress.note("The restart goes on; `sparkgap status` follows it.")
+        else:
+            await _stop(progress)
+
+
+async def _prepared(wish: Wish, progress: Progress, should_replace: Callable[[Plan, Plan], bool]) -> Plan | None:
+    """The plan to order, or None if the running one is to stay."""
     try:
         async with connect(wish.hosts) as nodes:
             with progress.step("Check the machine" if len(nodes) == 1 else f"Check {len(nodes)} nodes"):
@@ -76,14 +93,14 @@ async def _prepared(wish: Wish, progress: Progress, should_replace: Callable[[Pl
                 plan = make_plan(found)
             current, running = state.read(), state.current_plan()
             if running and current.supervisor_pid and current.phase != "failed" and not should_replace(running, plan):
-                return running, False
+                return None
             if plan.revision and plan.revision != plan.recipe.model_revision:
                 progress.note(f"The recipe does not pin {plan.recipe.model}; this machine keeps to {plan.revision}.")
             await prepare(found, plan, nodes, progress)
     except BaseException:
         _hang_up(wish.hosts[1:])
         raise
-    return plan, True
+    return plan
 
 
 def _hang_up(workers: list[str]) -> None:
@@ -93,24 +110,26 @@ def _hang_up(workers: list[str]) -> None:
             ssh.hang_up(worker)
 
 
-def _has_taken_the_order(current: state.State) -> bool:
-    order = state.read_order()
-    return order is None or order.id == current.order
+def _replaced(order: Order) -> bool:
+    latest = state.read_order()
+    return latest is not None and latest.id != order.id
 
 
-async def _wait_until_ready(plan: Plan, progress: Progress) -> None:
+async def _wait_until_ready(order: Order, progress: Progress) -> None:
     current = state.read()
-    if _has_taken_the_order(current) and current.phase == "ready":
+    if current.order == order.id and current.phase == "ready":
         return
     follower = logs.Follower(logs.Reader(current.launch, last_bytes=0))
-    with progress.step(f"Start {plan.name}") as step:
+    with progress.step(f"Start {order.plan.name}") as step:
         doing = ""
         while True:
             alive = current.supervisor_pid  # before the state: a supervisor writes its last one, then exits
             current = state.read()
-            ours = _has_taken_the_order(current)
+            ours = current.order == order.id
             if ours and current.phase == "ready" and alive:
                 return
+            if _replaced(order):
+                raise SparkgapError("Another command replaced this launch.", fix="see `sparkgap status`.")
             if not alive or (ours and current.phase == "failed"):
                 raise why_not_ready(current)
             if current.doing != doing:
@@ -129,21 +148,32 @@ def why_not_ready(current: state.State) -> SparkgapError:
     return SparkgapError("The supervisor ended unexpectedly.", fix=fix)
 
 
-async def down(progress: Progress) -> bool:
-    """Stop the supervisor and every rank. Returns whether there was anything to stop."""
+async def down(progress: Progress, *, forget: bool = False) -> bool:
+    """Stop the supervisor and every rank, and say if there was any. `forget` gives up on nodes that do not answer."""
     async with _locked(progress):
-        before = state.read()
-        if before.phase == "stopped" and not before.failure and not before.workers and not before.supervisor_pid:
+        try:
+            return await _stop(progress)
+        except SparkgapError as error:
+            if not (forget and state.read().workers):
+                raise
+            progress.note(error.cause)
+            state.write(state.read().model_copy(update={"workers": [], "failure": None}))
+            return True
+
+
+async def _stop(progress: Progress) -> bool:
+    before = state.read()
+    if before.phase == "stopped" and not before.failure and not before.workers and not before.supervisor_pid:
+        await _sweep()
+        return False
+    with progress.step("Stop every rank"):
+        stopped_by_itself = await _end_supervisor(before) and state.read().phase == "stopped"
+        after = state.read()
+        if not stopped_by_itself or (after.workers and not after.failure):
             await _sweep()
-            return False
-        with progress.step("Stop every rank"):
-            stopped_by_itself = await _end_supervisor(before) and state.read().phase == "stopped"
-            after = state.read()
-            if not stopped_by_itself or (after.workers and not after.failure):
-                await _sweep()
-            if failure := state.read().failure:
-                raise failure.error()
-        return True
+        if failure := state.read().failure:
+            raise failure.error()
+    return True
 
 
 async def _end_supervisor(current: state.State) -> bool:
@@ -167,9 +197,7 @@ async def _sweep() -> None:
     async with connect([HEAD, *workers]) as nodes:
         left = await stop_ranks(nodes, current.launch)
     _hang_up(workers)
-    # A worker that has left the cluster is reported once, and not for ever.
-    again = [host for host in workers if host in left and plan and host in plan.hosts]
-    ended = {"phase": "stopped", "doing": "", "pids": [], "workers": again}
+    ended = {"phase": "stopped", "doing": "", "pids": [], "workers": [host for host in workers if host in left]}
     state.write(current.model_copy(update=ended | {"failure": Failure.of(unstopped(left)) if left else None}))
 
 

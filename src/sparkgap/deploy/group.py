@@ -190,5 +190,5 @@ def unstopped(left: Mapping[str, SparkgapError]) -> SparkgapError:
     return SparkgapError(
         f"Could not stop the ranks on {', '.join(left)}; one may still run there.",
         detail="\n".join(f"{error.cause} {error.detail}".strip() for error in left.values()),
-        fix="run `sparkgap down` again once that is mended.",
+        fix="run `sparkgap down` again once that is mended; for a machine that is gone for good, add --forget.",
     )

@@ -15,6 +15,7 @@ from sparkgap.plan import Plan
 from sparkgap.value import Value
 
 KEPT_LAUNCHES = 10
+DRAINING = "Letting live requests finish"
 Phase = Literal["stopped", "starting", "ready", "restarting", "failed"]
 
 
@@ -60,6 +61,7 @@ class Order(Value):
 
     id: str
     plan: Plan
+    adopt: bool = False  # Take over the ranks of a supervisor that was killed, if they still generate.
 
 
 class History(Value):
@@ -82,6 +84,14 @@ def read() -> State:
     return store.load(folder() / "state.json", State) or State()
 
 
+def holds(state: State) -> bool:
+    """Whether the file has not been lost or damaged since `state` was written."""
+    try:
+        return read() == state
+    except (SparkgapError, OSError):
+        return False
+
+
 def write(state: State) -> None:
     store.save(folder() / "state.json", state)
 
@@ -96,8 +106,8 @@ def current_plan() -> Plan | None:
     return order.plan if order else None
 
 
-def place_order(plan: Plan) -> str:
-    order = Order(id=secrets.token_hex(4), plan=plan)
+def place_order(plan: Plan, *, adopt: bool) -> str:
+    order = Order(id=secrets.token_hex(4), plan=plan, adopt=adopt)
     store.save(folder() / "order.json", order)
     return order.id
 

@@ -82,3 +82,9 @@ def serving() -> tuple[Plan, dict[str, Any]]:
     if not (plan and status["endpoint"]) or status["state"] == "failed":
         raise SparkgapError("No model is being served.", detail=status["reason"] or "", fix="run `sparkgap up`.")
     return plan, status
+
+
+def usable_context(plan: Plan, status: dict[str, Any]) -> int | None:
+    """The longest prompt that the engine, or else the recipe, allows and that fits in memory, if either is known."""
+    limits = [status.get("context") or plan.settings.get("context"), status.get("prompt_limit")]
+    return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)

@@ -58,8 +58,8 @@ class Supervisor:
             await asyncio.gather(serving, next_order, return_exceptions=True)
         order = next_order.result()
         self._gateway.hold()
-        self._update(phase="restarting", order=order.id, failure=None, restarts=0, event="Restart requested.")
-        self._update(doing="Letting live requests finish")
+        self._update(phase="restarting", order=order.id, failure=None, restarts=0, doing=state.DRAINING)
+        self._update(event="Restart requested.")
         await self._gateway.traffic.drain(order.plan.common.drain_s)
         await self._stop()
         await asyncio.gather(*(node.close() for node in self._nodes))
@@ -70,6 +70,8 @@ class Supervisor:
     async def _next_order(self) -> Order:
         while True:
             await asyncio.sleep(0.2)
+            if not state.holds(self._state):
+                self._update()  # It is how commands find this process.
             with contextlib.suppress(SparkgapError):  # A damaged file is no reason to stop serving.
                 if (order := state.read_order()) and order.id != self._order.id:
                     return order
@@ -116,24 +118,24 @@ class Supervisor:
 
     async def _launch(self) -> None:
         """Ends only by raising."""
-        self._group = group = await self._adopt() or await self._start()
-        self._upstream = Upstream(self._plan)
-        await together([group.watch(self._on_poll), self._become_ready(group, self._upstream)])
+        self._upstream = upstream = Upstream(self._plan)
+        self._group = group = await self._adopt(upstream) or await self._start()
+        await together([group.watch(self._on_poll), self._become_ready(group, upstream)])
 
-    async def _adopt(self) -> Group | None:
+    async def _adopt(self, upstream: Upstream) -> Group | None:
         """Ranks that outlived their supervisor are taken over: a new boot costs ten minutes."""
         earlier = state.launch_plan(self._state.launch)
-        if not (
-            self._state.pids
-            and earlier
-            and (earlier.identity, earlier.ranks) == (self._plan.identity, self._plan.ranks)
-        ):
+        if not (self._order.adopt and self._state.pids and earlier and earlier.ranks == self._plan.ranks):
             return None
         group = Group(self._plan, self._state.launch, self._nodes)
         await group.poll_all()
         if any(member.reading is None or member.reading.exit for member in group.members):
             return None
-        self._update(doing="Waiting for the first token", event="Took over the running ranks.")
+        try:
+            await asyncio.wait_for(upstream.wait_for_a_token(), self._plan.common.stall_s)
+        except (TimeoutError, SparkgapError):
+            return None
+        self._update(event="Took over the running ranks.")
         return group
 
     async def _start(self) -> Group:
@@ -145,7 +147,7 @@ class Supervisor:
         group = Group(self._plan, state.new_launch(self._plan), self._nodes)
         self._update(launch=group.launch, pids=[], model=self._plan.served_name, event=f"Starting {self._plan.name}.")
         await group.start()
-        self._update(doing="Waiting for the first token")
+        self._update(doing=f"Waiting for a token from {self._plan.engine_url}")
         return group
 
     async def _become_ready(self, group: Group, upstream: Upstream) -> None:
@@ -171,7 +173,7 @@ class Supervisor:
         for news in member.take_news():
             self._update(event=news)
         if (reading := member.reading) and reading.exit and reading.exit.killed_for:
-            self._gateway.admission.note_guard_kill(member.node.rank)
+            self._gateway.admission.note_guard_kill(member.node.rank, reading.usable_bytes + reading.held_bytes)
         elif reading and not reading.exit and self._state.phase == "ready":
             self._gateway.admission.observe(member.node.rank, reading.usable_bytes, reading.held_bytes)
 

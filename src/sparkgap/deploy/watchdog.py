@@ -59,7 +59,9 @@ class Watchdog:
             if progress != self._traffic.last_progress:
                 patience_s, progress = 0.0, self._traffic.last_progress
             # It does not shrink when a client gives up, because the engine may finish that prefill all the same.
-            patience_s = max(patience_s, self._silence_explained_s())
+            # Nor does it grow for late arrivals, or a hung engine with steady clients would never run out of it.
+            if self._quiet_s() <= 2 * self._common.stall_s + self._tick_s:
+                patience_s = max(patience_s, self._silence_explained_s())
             if self._quiet_s() > 2 * self._common.stall_s + patience_s:
                 raise self._hang()
 

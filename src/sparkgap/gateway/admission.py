@@ -70,7 +70,7 @@ class Admission:
         self._heaviest: list[Ticket] = []  # the spell's largest load
         self._quiet_since = 0.0
         self._changed = asyncio.Event()
-        self.waiting = 0
+        self.waiting: list[Ticket] = []
 
     def observe(self, rank: int, available: int, held: int) -> None:
         node = self._nodes[rank]
@@ -82,10 +82,10 @@ class Admission:
             self._end_spell()
         self._wake()
 
-    def note_guard_kill(self, rank: int) -> None:
-        """The load in flight took all that there was, however little of that a poll saw."""
+    def note_guard_kill(self, rank: int, share: int) -> None:
+        """The rank had taken all of the `share` that other programs left it, however little of that a poll saw."""
         node = self._nodes[rank]
-        node.peak, node.held = max(node.peak, node.held + node.available), node.idle or 0
+        node.peak, node.held = max(node.peak, int(share - self._common.memguard_gib * 2**30)), node.idle or 0
         self._end_spell()
 
     def note_new_launch(self) -> None:
@@ -125,11 +125,11 @@ class Admission:
 
     @contextlib.asynccontextmanager
     async def admit(self, ticket: Ticket) -> AsyncIterator[None]:
-        self.waiting += 1
+        self.waiting.append(ticket)
         try:
-            await self._wait_for_room(ticket.tokens)
+            await self._wait_for_room(ticket)
         finally:
-            self.waiting -= 1
+            self.waiting.remove(ticket)
         self._running.append(ticket)
         if _load(self._running) >= _load(self._heaviest):
             self._heaviest = list(self._running)
@@ -140,19 +140,23 @@ class Admission:
             self._quiet_since = time.monotonic()
             self._wake()
 
-    async def _wait_for_room(self, tokens: int) -> None:
-        alone_since = time.monotonic()
-        while tokens + _load(self._running) > self.limit(now=True):
+    async def _wait_for_room(self, ticket: Ticket) -> None:
+        tokens, alone_since = ticket.tokens, time.monotonic()
+        while tokens + _load(self._ahead_of(ticket)) > self.limit(now=True):
             if tokens > (most := self.limit()):
                 # Agents look for these words before they compact their history.
                 message = f"prompt is too long: {tokens} tokens > {most:.0f} maximum. This model's maximum context"
                 message += f" length is {most:.0f} tokens in the memory that this server has."
                 raise ApiError(400, "context_length_exceeded", message)
-            if self._running:
+            if self._ahead_of(ticket):
                 alone_since = time.monotonic()
             elif time.monotonic() - alone_since > self._common.hold_s:
                 raise ApiError(503, "out_of_memory", "Other programs hold the memory that this prompt needs.")
             await self._changed.wait()
+
+    def _ahead_of(self, ticket: Ticket) -> list[Ticket]:
+        """Room is kept for those that came first, so that a long prompt is not passed for ever."""
+        return self._running + (self.waiting[: self.waiting.index(ticket)] if ticket.tokens >= LEAST_TOKENS else [])
 
     def _wake(self) -> None:
         self._changed.set()

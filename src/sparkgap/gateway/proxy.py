@@ -23,7 +23,9 @@ WITHHELD |= {"authorization", "proxy-authorization", "x-api-key", "cookie"}
 # A role, a ping or an empty delta is no sign of life: a hung engine's web server still sends those.
 TOKEN = re.compile(rb'"(?:content|text|reasoning|reasoning_content|thinking|arguments|partial_json|delta)": ?"[^"]')
 PROMPT_TOKENS = re.compile(rb'"prompt_tokens": ?(\d+)')
-ENDING = re.compile(rb'\[DONE\]|message_stop|response\.(completed|incomplete|failed)|"finish_reason": ?"|"error"')
+ENDING = re.compile(
+    rb'\[DONE\]|message_stop|response\.(completed|incomplete|failed)|"finish_reason": ?"|"error": ?[{"]'
+)
 UNLIMITED_REPLY = 4096
 CUT = "The model server stopped before it had answered. It is being restarted; send the request again."
 
@@ -37,7 +39,7 @@ class Exchange:
         self._request, self._content, self._upstream, self._traffic = request, content, upstream, traffic
         self._path = request.path.rstrip("/")
         self._body: dict[str, Any] = body if isinstance(body := dialect.parse(content), dict) else {}
-        self._stream = EventStream(request)
+        self._stream, self._streamed = EventStream(request), False
         self._replies = Replies(upstream.model, upstream.served_name)
 
     async def run(self, admission: Admission) -> web.StreamResponse:
@@ -57,7 +59,7 @@ class Exchange:
 
     async def _admitted(self, admission: Admission) -> web.StreamResponse:
         generates = self._path in dialect.GENERATING and self._request.method == "POST"
-        streamed = generates and self._body.get("stream") is True
+        self._streamed = streamed = generates and self._body.get("stream") is True
         ticket = Ticket(dialect.estimate_tokens(self._body) if generates else 0)
         async with contextlib.AsyncExitStack() as stack:
             flight = await stack.enter_async_context(
@@ -85,7 +87,8 @@ class Exchange:
             headers=_passed_on(self._request.headers),
             allow_redirects=False,
         ) as reply:
-            if reply.ok and reply.content_type == "text/event-stream":
+            mislabelled = self._streamed and reply.content_type != "application/json"
+            if reply.ok and (reply.content_type == "text/event-stream" or mislabelled):
                 return await self._relay(reply, flight)
             content = await reply.read()
         if not reply.ok and self._learn_rejected_effort(content):

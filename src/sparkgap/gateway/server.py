@@ -84,7 +84,7 @@ class Gateway:
 
     def status(self) -> dict[str, Any]:
         rates, limit = self.meter.rates(), self.admission.limit()
-        waiting = self.admission.waiting + int(rates.pop("engine_waiting") or 0)
+        waiting = len(self.admission.waiting) + int(rates.pop("engine_waiting") or 0)
         listed = self._upstream.models[0] if self._upstream else {}
         return self._describe() | {
             "rates": rates,

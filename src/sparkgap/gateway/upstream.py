@@ -7,6 +7,7 @@ from typing import Any
 import aiohttp
 
 from sparkgap.errors import SparkgapError
+from sparkgap.gateway.dialect import parse
 from sparkgap.plan import Plan
 
 NO_ANSWER = (aiohttp.ClientError, TimeoutError, ValueError)
@@ -54,7 +55,7 @@ class Upstream:
             async with self.session.get("/v1/models", timeout=aiohttp.ClientTimeout(10)) as reply:
                 if reply.status >= 500:
                     reply.raise_for_status()
-                match await reply.json(content_type=None) if reply.ok else None:
+                match parse(await reply.read()) if reply.ok else None:
                     case {"data": [{"id": str(name)}, *_] as listed}:
                         self.model = name
         self.model = self.model or self.plan.served_name or self.plan.name

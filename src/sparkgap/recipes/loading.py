@@ -11,8 +11,8 @@ from sparkgap.measure.bench.prompts import KINDS
 from sparkgap.measure.verify import catalog as checks
 from sparkgap.recipes.arguments import LAUNCH_NAMES, PLACEHOLDER, fill_argument
 from sparkgap.recipes.recipe import Recipe
-from sparkgap.recipes.setting import Scalar, parse_setting
-from sparkgap.tomlfile import KeyPath, TomlFile, suggest
+from sparkgap.recipes.setting import Common, Scalar, parse_setting
+from sparkgap.tomlfile import KeyPath, TomlFile, nearest, suggest
 
 CATALOG = Path(__file__).parent / "catalog"
 DEFAULT = "starter"
@@ -58,10 +58,14 @@ def catalog_names() -> list[str]:
 def load(source: str) -> RecipeFile:
     path = CATALOG / f"{source}.toml" if source in catalog_names() else Path(source).expanduser()
     if not path.exists():
+        if Path(f"{path}.toml").is_file():
+            raise SparkgapError(f"`{source}` is not in the catalog.", fix=f"for the file, write {source}.toml.")
         if path.suffix == ".toml" or "/" in source:
             raise SparkgapError(f"{source}: no such file.", fix="check the path, or see `sparkgap recipes`.")
         raise SparkgapError(f"`{source}` is neither a catalog recipe nor a file.", fix=suggest(source, catalog_names()))
     file = TomlFile.read(path)
+    if misplaced := next((key for key in file.data if key in Common.model_fields), None):
+        raise file.error([misplaced], f"`{misplaced}` is a setting, not a key.", "put it under [settings].")
     name = path.absolute().parent.name if path.name == "recipe.toml" else path.stem
     loaded = RecipeFile(name, file.validate(Recipe), file)
     for check in (_check_engine, _check_settings, _check_templates, _check_claims):
@@ -106,6 +110,10 @@ def _check_templates(loaded: RecipeFile) -> None:
                 raise error(keys, f"unknown placeholder `{{{name}}}`.", suggest(name, values))
             if name == "model" and not recipe.model:
                 raise error(keys, "`{model}` is used, but the recipe has no model.", "set `model`.")
+    used = {name for _, text in templates for name in PLACEHOLDER.findall(text)}
+    for name in recipe.settings.keys() - used - Common.model_fields.keys():
+        if meant := nearest(name, Common.model_fields, 0.75):
+            raise error(["settings", name], f"nothing uses the setting `{name}`.", f"did you mean `{meant}`?")
     loaded.arguments(values)
 
 
