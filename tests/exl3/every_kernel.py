@@ -5,7 +5,7 @@ import torch
 from sparkgap_vllm.exl3 import Codebook, Spec
 from tests.exl3.cases import DenseCase, ExpertsCase
 
-for codebook, bits in ((Codebook.MUL1, 2.5), (Codebook.MUL1, 8), (Codebook.MCG, 3)):
+for codebook, bits in ((Codebook.MUL1, 2.5), (Codebook.MUL1, 3), (Codebook.MCG, 8)):
     dense = DenseCase([Spec(2176, 384, bits, codebook), Spec(2176, 128, bits, codebook)])
     experts = ExpertsCase.small(codebook, bits)
     for rows in (1, 7, 64, 65, 500):
@@ -15,7 +15,8 @@ for codebook, bits in ((Codebook.MUL1, 2.5), (Codebook.MUL1, 8), (Codebook.MCG, 
         experts.layer(x, ids, weights)
 
 # Enough panels for a decode ring to go round.
-wide = DenseCase([Spec(5120, 8192, 8, Codebook.MUL1)])
-wide.layer(*wide.inputs(1))
+wide = DenseCase([Spec(5120, 4096, 5, Codebook.MUL1)])
+for rows in (1, 13):
+    wide.layer(*wide.inputs(rows))
 torch.cuda.synchronize()
 print("every kernel ran")

@@ -1,6 +1,6 @@
 """The kernels fit GB10, which needs only the compiler to tell.
 
-By default each way of building a kernel is tried once. SPARKGAP_COMPILE_ALL=1 tries every format, in some minutes.
+By default each way of building a kernel is tried once. EXL3_COMPILE_ALL=1 tries every format, in some minutes.
 """
 
 import os
@@ -42,7 +42,7 @@ def all_other_kernels():
         yield from (kernels.rotate_outputs(arithmetic, top_k, True) for top_k in (1, 3, 8, 32))
 
 
-KERNELS = dict.fromkeys([*chosen_kernels(), *(all_other_kernels() if os.environ.get("SPARKGAP_COMPILE_ALL") else ())])
+KERNELS = dict.fromkeys([*chosen_kernels(), *(all_other_kernels() if os.environ.get("EXL3_COMPILE_ALL") else ())])
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.instance)

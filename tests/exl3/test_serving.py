@@ -115,6 +115,16 @@ def test_layer_may_read_the_output_of_the_one_just_before(rows):
         assert torch.equal(out, expected)
 
 
+def test_first_use_may_be_inside_a_graph_capture():
+    case = ExpertsCase([(5, 6, 7)] * 4, Codebook.MUL1, hidden=896, inner=256, top_k=2)  # kernels of its own
+    inputs = case.inputs(3)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = case.layer(*inputs)
+    graph.replay()
+    assert torch.equal(out, case.layer(*inputs))
+
+
 def test_layer_may_be_called_from_a_new_thread():
     case = DenseCase.small()
     (x,) = case.inputs(3)
@@ -136,15 +146,9 @@ def test_weights_are_held_once():
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer from the CUDA toolkit")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck", "initcheck"])
 def test_compute_sanitizer_is_clean(tool):
-    command = [
-        "compute-sanitizer",
-        "--tool",
-        tool,
-        "--error-exitcode=1",
-        sys.executable,
-        "-m",
-        "tests.exl3.every_kernel",
-    ]
+    # API errors are left out because cuda-bindings causes some as it probes the driver. Ours raise exceptions.
+    options = ["--tool", tool, "--error-exitcode=1", "--report-api-errors=no", "--print-limit=10"]
+    command = ["compute-sanitizer", *options, sys.executable, "-m", "tests.exl3.every_kernel"]
     # Without torch's allocator every tensor has bounds of its own.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     run = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)

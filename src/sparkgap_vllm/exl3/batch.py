@@ -74,7 +74,7 @@ class Batch:
     def _sort_by_expert(self) -> None:
         slots = self.slots
         positions = self._empty(torch.int32, slots.total)
-        self.tiles = self._empty(torch.int32, slots.total // self.tile_rows + slots.experts, 4)
+        self.tiles = self._empty(torch.int32, slots.total // self.tile_rows + slots.experts, 3)
         self.tile_count = self._empty(torch.int32, 1)
         kernel = kernels.sort_slots(slots.experts, self.tile_rows)
         jit.launch(kernel, self.device, 1, slots, positions, self.tiles, self.tile_count)

@@ -47,19 +47,20 @@ def decode(bits: float, codebook: Codebook, rows: int, routed: bool) -> Kernel:
     tiles = divide_up(rows, tile_rows)
     tiles = min(tiles, 8 // tile_rows) if routed else divide_up(tiles, divide_up(tiles, most_tiles))
     runs, teams, stages, registers = _decode_shape(bits, codebook, rows, routed, tiles * tile_rows)
-    stage_bytes = teams * (_panel_bytes(bits) + tiles * tile_rows * LINE_BYTES) + BARRIER_BYTES
+    rows_in_ring = tiles * tile_rows if tiles > 2 else 0
+    stage_bytes = teams * (_panel_bytes(bits) + rows_in_ring * LINE_BYTES) + BARRIER_BYTES
     stages = min(stages, (SHARED_BYTES - DECODE_PLAN_BYTES) // stage_bytes)
     instance = _instance("decode", round(2 * bits), codebook, runs, tiles, stages, teams, registers)
     return Kernel("decode.cuh", instance, WARP * (teams * RUNS_PER_TILE // runs + 1), stages * stage_bytes)
 
 
 def _decode_shape(bits: float, codebook: Codebook, rows: int, routed: bool, job_rows: int) -> DecodeShape:
-    if job_rows > 12:
+    if job_rows > 8:
         return DecodeShape(runs=2, teams=2, stages=4, registers=168)
     if job_rows > 4 and not routed:
         return DecodeShape(runs=2, teams=3, stages=4, registers=96)
     if not routed:
-        return DecodeShape(runs=2, teams=4, stages=3, registers=72)
+        return DecodeShape(runs=2, teams=5, stages=3, registers=64)
     if codebook is not Codebook.MUL1 or bits not in (1, 2, 3, 4):
         return DecodeShape(runs=4, teams=4, stages=3, registers=128)
     if rows <= 2:

@@ -21,7 +21,7 @@ class Trellis:
     panels: torch.Tensor  # I32 [experts of this width, blocks, steps, words of a tile, output tiles, input tiles]
     index_of_expert: torch.Tensor | None  # -1 for an expert of another width; None when there is none
     first_block: int
-    spans: torch.Tensor  # I32 [spans, 4]: part, first block, blocks, padding
+    spans: torch.Tensor  # I32 [spans, 3]: part, first block, blocks
 
     @property
     def blocks(self) -> int:
@@ -78,7 +78,7 @@ class Storage:
             indices[expert] = index
             self.unloaded |= {(expert, part): panels[index, start:stop] for part, (start, stop) in bounds.items()}
         spans = [
-            [part, first, min(SPAN_BLOCKS, stop - first), 0]
+            [part, first, min(SPAN_BLOCKS, stop - first)]
             for part, (start, stop) in bounds.items()
             for first in range(start, stop, SPAN_BLOCKS)
         ]

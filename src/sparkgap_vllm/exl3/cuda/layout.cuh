@@ -1,4 +1,4 @@
-// What the kernels of one projection share, and where each value lies. docs/exl3.md has the picture.
+// What the kernels of one projection share, and where each value lies.
 //
 // A lane is (group, member) = (lane / 4, lane % 4), as in the mma instructions. Of a block of 128 channels, a lane's
 // "quad" is channels 16 * group + 2 * member + {0, 1, 8, 9}: the order in which a trellis stream visits them.
@@ -20,7 +20,7 @@ enum Arithmetic {
   PREFILL,        // F16; F16
 };
 
-constexpr float FIXED_POINT_ONE = 128;
+constexpr float FIXED_POINT_ONE = 128;  // in the sums of DECODE_HALVES
 
 // A slot is one row sent to one expert. A dense layer has no ids, and one slot a row.
 struct Slots {

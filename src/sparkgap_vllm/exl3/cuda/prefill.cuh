@@ -6,7 +6,7 @@
 #include "trellis.cuh"
 
 // Consecutive blocks of outputs that belong to one part, counted from the Trellis's first.
-struct __align__(16) Span {
+struct Span {
   int part, first, blocks;
 };
 
@@ -156,11 +156,9 @@ struct PrefillWarp {
   }
 };
 
-// Low tiles leave registers for a second thread block, where a multiprocessor has the shared memory for two rings.
-constexpr bool ROOM_FOR_TWO_RINGS = __CUDA_ARCH__ < 1200;
-
+// Low tiles leave registers for a second thread block.
 template <int HALF_BITS, Codebook CODEBOOK, int MAX_ROWS, int SPAN_BLOCKS, int STAGES>
-__global__ void __launch_bounds__(128 * SPAN_BLOCKS, MAX_ROWS <= 64 && ROOM_FOR_TWO_RINGS ? 2 : 1)
+__global__ void __launch_bounds__(128 * SPAN_BLOCKS, MAX_ROWS <= 64 && !SMALL_SHARED_MEMORY ? 2 : 1)
     prefill(const __grid_constant__ Projection projection, const __grid_constant__ Trellis trellis,
             const __grid_constant__ Slots slots, const __grid_constant__ Schedule schedule) {
   using Warp = PrefillWarp<HALF_BITS, CODEBOOK, MAX_ROWS, SPAN_BLOCKS, STAGES>;

@@ -3,6 +3,10 @@
 
 #include "layout.cuh"
 
+// A multiprocessor of sm_12x holds fewer rings than one of sm_90, so its thread blocks need not be as sparing with
+// registers.
+constexpr bool SMALL_SHARED_MEMORY = __CUDA_ARCH__ >= 1200;
+
 template <int STAGES, int STAGE_BYTES>
 struct Ring {
   u32 memory;  // the stages, then a "filled" and a "freed" barrier for each
@@ -12,7 +16,7 @@ struct Ring {
   DEVICE Ring(int writers, int reading_warps) : memory(uniform(shared_address(dynamic_shared()))) {
     if (threadIdx.x < STAGES) {
       barrier_init(filled() + 16 * threadIdx.x, writers);
-      barrier_init(freed() + 16 * threadIdx.x, reading_warps);
+      barrier_init(freed() + 16 * threadIdx.x, 32 * reading_warps);
       show_barriers_to_copy_engine();
     }
   }
@@ -32,9 +36,9 @@ struct Ring {
     return data();
   }
 
+  // Every lane arrives. One could stand for its warp, but compute-sanitizer cannot follow that.
   DEVICE void release() {
-    __syncwarp();
-    if (elected()) barrier_arrive(freed());
+    barrier_arrive(freed());
     advance();
   }
 };

@@ -7,7 +7,7 @@
 constexpr int row_grain(int max_rows) { return max_rows <= 64 ? 8 : 16; }
 
 // Consecutive positions that have one expert.
-struct __align__(16) RowTile {
+struct RowTile {
   int expert, first, rows;
 };
 

@@ -3,6 +3,9 @@
 
 #include "trellis.cuh"
 
+DEVICE uint4 load_words(u32 in_shared) { return load_shared_words(in_shared); }
+DEVICE uint4 load_words(const u8* in_global) { return *reinterpret_cast<const uint4*>(in_global); }
+
 // A lane's activations for one panel, for mul1. An mma's eight columns are the low and high bytes of four rows.
 struct ByteColumns {
   static constexpr int ROWS = 4;
@@ -10,8 +13,9 @@ struct ByteColumns {
 
   static DEVICE int row() { return lane_group() / 2; }
   static DEVICE int offset(int position) { return byte_plane_offset(lane_member(), lane_group() % 2); }
-  DEVICE void load(u32 stage, u32 offset) {
-    const uint4 bytes = load_shared_words(stage + offset);
+  template <class Address>
+  DEVICE void load(Address lines, u32 offset) {
+    const uint4 bytes = load_words(lines + offset);
     words[0] = bytes.x, words[1] = bytes.y, words[2] = bytes.z, words[3] = bytes.w;
   }
   DEVICE u32 repeated(int input) const { return __byte_perm(words[input / 4], 0, 0x1111 * (input % 4)); }
@@ -24,9 +28,10 @@ struct HalfColumns {
 
   static DEVICE int row() { return lane_group(); }
   static DEVICE int offset(int position) { return half_piece_offset(lane_member(), 0, position); }
-  DEVICE void load(u32 stage, u32 offset) {
-    const uint4 first = load_shared_words(stage + offset);
-    const uint4 second = load_shared_words(stage + (offset ^ 64));
+  template <class Address>
+  DEVICE void load(Address lines, u32 offset) {
+    const uint4 first = load_words(lines + offset);
+    const uint4 second = load_words(lines + (offset ^ 64));
     words[0] = first.x, words[1] = first.y, words[2] = first.z, words[3] = first.w;
     words[4] = second.x, words[5] = second.y, words[6] = second.z, words[7] = second.w;
   }
