@@ -80,7 +80,6 @@ def _search(rig: "DeploymentRig", space: dict[str, list[str]], budget_s: float, 
 
     from sparkgap import config
     from sparkgap.deploy import state
-    from sparkgap.measure.rig import forget_candidates
     from sparkgap.measure.tune import Search, open_journal
     from sparkgap.recipes.setting import render
 
@@ -97,7 +96,9 @@ def _search(rig: "DeploymentRig", space: dict[str, list[str]], budget_s: float, 
     try:
         return search.run(space, budget_s)
     finally:
-        forget_candidates(earlier)
+        # `rollback` must lead to a launch from before the search, never to a rejected candidate.
+        for newest in state.plans_that_worked()[:1]:
+            state.remember_working(newest, earlier)
         declared = plan.recipe.all_settings()
         if won := {
             name: declared[name].parse(text) for name, text in search.best.items() if text != journal.baseline[name]

@@ -4,6 +4,7 @@ import hashlib
 import secrets
 import shutil
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -116,8 +117,8 @@ def plans_that_worked() -> list[Plan]:
     return (store.load(folder() / "history.json", History) or History()).worked
 
 
-def remember_working(plan: Plan) -> None:
-    others = [each for each in plans_that_worked() if each.identity != plan.identity]
+def remember_working(plan: Plan, earlier: Sequence[Plan]) -> None:
+    others = [each for each in earlier if each.identity != plan.identity]
     store.save(folder() / "history.json", History(worked=[plan, *others[:1]]))
 
 

@@ -160,7 +160,7 @@ class Supervisor:
         self._gateway.open(upstream)
         self._ready_at = time.monotonic()
         with contextlib.suppress(OSError, SparkgapError):
-            state.remember_working(self._plan)
+            state.remember_working(self._plan, state.plans_that_worked())
         self._update(phase="ready", doing="", failure=None, model=upstream.served_name, event="Ready.")
         for member in group.members:
             self._on_poll(member)

@@ -24,8 +24,7 @@ def find_target(url: str | None) -> Target:
         return Target(url)
     plan, now = status.serving()
     key = state.api_key() if plan.common.needs_key else ""
-    limits = [now.get("context") or plan.settings.get("context"), now.get("prompt_limit")]
-    context = min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
+    context = status.usable_context(plan, now)
     return Target(now["endpoint"], key, now["model"] or "", context, _deployment(plan, now["launch"]))
 
 

@@ -4,8 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sparkgap import store
-from sparkgap.deploy import control, state
+from sparkgap.deploy import control
 from sparkgap.deploy.progress import Progress
 from sparkgap.deploy.survey import Wish
 from sparkgap.measure.bench.run import bench
@@ -43,10 +42,3 @@ class DeploymentRig:
     def verify(self) -> VerifyRun:
         with self.steps.step("Verify") as step:
             return asyncio.run(verify(find_target(None), self.checks, step.say, quick=True))
-
-
-def forget_candidates(worked_before: Sequence[Plan]) -> None:
-    """`rollback` must lead to a launch from before the search, never to a rejected candidate."""
-    newest = state.plans_that_worked()[:1]
-    others = [plan for plan in worked_before if all(plan.identity != each.identity for each in newest)]
-    store.save(state.folder() / "history.json", state.History(worked=[*newest, *others][:2]))
