@@ -37,9 +37,9 @@ def test_the_service_comes_back_by_itself(head, victim, number, words):
 
 
 def test_a_long_silent_prefill_is_no_hang(head):
-    head.up(head.standin_recipe(), stall_s=0.4)
-    # Several times what a short prompt may take, and the test request is stuck behind it.
-    assert ask(head, "word " * 2000, silent_s=5)[0] == 200
+    head.up(head.standin_recipe(), stall_s=0.7)
+    # Longer than a short prompt may take, and the test request is stuck behind it.
+    assert ask(head, "word " * 2000, silent_s=6)[0] == 200
     assert head.stored()["restarts"] == 0
 
 

@@ -9,7 +9,7 @@ from tests.bed.head import Head
 def served(tmp_path_factory):
     """The stand-in engine behind a real gateway, under another name than its own."""
     head = Head(tmp_path_factory.mktemp("gateway"))
-    head.up(head.standin_recipe(), served_name="served", keepalive_s=0.3)
+    head.up(head.standin_recipe(), served_name="served", keepalive_s=0.7)
     yield head
     head.close()
 

@@ -26,7 +26,7 @@ def last_request(head):
 
 
 def test_keepalives_carry_the_openai_client_through_silence(openai_client):
-    with openai_client.chat.completions.stream(**script(silent_before_headers_s=2.5, silent_s=0.7)) as stream:
+    with openai_client.chat.completions.stream(**script(silent_before_headers_s=2.5, silent_s=1)) as stream:
         message = stream.get_final_completion().choices[0].message
     assert (message.role, message.content) == ("assistant", "word word word ")
 
@@ -40,7 +40,7 @@ def test_keepalives_carry_the_anthropic_client_through_silence(anthropic_client)
 def test_an_early_error_keeps_its_status_and_a_late_one_its_words(openai_client, anthropic_client):
     with pytest.raises(openai.UnprocessableEntityError):
         openai_client.chat.completions.create(**script(status=422), stream=True)
-    late = script(status=400, silent_before_headers_s=0.7)
+    late = script(status=400, silent_before_headers_s=1.3)
     with pytest.raises(openai.APIError, match="the stand-in refuses"):
         list(openai_client.chat.completions.create(**late, stream=True))
     with pytest.raises(anthropic.APIError, match="the stand-in refuses"):
