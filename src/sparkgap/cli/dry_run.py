@@ -19,8 +19,7 @@ async def show_plan(wish: Wish, sparks: int | None, as_json: bool) -> None:
             async with connect(wish.hosts) as nodes:
                 found = await survey(wish, nodes, dry=True)
         finally:
-            for worker in wish.hosts[1:]:
-                ssh.hang_up(worker)
+            ssh.hang_up(wish.hosts[1:])
     plan, problems = make_plan(found), preflight.problems(found)
     if as_json:
         ranks = [rank.model_dump() | {"prepare": _preparation(found, rank)} for rank in plan.ranks]

@@ -57,8 +57,7 @@ async def _read_facts(hosts: list[str]) -> list["Facts"]:
         async with connect(hosts) as nodes:
             return await together(map(read_facts, nodes))
     finally:
-        for worker in hosts[1:]:
-            ssh.hang_up(worker)
+        ssh.hang_up(hosts[1:])
 
 
 def recipes(recipe: options.Recipe = None, assignments: options.Set = None, as_json: options.Json = False) -> None:

@@ -50,9 +50,10 @@ def command(target: str, remote: list[str]) -> list[str]:
     return [*_ssh("-T"), "--", target, shlex.join(remote)]
 
 
-def hang_up(target: str) -> None:
-    """End the shared connection once its last user has left, instead of letting it linger."""
-    subprocess.run([*_ssh("-O", "stop"), "--", target], stdin=subprocess.DEVNULL, capture_output=True, timeout=5)
+def hang_up(targets: list[str]) -> None:
+    """End each shared connection once its last user has left, instead of letting it linger."""
+    for target in targets:
+        subprocess.run([*_ssh("-O", "stop"), "--", target], stdin=subprocess.DEVNULL, capture_output=True, timeout=5)
 
 
 def explain(target: str, complaint: str) -> Unreachable:

@@ -106,8 +106,7 @@ async def _prepared(wish: Wish, progress: Progress, should_replace: Callable[[Pl
 def _hang_up(workers: list[str]) -> None:
     """So that the next try logs in anew, and sees what the user has mended meanwhile."""
     if not state.read().supervisor_pid:
-        for worker in workers:
-            ssh.hang_up(worker)
+        ssh.hang_up(workers)
 
 
 def _replaced(order: Order) -> bool:

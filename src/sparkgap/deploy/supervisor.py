@@ -192,8 +192,7 @@ class Supervisor:
         left = await self._stop()
         await self._gateway.shut_down()
         await asyncio.gather(*(node.close() for node in self._nodes))
-        for worker in self._plan.hosts[1:]:
-            ssh.hang_up(worker)
+        ssh.hang_up(self._plan.hosts[1:])
         reason = failure or (unstopped(left) if left else None)
         event = failure.cause if failure else "Stopped."
         self._update(

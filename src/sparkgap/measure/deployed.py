@@ -11,11 +11,10 @@ from sparkgap.errors import NodeError
 from sparkgap.measure.results import Reference, Setup, decode_label, prefill_label
 from sparkgap.measure.target import Deployment, NodeMemory, Target
 from sparkgap.measure.verify.smoke import smoke_problem
+from sparkgap.node.guard import GIB
 from sparkgap.plan import Plan
 from sparkgap.recipes.recipe import PublishedSpeed
 from sparkgap.recipes.setting import Common, render
-
-GIB = 2**30
 
 
 def find_target(url: str | None) -> Target:
