@@ -40,6 +40,8 @@ class Rank(Value):
     command: list[str]  # what the node executes: `argv`, or the container that runs it
     container: Container | None
     model_folder: str
+    local_image: str | None = None  # the image's name on that node
+    local_folders: list[str] = []  # what a network filesystem would make too slow
 
 
 class Plan(Value):
@@ -186,6 +188,7 @@ def _rank(survey: Survey, seat: Seat, end: Interface, recipe_env: dict[str, str]
         command=command,
         container=container,
         model_folder=site.model_folder,
+        local_image=recipe.docker_image or None,
     )
 
 

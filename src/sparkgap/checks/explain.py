@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from sparkgap.checks.finding import Finding as Finding
 from sparkgap.value import Value
 
 # The process and the logger, as vLLM and SGLang put them before a line; a container's timestamp too.
@@ -29,14 +30,6 @@ class Known(Value):
     signs: list[str]
     message: str
     fix: str
-
-
-class Finding(Value):
-    id: str
-    severity: Literal["error", "warning", "info"]
-    message: str
-    fix: str
-    evidence: str
 
 
 class Explanation(Value):

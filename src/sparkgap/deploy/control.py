@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import AsyncIterator, Callable
 
-from sparkgap.checks import preflight
+from sparkgap.checks.examine import examine
 from sparkgap.cluster import ssh
 from sparkgap.cluster.node import HEAD, connect
 from sparkgap.deploy import logs, state
@@ -89,8 +89,8 @@ async def _prepared(wish: Wish, progress: Progress, should_replace: Callable[[Pl
         async with connect(wish.hosts) as nodes:
             with progress.step("Check the machine" if len(nodes) == 1 else f"Check {len(nodes)} nodes"):
                 found = await survey(wish, nodes, dry=False)
-                preflight.require_none(preflight.problems(found))
                 plan = make_plan(found)
+                (await examine(found, plan, nodes)).require(progress.note)
             current, running = state.read(), state.current_plan()
             if running and current.supervisor_pid and current.phase != "failed" and not should_replace(running, plan):
                 return None

@@ -5,12 +5,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from sparkgap.node import Refusal, facts, files, runs, software
+from sparkgap.node import Refusal, facts, files, inspection, runs, software
 
 CALLS: dict[str, Callable[..., Any]] = {
     "facts": facts.read,
     "memory": facts.memory_use,
-    "clocks": facts.clocks,
+    **inspection.CALLS,
     "missing_files": files.missing,
     "receive_file": lambda **file: files.receive(sys.stdin.buffer, **file),
     "build_environment": lambda **spec: software.build_environment(_progress, **spec),

@@ -20,7 +20,7 @@ def read(owner: str, needs: dict[str, Any], ports: list[tuple[str, int]]) -> dic
     ssh = os.environ.get("SSH_CONNECTION", "").split()
     return {
         "hostname": socket.gethostname(),
-        "gpus": _gpus(),
+        "gpus": gpus(),
         "interfaces": _interfaces(),
         "ssh_addresses": ssh[0:3:2] or None,
         "cache_folder": str(own_folder("cache")),
@@ -59,7 +59,7 @@ def _container_runtime(image: str, runtimes: list[str]) -> dict[str, Any]:
     return {"runtime_complaint": "\n".join(complaints), "engine_present": False}
 
 
-def _gpus() -> list[str]:
+def gpus() -> list[str]:
     # nvidia-smi can block for minutes on a machine that is short of memory.
     answered, names = containers.ask("nvidia-smi", "--query-gpu=name", "--format=csv,noheader", timeout_s=10)
     return names.splitlines() if answered else []

@@ -2,9 +2,11 @@
 
 import itertools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from sparkgap.checks.finding import Finding
 from sparkgap.engines import ENGINES
 from sparkgap.errors import SparkgapError
 from sparkgap.measure.bench.prompts import KINDS
@@ -16,6 +18,7 @@ from sparkgap.tomlfile import KeyPath, TomlFile, nearest, suggest
 
 CATALOG = Path(__file__).parent / "catalog"
 DEFAULT = "starter"
+FOREIGN = (".yaml", ".yml")
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class RecipeFile:
     name: str
     recipe: Recipe
     file: TomlFile
+    # What another launcher's recipe asks for that sparkgap does not do.
+    obstacles: Sequence[Finding] = ()
 
     @classmethod
     def remembered(cls, name: str, recipe: Recipe) -> "RecipeFile":
@@ -60,9 +65,13 @@ def load(source: str) -> RecipeFile:
     if not path.exists():
         if Path(f"{path}.toml").is_file():
             raise SparkgapError(f"`{source}` is not in the catalog.", fix=f"for the file, write {source}.toml.")
-        if path.suffix == ".toml" or "/" in source:
+        if path.suffix in (".toml", *FOREIGN) or "/" in source:
             raise SparkgapError(f"{source}: no such file.", fix="check the path, or see `sparkgap recipes`.")
         raise SparkgapError(f"`{source}` is neither a catalog recipe nor a file.", fix=suggest(source, catalog_names()))
+    if path.suffix.lower() in FOREIGN:
+        from sparkgap.recipes import foreign  # it builds on this module
+
+        return foreign.load(path)
     file = TomlFile.read(path)
     if misplaced := next((key for key in file.data if key in Common.model_fields), None):
         raise file.error([misplaced], f"`{misplaced}` is a setting, not a key.", "put it under [settings].")

@@ -1,31 +1,16 @@
 """The Recipe value: every key that a recipe file may hold."""
 
-import re
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt
 
-from sparkgap.recipes.setting import Setting, common_settings, render
+from sparkgap.recipes.preparation import Input, Step
+from sparkgap.recipes.setting import Extras, Scalar, Setting, common_settings
+from sparkgap.recipes.words import FOLDER, HUB_ID, IMAGE, REVISION, Word, as_word, matching
 from sparkgap.value import Value
 
-
-def _matching(pattern: str, wanted: str) -> AfterValidator:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text.strip(), re.ASCII):
-            raise ValueError(f"it must be {wanted}")
-        return text.strip()
-
-    return AfterValidator(check)
-
-
-def _word(value: object) -> str:
-    if not isinstance(value, str | int | float) or "\0" in str(value):
-        raise ValueError("it must be text or a number, with no NUL character")
-    return render(value)
-
-
-Word = Annotated[str, BeforeValidator(_word)]
-Count = Annotated[int, Field(ge=1, le=1024), BeforeValidator(_word)]
+Count = Annotated[int, Field(ge=1, le=1024), BeforeValidator(as_word)]
 Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
 
 
@@ -45,13 +30,21 @@ class Recipe(Value):
     name: str = ""
     description: str = ""
     run_on: str = ""
+    source: str = ""
 
-    model: Annotated[str, _matching(r"/[^\0]*|\w[\w.-]*(/\w[\w.-]*)?|", "a hub id or an absolute folder")] = ""
-    model_revision: Annotated[str, _matching(r"\w[\w./-]*|", "a commit id, tag or branch")] = ""
+    model: Annotated[str, matching(f"{FOLDER}|{HUB_ID}|", "a hub id or an absolute folder")] = ""
+    model_revision: Annotated[str, matching(f"{REVISION}|", "a commit id, tag or branch")] = ""
     model_files: list[str] = []
+    worker_files: list[Word] = []
+    inputs: dict[str, Input] = {}
+    steps: dict[str, Step] = {}
+    plugin: bool = False
 
-    docker_image: Annotated[str, _matching(r"\w[\w./:@-]*|", "an image name such as `org/name:tag`")] = ""
-    shm_size: Annotated[str, _matching(r"\d+(\.\d+)?[kmgKMG]?[bB]?|", "a size such as `32gb`")] = ""
+    docker_image: Annotated[str, matching(f"{IMAGE}|", "an image name such as `org/name:tag`")] = ""
+    shm_size: Annotated[str, matching(r"\d+(\.\d+)?[kmgKMG]?[bB]?|", "a size such as `32gb`")] = ""
+    image_gb: Annotated[float, Field(ge=0, le=1e4)] = 0
+    image_labels: dict[str, str] = {}
+    keep_entrypoint: bool = False
     container_options: list[Word] = []
     requirements: list[Word] = []
 
@@ -79,9 +72,26 @@ class Recipe(Value):
     def tensor_ranks(self) -> int:
         return self.tensor_parallel_size or max(1, self.nodes // self.pipeline_parallel_size)
 
+    @property
+    def templates(self) -> list[str]:
+        """Every text that may hold a placeholder."""
+        switched = [word for each in self.settings.values() for word in (*each.args, *each.args_if_off)]
+        switched += [text for each in self.settings.values() for text in each.env.values()]
+        of_steps = [text for step in self.steps.values() for text in step.templates]
+        return [*self.args, *self.env.values(), *switched, *of_steps, *self.worker_files]
+
+    def _kept_names(self) -> set[str]:
+        declared = self.settings.keys() & Extras.model_fields.keys()
+        return {name for name in declared if any(f"{{{name}}}" in text for text in self.templates)}
+
+    def extras(self, settings: Mapping[str, Scalar]) -> Extras:
+        names = (settings.keys() & Extras.model_fields.keys()) - self._kept_names()
+        return Extras.model_validate({name: settings[name] for name in names})
+
     def all_settings(self) -> dict[str, Setting]:
         """The recipe's own settings, then the common ones with the recipe's defaults."""
-        common = common_settings()
+        kept_names = self._kept_names()
+        common = {name: setting for name, setting in common_settings().items() if name not in kept_names}
         own = {name: setting for name, setting in self.settings.items() if name not in common}
         for name, changed in self.settings.items():
             if name in common:

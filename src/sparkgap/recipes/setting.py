@@ -2,12 +2,15 @@
 
 import ipaddress
 import math
+import os
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainValidator, field_validator, model_validator
 
+from sparkgap.recipes.words import FOLDER, HUB_ID, IMAGE, REVISION, Word, fitted
+from sparkgap.recipes.words import render as render
 from sparkgap.value import Value
 
 
@@ -19,12 +22,8 @@ def _scalar(value: object) -> bool | int | float | str:
 
 Scalar = Annotated[bool | int | float | str, PlainValidator(_scalar)]
 TYPE_SPELLINGS = {"integer": "int", "number": "float", "boolean": "bool", "string": "str"}
+IPV4 = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}"
 TRUTHS = dict.fromkeys(("true", "on", "yes", "1"), True) | dict.fromkeys(("false", "off", "no", "0"), False)
-
-
-def render(value: Scalar) -> str:
-    """As JSON and most command lines spell it."""
-    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 class Setting(Value):
@@ -35,6 +34,10 @@ class Setting(Value):
     min: float | None = None
     max: float | None = None
     tune: list[Scalar] = []
+    # What the engine gets while the setting is on, that is neither false, 0 nor empty.
+    args: list[Word] = []
+    env: dict[str, Word] = {}
+    args_if_off: list[Word] = []
 
     @model_validator(mode="before")
     @classmethod
@@ -83,6 +86,17 @@ class Setting(Value):
         raise ValueError(f"it must be {wanted[self.kind]}")
 
 
+class FormedSetting(Setting):
+    """Empty, or text of one form."""
+
+    pattern: str
+    wanted: str
+
+    def parse(self, given: Scalar) -> Scalar:
+        text = str(super().parse(given)).strip()
+        return text and fitted(os.path.expanduser(text), self.pattern, self.wanted)
+
+
 def _about(default: Scalar, help: str, **limits: Any) -> Any:
     return Field(default, description=help, json_schema_extra=limits)
 
@@ -127,6 +141,35 @@ class Common(Value):
         return cls.model_validate({name: values[name] for name in cls.model_fields if name in values})
 
 
+def _formed(help: str, pattern: str, wanted: str) -> Any:
+    return _about("", help, pattern=pattern, wanted=wanted)
+
+
+class Extras(Value):
+    """More settings of every recipe. One that uses such a name as a placeholder of its own keeps it for that."""
+
+    image: str = _formed("Another image in place of the recipe's", IMAGE, "an image name such as `org/name:tag`")
+    dockerfile: str = _formed("Your own Dockerfile, built once on the head, for the image", FOLDER, "an absolute path")
+    pack: str = _formed(
+        "Another model in place of the recipe's",
+        f"{FOLDER}|{HUB_ID}(@{REVISION})?",
+        "ORG/NAME@REVISION, or an absolute folder",
+    )
+    overlay: str = _formed(
+        "A safetensors file whose tensors replace the model's",
+        rf"({FOLDER}|{HUB_ID}@\w[\w.-]*/.+)\.safetensors",
+        "ORG/NAME@REVISION/FILE.safetensors, or such a file's absolute path",
+    )
+    share: str = _formed("Where workers see the head's hub cache; empty: they get copies", FOLDER, "an absolute folder")
+    fabric: str = _formed(
+        "Addresses on the subnet that the ranks are to use; empty: found at every start",
+        f"{IPV4}([, ]+{IPV4})*",
+        "IPv4 addresses, with commas between them",
+    )
+    max_rails: int = _about(2, "The most RDMA rails to use", min=1, max=2)
+    waive: str = _about("", "Ids of findings that are not to stop a launch, comma-separated")
+
+
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -136,8 +179,10 @@ def is_loopback(host: str) -> bool:
 
 def common_settings() -> dict[str, Setting]:
     return {
-        name: Setting.model_validate({"default": field.default, "help": field.description, **limits})
-        for name, field in Common.model_fields.items()
+        name: (FormedSetting if "pattern" in limits else Setting).model_validate(
+            {"default": field.default, "help": field.description, **limits}
+        )
+        for name, field in (Common.model_fields | Extras.model_fields).items()
         if isinstance(limits := field.json_schema_extra, dict)
     }
 

@@ -1,0 +1,19 @@
+"""One thing that a check, or a log, has to say."""
+
+from typing import Literal
+
+from sparkgap.errors import SparkgapError
+from sparkgap.value import Value
+
+Severity = Literal["error", "warning", "info"]
+
+
+class Finding(Value):
+    id: str
+    severity: Severity
+    message: str
+    fix: str
+    evidence: str = ""
+
+    def as_error(self) -> SparkgapError:
+        return SparkgapError(self.message, detail=self.evidence, fix=self.fix)
