@@ -1,0 +1,61 @@
+"""The other end of `vllm_source.VllmProcess`."""
+
+import contextlib
+import dataclasses
+import functools
+import io
+import json
+import os
+import pickle
+import pkgutil
+import sys
+import traceback
+
+
+@functools.cache
+def _serve_parser():
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    ServeSubcommand().subparser_init((parser := FlexibleArgumentParser()).add_subparsers(dest="subparser"))
+    return parser
+
+
+def serve_namespace(argv):
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+
+    parser = _serve_parser()
+    try:
+        with contextlib.redirect_stderr(complaint := io.StringIO()):
+            namespace = parser.parse_args(["serve", *argv])
+    except SystemExit:
+        raise ValueError(complaint.getvalue().rpartition("error: ")[2].strip()) from None
+    ServeSubcommand().validate(namespace)
+    return namespace
+
+
+def parse_serve_arguments(argv):
+    def plain(value):
+        return vars(value) if dataclasses.is_dataclass(value) and not isinstance(value, type) else str(value)
+
+    return json.loads(json.dumps(vars(serve_namespace(argv)), default=plain, skipkeys=True))
+
+
+def answer_calls():
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # vLLM logs to standard output
+    from tests.bed import standin_gpu
+
+    standin_gpu.install()
+    while sys.stdin.buffer.peek(1):
+        function, args, kwargs = pickle.load(sys.stdin.buffer)
+        try:
+            reply = pkgutil.resolve_name(function)(*args, **kwargs), None
+        except Exception as error:  # noqa: BLE001 - the caller raises it
+            reply = f"{type(error).__name__}: {error}", traceback.format_exc()
+        pickle.dump(reply, replies)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    answer_calls()
