@@ -7,14 +7,14 @@ from collections.abc import Callable
 
 import typer
 
-from sparkgap.cli import chat, connect, explain, launch, measure, observe, service, setup, tune
+from sparkgap.cli import chat, check, connect, explain, launch, measure, observe, report, service, setup, tune
 from sparkgap.cli.options import printable
 from sparkgap.errors import SparkgapError
 
 COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Set up": [setup.init, setup.recipes],
+    "Set up": [setup.init, setup.recipes, check.check],
     "Run": [launch.up, launch.down, launch.restart, launch.rollback],
-    "Use": [observe.status, observe.logs, explain.explain, chat.chat, connect.connect, connect.key],
+    "Use": [observe.status, observe.logs, explain.explain, report.report, chat.chat, connect.connect, connect.key],
     "Measure": [measure.verify, measure.bench, measure.results, measure.compare, tune.tune],
 }
 
