@@ -1,7 +1,7 @@
 """Runs every rule, and sums up what they found."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sparkgap.checks import preflight
 from sparkgap.checks.finding import Finding
@@ -12,6 +12,7 @@ from sparkgap.plan import Plan, Survey
 @dataclass(frozen=True)
 class Verdict:
     findings: list[Finding]
+    unchecked: list[str] = field(default_factory=list)
 
     @property
     def errors(self) -> list[Finding]:
@@ -24,12 +25,12 @@ class Verdict:
         preflight.require_none([finding.as_error() for finding in self.errors])
 
 
-async def examine(survey: Survey, plan: Plan, nodes: Sequence[Node]) -> Verdict:
+async def examine(survey: Survey, plan: Plan, nodes: Sequence[Node], *, dry: bool = False) -> Verdict:
     found = [
         Finding(id="host", severity="error", message=each.cause, fix=each.fix, evidence=each.detail)
         for each in preflight.problems(survey)
     ]
-    return Verdict([*found, *survey.loaded.obstacles])
+    return Verdict([*found, *survey.loaded.obstacles], survey.unchecked)
 
 
 async def examine_engine(survey: Survey, plan: Plan, nodes: Sequence[Node]) -> Verdict:
