@@ -1,0 +1,95 @@
+"""Gets a checkpoint's Contents: from the cache, from the head's disk, or from the hub before any download."""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+import os
+import sys
+from pathlib import Path
+
+from sparkgap import store
+from sparkgap.checkpoint.contents import CONFIG, INDEX, Contents, summarise
+from sparkgap.checkpoint.files import Checkpoint
+from sparkgap.checkpoint.headers import local_start
+from sparkgap.errors import SparkgapError
+from sparkgap.node.disk import hub_cache, own_folder
+from sparkgap.node.files import missing
+from sparkgap.value import Value
+
+HUB_LIMIT_S = 60
+
+
+class Gated(SparkgapError):
+    pass
+
+
+class Kept(Value):
+    fingerprint: str
+    contents: Contents
+
+
+async def read_contents(checkpoint: Checkpoint, *, dry: bool) -> Contents:
+    """Raises SparkgapError with the reason if it cannot. A dry run asks the hub nothing and keeps nothing."""
+    files = [file for file in checkpoint.files if file.name in (CONFIG, INDEX) or file.name.endswith(".safetensors")]
+    checkpoint = checkpoint.model_copy(update={"files": files})
+    try:
+        path = own_folder("cache") / "headers" / f"{_digest([checkpoint.model, checkpoint.revision])}.json"
+        fingerprint = _fingerprint(checkpoint)
+        with contextlib.suppress(SparkgapError, OSError):
+            if (kept := store.load(path, Kept)) and kept.fingerprint == fingerprint:
+                return kept.contents
+        contents = await _read(checkpoint, dry)
+    except OSError as error:
+        raise SparkgapError(f"{error.filename}: {error.strerror}.") from error
+    if not (dry or contents.faults):
+        # A full disk, or a configuration too odd to store, costs only the next run's time.
+        with contextlib.suppress(OSError, ValueError, RecursionError):
+            store.save(path, Kept(fingerprint=fingerprint, contents=contents))
+    return contents
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+def _fingerprint(checkpoint: Checkpoint) -> str:
+    def changed(name: str) -> int:
+        return 0 if checkpoint.on_hub else os.stat(Path(checkpoint.model, name)).st_ctime_ns
+
+    return _digest([(file.name, file.size, changed(file.name)) for file in checkpoint.files])
+
+
+async def _read(checkpoint: Checkpoint, dry: bool) -> Contents:
+    folder = checkpoint.snapshot(str(hub_cache())) if checkpoint.on_hub else checkpoint.model
+    if not (checkpoint.on_hub and missing(folder, [file.model_dump() for file in checkpoint.files])):
+        sizes = {file.name: file.size for file in checkpoint.files}
+        return await asyncio.to_thread(summarise, sizes, lambda name, count: local_start(Path(folder, name), count))
+    if dry:
+        raise SparkgapError("they are not on this machine yet; `sparkgap check` fetches them.")
+    try:
+        async with asyncio.timeout(HUB_LIMIT_S):
+            return await _from_hub(checkpoint)
+    except TimeoutError as error:
+        raise SparkgapError("the hub gave no answer in time.") from error
+
+
+async def _from_hub(checkpoint: Checkpoint) -> Contents:
+    """The hub's client runs apart, as it does for a download."""
+    argv, pipe = [sys.executable, "-P", "-m", "sparkgap.checkpoint.header_client"], asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(*argv, stdin=pipe, stdout=pipe, stderr=asyncio.subprocess.DEVNULL)
+    try:
+        answer, _ = await process.communicate(checkpoint.model_dump_json().encode())
+    finally:
+        if process.returncode is None:
+            process.kill()
+        await process.wait()
+    match json.loads(answer if answer.endswith(b"\n") else "{}"):
+        case {"contents": contents}:
+            return Contents.model_validate(contents)
+        case {"gated": True}:
+            fix = "accept its terms on its hub page, then run `hf auth login`."
+            raise Gated(f"{checkpoint.model} is gated.", fix=fix)
+        case {"failed": reason}:
+            raise SparkgapError(f"the hub did not give them ({reason}).")
+    raise SparkgapError("the hub's client ended unexpectedly.")
