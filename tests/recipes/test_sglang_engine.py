@@ -36,12 +36,11 @@ def test_sglangs_own_parser_reads_the_added_flags_as_meant(plan):
         sglang_source.parse([*made.ranks[0].argv[2:], "--moe-runner-backend", "b12x"])
 
 
-def test_ranks_differ_only_in_their_number_and_address(plan):
+def test_ranks_differ_only_in_their_folder_number_and_address(plan):
     first, *others = plan().ranks
     for rank in others:
-        assert [pair for pair in zip(first.argv, rank.argv, strict=True) if len(set(pair)) > 1] == [
-            ("0", f"{rank.rank}")
-        ]
+        differing = [pair for pair in zip(first.argv, rank.argv, strict=True) if len(set(pair)) > 1]
+        assert differing == [(first.model_folder, rank.model_folder), ("0", str(rank.rank))]
         assert rank.env["SGLANG_HOST_IP"] != first.env["SGLANG_HOST_IP"]
 
 
