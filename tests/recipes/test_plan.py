@@ -78,11 +78,10 @@ def test_a_launch_is_another_when_a_setting_or_a_weight_changes(survey, write):
 def test_every_problem_is_found_in_one_run(survey):
     found = survey('docker_image = "a/b:1"', "min_avail_gib=112")
     trouble = {"available_bytes": 96 * 2**30, "largest_processes": ["old-vllm (pid 7, 21.0 GiB)"], "runtime": ""}
-    trouble |= {"runtime_complaint": "docker: permission denied", "cache_free_bytes": 0}
-    worker = replace(found.sites[1], facts=stock_spark(1).model_copy(update=trouble), missing=found.checkpoint.files)
-    docker, disk, memory = map(str, preflight.problems(replace(found, sites=[found.sites[0], worker])))
+    trouble |= {"runtime_complaint": "docker: permission denied"}
+    worker = replace(found.sites[1], facts=stock_spark(1).model_copy(update=trouble))
+    docker, memory = map(str, preflight.problems(replace(found, sites=[found.sites[0], worker])))
     assert "usermod" in docker
-    assert "more on disk" in disk
     assert memory.startswith("worker spark-2: 96.0 GiB of memory available, 112 needed.\n  Held by: old-vllm")
 
 

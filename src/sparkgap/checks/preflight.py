@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterator
 
+from sparkgap.checks.finding import Finding
 from sparkgap.cluster.facts import Memory
 from sparkgap.cluster.node import describe
 from sparkgap.engines import ENGINES
@@ -12,17 +13,28 @@ from sparkgap.recipes.setting import Common
 from sparkgap.value import gib
 
 
+def findings(survey: Survey) -> list[Finding]:
+    return [
+        Finding(id=id, severity="error", message=problem.cause, evidence=problem.detail, fix=problem.fix)
+        for id, problem in _problems(survey)
+    ]
+
+
 def problems(survey: Survey) -> list[SparkgapError]:
+    return [problem for _, problem in _problems(survey)]
+
+
+def _problems(survey: Survey) -> Iterator[tuple[str, SparkgapError]]:
     common = Common.of(survey.settings)
-    found = list(_port(common, survey.sites[0]))
+    if error := survey.sites[0].facts.port_errors.get(common.port):
+        yield "cannot-listen", listen_problem(common, error)
     for rank, site in enumerate(survey.sites):
         name = describe(rank, site.host)
-        found += [*_engine(survey, name, site), *_disk(survey, name, site)]
+        yield from _engine(survey, name, site)
         # Our own ranks are about to give their memory back; it is checked again once they have.
         emptied = site.facts.model_copy(update={"available_bytes": site.facts.total_bytes})
         if short := memory_problem(common, name, emptied if site.facts.has_ranks else site.facts):
-            found.append(short)
-    return found
+            yield "memory-available", short
 
 
 def require_none(found: list[SparkgapError]) -> None:
@@ -45,11 +57,6 @@ def memory_problem(common: Common, name: str, memory: Memory) -> SparkgapError |
     )
 
 
-def _port(common: Common, head: Site) -> Iterator[SparkgapError]:
-    if error := head.facts.port_errors.get(common.port):
-        yield listen_problem(common, error)
-
-
 def listen_problem(common: Common, error_name: str) -> SparkgapError:
     if error_name == "EADDRINUSE":
         fix = f"stop what `ss -ltnp sport = :{common.port}` shows, or add --set port=NUMBER."
@@ -60,7 +67,7 @@ def listen_problem(common: Common, error_name: str) -> SparkgapError:
     return SparkgapError(f"head: {common.host} is not an address of this machine.", fix=fix)
 
 
-def _engine(survey: Survey, name: str, site: Site) -> Iterator[SparkgapError]:
+def _engine(survey: Survey, name: str, site: Site) -> Iterator[tuple[str, SparkgapError]]:
     recipe, facts = survey.loaded.recipe, site.facts
     if recipe.docker_image and not facts.runtime:
         if "permission denied" in facts.runtime_complaint.lower():
@@ -70,21 +77,9 @@ def _engine(survey: Survey, name: str, site: Site) -> Iterator[SparkgapError]:
         else:
             wanted = str(survey.settings["container_runtime"]).replace("auto", "docker or podman")
             cause, fix = f"{wanted} is not installed", "install it; this recipe runs in a container."
-        yield SparkgapError(f"{name}: {cause}.", detail=facts.runtime_complaint[:500], fix=fix)
+        yield "docker-access", SparkgapError(f"{name}: {cause}.", detail=facts.runtime_complaint[:500], fix=fix)
     elif not (recipe.docker_image or recipe.requirements or facts.engine_present):
         program = shlex.quote(ENGINES[recipe.engine].program(recipe))
-        yield SparkgapError(
-            f"{name}: the engine {program} is not installed, or not on its PATH.",
-            fix="install it there, or give the recipe `requirements`, a `docker_image`, or a PATH under [env].",
-        )
-
-
-def _disk(survey: Survey, name: str, site: Site) -> Iterator[SparkgapError]:
-    needed = sum(file.size for file in site.missing)
-    on_hub = survey.checkpoint and survey.checkpoint.on_hub
-    free = site.facts.hub_free_bytes if on_hub else site.facts.cache_free_bytes
-    if needed > free:
-        yield SparkgapError(
-            f"{name}: the model needs {gib(needed)} more on disk, and {gib(free)} is free.",
-            fix=f"make room for {site.model_folder}, or set {'HF_HOME' if on_hub else 'XDG_CACHE_HOME'} there.",
-        )
+        cause = f"{name}: the engine {program} is not installed, or not on its PATH."
+        fix = "install it there, or give the recipe `requirements`, a `docker_image`, or a PATH under [env]."
+        yield "engine-missing", SparkgapError(cause, fix=fix)

@@ -3,6 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from sparkgap.node import facts
+from sparkgap.node import facts, host
 
-CALLS: dict[str, Callable[..., Any]] = {"clocks": facts.clocks}
+CALLS: dict[str, Callable[..., Any]] = {"clocks": facts.clocks, "host": host.read}

@@ -1,0 +1,103 @@
+"""One node as the host rules see it."""
+
+import os
+from dataclasses import dataclass
+
+from sparkgap.checks.finding import Finding, Severity
+from sparkgap.cluster.node import Node, describe
+from sparkgap.plan import Plan, Rank, Site, Survey
+from sparkgap.value import Value
+
+CACHE_VARIABLES = ("_CACHE_DIR", "_CACHE_ROOT", "_KERNEL_CACHE", "_WORKSPACE_BASE", "XDG_CACHE_HOME")
+
+
+class Gpu(Value):
+    clock_mhz: int | None = None
+    ceiling_mhz: int | None = None
+    busy_percent: int | None = None
+
+
+class GpuUser(Value):
+    pid: int
+    name: str
+    mib: int | None = None
+
+
+class HostState(Value):
+    """What `node/host.py` reads. The defaults are those of a node that was not asked, and trouble no rule."""
+
+    kernel: str = ""
+    boot_options: list[str] = []
+    driver: str = ""
+    meminfo: dict[str, int] = {}
+    earlyoom: bool = False
+    interface_names: list[str] = []
+    gpu_toolkit: bool = True
+    gpus: list[Gpu] = []
+    gpu_users: list[GpuUser] = []
+    containers: dict[str, str] = {}  # the image of each that runs
+    filesystems: dict[str, str] = {}
+    unwritable: list[str] = []
+    other_owners: list[str] = []
+
+
+@dataclass(frozen=True)
+class Host:
+    survey: Survey
+    rank: Rank
+    state: HostState
+
+    @property
+    def site(self) -> Site:
+        return self.survey.sites[self.rank.rank]
+
+    @property
+    def name(self) -> str:
+        return describe(self.rank.rank, self.rank.host)
+
+    @property
+    def is_spark(self) -> bool:
+        return is_spark(self.site)
+
+    @property
+    def in_cluster(self) -> bool:
+        return len(self.survey.sites) > 1
+
+    def finding(self, id: str, severity: Severity, cause: str, *, fix: str, evidence: str = "") -> Finding:
+        return Finding(id=id, severity=severity, message=f"{self.name}: {cause}", fix=fix, evidence=evidence)
+
+
+def is_spark(site: Site) -> bool:
+    """Several makers sell the machine, so it is known by its GPU."""
+    return any("GB10" in name for name in site.facts.gpus)
+
+
+async def read_host(survey: Survey, plan: Plan, node: Node) -> Host:
+    site, rank = survey.sites[node.rank], plan.ranks[node.rank]
+    state = await node.call(
+        "host",
+        owner=survey.owner,
+        has_gpu=bool(site.facts.gpus),
+        runtime=site.facts.runtime,
+        local=[*rank.local_folders, *_compile_caches(site, rank)],
+        written=_download_folders(survey, site, rank),
+    )
+    return Host(survey, rank, HostState.model_validate(state))
+
+
+def _compile_caches(site: Site, rank: Rank) -> list[str]:
+    if not site.facts.gpus:
+        return []
+    if rank.container:
+        return [site.facts.cache_folder]
+    named = [value for name, value in rank.env.items() if name.endswith(CACHE_VARIABLES) and value.startswith("/")]
+    return named or [os.path.dirname(site.facts.cache_folder)]
+
+
+def _download_folders(survey: Survey, site: Site, rank: Rank) -> list[str]:
+    if not (survey.checkpoint and survey.checkpoint.on_hub):
+        return [site.model_folder] if site.missing else []
+    snapshot = survey.checkpoint.snapshot(site.facts.hub_cache)
+    repository = os.path.dirname(os.path.dirname(snapshot))
+    locks = f"{site.facts.hub_cache}/.locks/{os.path.basename(repository)}"  # Only the head runs the hub's client.
+    return [snapshot, f"{repository}/blobs", *([] if rank.rank else [locks])]

@@ -1,0 +1,101 @@
+"""The state of a machine that the host rules judge: kernel, driver, GPU, mounts and leftovers. It changes nothing."""
+
+import os
+import re
+import shutil
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from sparkgap.node import containers, guard, processes, runs
+from sparkgap.node.disk import own_folder
+
+NVIDIA_HOOKS = ("nvidia-container-runtime-hook", "nvidia-container-runtime", "nvidia-ctk")
+CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
+
+
+def read(owner: str, has_gpu: bool, runtime: str, local: list[str], written: list[str]) -> dict[str, Any]:
+    """`local` are folders that should be on a local disk, and `written` those that the launch may have to fill."""
+    with ThreadPoolExecutor() as pool:  # Each of these waits for another program.
+        asked: dict[str, Any] = {"containers": pool.submit(_running_containers, runtime)} if runtime else {}
+        if has_gpu:
+            asked |= {"gpus": pool.submit(_gpus), "gpu_users": pool.submit(_gpu_users)}
+        memory, mounts = guard.meminfo(), _text("/proc/self/mounts")
+        return {
+            "kernel": os.uname().release,
+            "boot_options": [word for word in _text("/proc/cmdline").split() if word.startswith("kho=")],
+            "driver": driver(),
+            "meminfo": memory,
+            "earlyoom": any(process.name == "earlyoom" for process in processes.everything()),
+            "interface_names": [name for _, name in socket.if_nameindex()],
+            "gpu_toolkit": _has_gpu_toolkit(runtime),
+            "filesystems": {folder: filesystem(os.path.realpath(folder), mounts) for folder in local},
+            "unwritable": sorted({blocked for folder in written if (blocked := unwritable(Path(folder)))}),
+            "other_owners": _other_owners(owner),
+        } | {name: answer.result() for name, answer in asked.items()}
+
+
+def driver() -> str:
+    return _text("/sys/module/nvidia/version").strip()
+
+
+def _text(path: str) -> str:
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _table(*command: str) -> list[list[str]]:
+    answered, lines = containers.ask(*command, timeout_s=10)
+    return [[cell.strip() for cell in line.split(",")] for line in lines.splitlines()] if answered else []
+
+
+def _number(cell: str) -> int | None:
+    return int(cell) if cell.isdecimal() else None  # A GB10 gives `[N/A]` for many fields.
+
+
+def _gpus() -> list[dict[str, int | None]]:
+    rows = _table("nvidia-smi", "--query-gpu=clocks.sm,clocks.max.sm,utilization.gpu", "--format=csv,noheader,nounits")
+    names = "clock_mhz", "ceiling_mhz", "busy_percent"
+    return [dict(zip(names, map(_number, row), strict=True)) for row in rows if len(row) == len(names)]
+
+
+def _gpu_users() -> list[dict[str, Any]]:
+    rows = _table("nvidia-smi", "--query-compute-apps=pid,name,used_memory", "--format=csv,noheader,nounits")
+    return [
+        {"pid": int(row[0]), "name": row[1].rpartition("/")[2], "mib": _number(row[-1])}
+        for row in rows
+        if len(row) > 2 and row[0].isdecimal()
+    ]
+
+
+def _running_containers(runtime: str) -> dict[str, str]:
+    return {row[0]: row[-1] for row in _table(runtime, "ps", "--format", "{{.Names}},{{.Image}}") if len(row) > 1}
+
+
+def _has_gpu_toolkit(runtime: str) -> bool:
+    """Podman reaches a GPU only through a CDI file; Docker also through NVIDIA's hook."""
+    described = any("nvidia.com/gpu" in _text(str(path)) for each in CDI_FOLDERS for path in Path(each).glob("*"))
+    return described or (runtime == "docker" and any(map(shutil.which, NVIDIA_HOOKS)))
+
+
+def filesystem(path: str, mounts: str) -> str:
+    """The type of the filesystem that holds `path`, given the text of /proc/self/mounts."""
+    kinds = {}
+    for fields in (line.split(" ") for line in mounts.split("\n")):
+        if len(fields) > 2:  # A later mount hides an earlier one.
+            kinds[re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), fields[1])] = fields[2]
+    return next((kinds[folder] for folder in map(str, (Path(path), *Path(path).parents)) if folder in kinds), "")
+
+
+def unwritable(folder: Path) -> str:
+    """The folder, this one or the nearest above it, that keeps this user from making a file there."""
+    nearest = next(each for each in (folder, *folder.parents) if os.path.exists(each))
+    return "" if os.access(nearest, os.W_OK | os.X_OK) else str(nearest)
+
+
+def _other_owners(owner: str) -> list[str]:
+    others = (folder.name for folder in (own_folder("state") / "runs").glob("*") if folder.name != owner)
+    return sorted(filter(runs.active, others))
