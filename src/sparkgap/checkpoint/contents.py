@@ -66,7 +66,7 @@ def summarise(sizes: Mapping[str, int], source: Source, each: Callable[..., Iter
         faults += [Fault(kind="damaged", message=fault.cause, fix=fault.fix)] if fault else []
         if header:
             read += 1
-            counts.update((REPEATED.sub("N", name), *tensor[:2]) for name, tensor in header.tensors.items())
+            counts.update((REPEATED.sub("N", name), one.dtype, one.shape) for name, one in header.tensors.items())
         if len(counts) > MOST_GROUPS:
             raise SparkgapError(f"it has over {MOST_GROUPS:,} kinds of tensor.")
     groups = [Group(*key, count) for key, count in counts.items()]

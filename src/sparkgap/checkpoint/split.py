@@ -60,14 +60,18 @@ def bytes_per_rank(groups: Iterable[Group], shape: Shape, layout: Layout) -> Cou
         size = group.size
         if layout.float_bits and group.dtype in ("F32", "F16", "BF16"):
             size = size * layout.float_bits // bits_of(group.dtype)
-        sharers = 1 if part == "vision" else _sharers(group, shape, layout.tensor_ranks) * layout.stages
+        sharers = _sharers(group, shape, layout.tensor_ranks) * layout.stages
         # A tied embedding is the output layer too, which every step reads.
         sizes["dense" if tied and part == "embedding" else part] += size // sharers
     return sizes
 
 
+def is_split(name: str) -> bool:
+    return not (REPLICATED.search(name) or VISION.match(name))
+
+
 def _sharers(group: Group, shape: Shape, ranks: int) -> int:
-    if REPLICATED.search(group.name):
+    if not is_split(group.name):
         return 1
     # EXL3 has a scale for each input and one for each output. Only those of the side that is cut are shared out.
     if group.name.endswith((".suh", ".svh")):

@@ -1,37 +1,97 @@
 """Runs every rule, and sums up what they found."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from sparkgap.checks import preflight
+from sparkgap.checkpoint.contents import Contents
+from sparkgap.checkpoint.reading import Gated, read_contents
+from sparkgap.checks import draft_rules, host, memory_rules, model_rules, recipe_rules
+from sparkgap.checks.case import Case
 from sparkgap.checks.finding import Finding
-from sparkgap.cluster.node import Node
+from sparkgap.checks.memory_plan import MemoryPlan, make_memory_plan
+from sparkgap.cluster.node import Node, together
+from sparkgap.errors import SparkgapError
 from sparkgap.plan import Plan, Survey
+
+RULES = [*recipe_rules.RULES, *model_rules.RULES, *draft_rules.RULES]
+GRAVEST_FIRST = ("error", "warning", "info")
 
 
 @dataclass(frozen=True)
 class Verdict:
-    findings: list[Finding]
+    findings: list[Finding] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
+    waived: list[Finding] = field(default_factory=list)
+    memory: MemoryPlan | None = None
 
     @property
     def errors(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity == "error"]
 
+    def __add__(self, other: "Verdict") -> "Verdict":
+        findings = sorted(self.findings + other.findings, key=lambda each: GRAVEST_FIRST.index(each.severity))
+        unchecked, waived = self.unchecked + other.unchecked, self.waived + other.waived
+        return Verdict(findings, unchecked, waived, self.memory or other.memory)
+
     def require(self, note: Callable[[str], None]) -> None:
+        """Tell of the warnings, and raise the errors as one."""
         for finding in self.findings:
             if finding.severity == "warning":
-                note(f"Warning: {finding.as_error()}")
-        preflight.require_none([finding.as_error() for finding in self.errors])
+                note(f"Warning: {_with_id(finding)}")
+        if errors := [_with_id(finding) for finding in self.errors]:
+            raise errors[0] if len(errors) == 1 else SparkgapError("\n".join(map(str, errors)))
 
 
-async def examine(survey: Survey, plan: Plan, nodes: Sequence[Node], *, dry: bool = False) -> Verdict:
-    found = [
-        Finding(id="host", severity="error", message=each.cause, fix=each.fix, evidence=each.detail)
-        for each in preflight.problems(survey)
-    ]
-    return Verdict([*found, *survey.loaded.obstacles], survey.unchecked)
+def _with_id(finding: Finding) -> SparkgapError:
+    return SparkgapError(finding.message, detail=f"{finding.evidence}\nFinding: {finding.id}".lstrip(), fix=finding.fix)
+
+
+def judge(survey: Survey, findings: Iterable[Finding], unchecked: Iterable[str] = ()) -> Verdict:
+    """Set aside what the `waive` setting names."""
+    ids = survey.loaded.recipe.extras(survey.settings).waive.lower().replace(",", " ").split()
+    found = list(dict.fromkeys(findings))
+    standing, waived = [each for each in found if each.id not in ids], [each for each in found if each.id in ids]
+    return Verdict() + Verdict(standing, list(unchecked), waived)
+
+
+async def examine(
+    survey: Survey, plan: Plan, nodes: Sequence[Node], *, dry: bool = False, site_packages: Path | None = None
+) -> Verdict:
+    """Before anything is fetched. A dry run uses what is on the head already, and keeps nothing."""
+
+    async def of_hosts() -> Verdict:
+        return judge(survey, await host.findings(survey, plan, nodes))
+
+    async def of_model() -> Verdict:
+        contents, reading = await _contents(survey, dry)
+        return reading + examine_case(Case(survey, plan, contents))
+
+    return sum(await together([of_hosts(), of_model()]), judge(survey, survey.loaded.obstacles, survey.unchecked))
+
+
+def examine_case(case: Case) -> Verdict:
+    """The rules that ask no machine anything."""
+    findings = [finding for rule in RULES for finding in rule(case)]
+    if not case.contents.complete:
+        return judge(case.survey, findings)
+    memory = make_memory_plan(case)
+    return judge(case.survey, findings + memory_rules.findings(case, memory)) + Verdict(memory=memory)
 
 
 async def examine_engine(survey: Survey, plan: Plan, nodes: Sequence[Node]) -> Verdict:
-    return Verdict([])
+    """Once the head has the image or the environment, before the model is downloaded."""
+    return Verdict()
+
+
+async def _contents(survey: Survey, dry: bool) -> tuple[Contents, Verdict]:
+    if not (checkpoint := survey.checkpoint) or not checkpoint.files:
+        return Contents(), Verdict()
+    try:
+        contents = await read_contents(checkpoint, dry=dry)
+    except Gated as error:
+        return Contents(), judge(survey, [Finding.of("model-gated", error)])
+    except SparkgapError as error:
+        return Contents(), Verdict(unchecked=[f"the headers of {checkpoint.model}: {error.cause}"])
+    reason = "a shard cannot be read." if contents.faults else "the model has no safetensors at the top of its folder."
+    return contents, Verdict(unchecked=[] if contents.complete else [f"the memory plan: {reason}"])

@@ -15,5 +15,9 @@ class Finding(Value):
     fix: str
     evidence: str = ""
 
+    @classmethod
+    def of(cls, name: str, error: SparkgapError) -> "Finding":
+        return cls(id=name, severity="error", message=error.cause, fix=error.fix, evidence=error.detail)
+
     def as_error(self) -> SparkgapError:
         return SparkgapError(self.message, detail=self.evidence, fix=self.fix)

@@ -1,7 +1,40 @@
 """`check`."""
 
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
 from sparkgap.cli import options
+from sparkgap.errors import UsageError
 
 
-def check(recipe: options.Recipe = None, assignments: options.Set = None, as_json: options.Json = False) -> None:
+def check(
+    recipe: options.Recipe = None,
+    assignments: options.Set = None,
+    sparks: Annotated[int | None, typer.Option(min=1, help="Check for this many Sparks; contacts no node")] = None,
+    site_packages: Annotated[
+        Path | None,
+        typer.Option(exists=True, file_okay=False, metavar="DIR", help="Probe the engine in this folder instead"),
+    ] = None,
+    deep: Annotated[bool, typer.Option("--deep", help="Also measure the link, a collective and the disks")] = False,
+    yes: options.Yes = False,
+    as_json: options.Json = False,
+) -> None:
     """Find what would stop a launch, before anything is downloaded or started."""
+    from sparkgap.checks.inquiry import inquire
+    from sparkgap.cli import verdict
+    from sparkgap.config import Request
+    from sparkgap.recipes.default import default_recipe
+
+    if sparks and deep:
+        raise UsageError("--deep measures real nodes, and --sparks contacts none.", fix="leave one of them out.")
+    request = Request.of(recipe or default_recipe(assignments or [], sparks), assignments or [])
+    folder = site_packages and site_packages.absolute()
+    inquiry = options.run(inquire(request, sparks=sparks, site_packages=folder, deep=deep))
+    if as_json:
+        options.print_json(verdict.as_json(request, inquiry))
+    else:
+        options.say(verdict.as_text(request, inquiry))
+    if inquiry.verdict.errors:
+        raise typer.Exit(1)

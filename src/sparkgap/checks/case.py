@@ -1,0 +1,115 @@
+"""One launch as the recipe rules and the memory plan see it."""
+
+import functools
+import re
+import tomllib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from sparkgap.checkpoint.contents import Contents
+from sparkgap.checkpoint.shape import Shape, merged, positive
+from sparkgap.checks.finding import Finding, Severity
+from sparkgap.checks.options import Options
+from sparkgap.plan import Plan, Survey
+from sparkgap.recipes.recipe import Recipe
+from sparkgap.value import Value
+
+
+class Family(Value):
+    title: str = ""
+    hub_name: str = ""
+    parsers: dict[str, dict[str, str]] = {}
+    kv_bytes: dict[str, int] = {}
+    indexer_bytes: int = 0
+    smaller: str = ""
+
+
+@functools.cache
+def families() -> dict[str, Family]:
+    tables = tomllib.loads(Path(__file__).with_name("families.toml").read_text())
+    return {model_type: Family.model_validate(table) for model_type, table in tables.items()}
+
+
+@dataclass(frozen=True)
+class Case:
+    survey: Survey
+    plan: Plan
+    contents: Contents  # empty if the model's files could not be read
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.survey.loaded.recipe
+
+    @property
+    def engine(self) -> str:
+        return self.recipe.engine
+
+    @property
+    def splits_weights(self) -> bool:
+        """Whether the engine is one whose flags, split and refusals sparkgap knows."""
+        return self.engine in ("vllm", "sglang")
+
+    @property
+    def if_known(self) -> Severity:
+        """The severity of what vLLM and SGLang refuse, and another program may not."""
+        return "error" if self.splits_weights else "warning"
+
+    @property
+    def on_sparks(self) -> bool:
+        return all(any("GB10" in gpu for gpu in site.facts.gpus) for site in self.survey.sites)
+
+    @cached_property
+    def options(self) -> Options:
+        return Options(self.plan.ranks[0].argv, self.plan.ranks[0].env)
+
+    @cached_property
+    def shape(self) -> Shape:
+        overrides = self.options.table("--hf-overrides") | self.options.table("--json-model-override-args")
+        return Shape(merged(self.contents.config, overrides))
+
+    @cached_property
+    def family(self) -> Family:
+        if self.shape.model_type:
+            return families().get(self.shape.model_type, Family())
+        name = self.recipe.model.rpartition("/")[2].lower()
+        return next((family for family in families().values() if re.match(family.hub_name, name)), Family())
+
+    @cached_property
+    def draft_method(self) -> str:
+        """Empty if the launch does not draft with layers of the checkpoint's own."""
+        options, config = self.options, self.options.table("--speculative-config")
+        if not self.splits_weights:
+            off = options.has("--no-drafts") or self.survey.settings.get("drafts") in (0, False)
+            return "dspark" if self.shape.draft_block and not off else ""
+        if config.get("model") or options.has("--spec-model", "--speculative-draft-model-path"):
+            return ""
+        method = str(config.get("method") or options.text("--spec-method", "--speculative-algorithm")).lower()
+        return method if method in ("dspark", "nextn", "eagle") or method.endswith("mtp") else ""
+
+    @property
+    def drafts(self) -> int:
+        """Tokens drafted in a step."""
+        return self.options.count("drafts") or (self.shape.draft_block if self.draft_method == "dspark" else 0)
+
+    @property
+    def streams(self) -> int:
+        return self.options.count("streams")
+
+    @property
+    def uses_b12x(self) -> bool:
+        """b12x attention exists only in forks, which differ from vLLM in what they can pad and how they cache."""
+        return self.options.text("--attention-backend").lower().startswith("b12x")
+
+    @property
+    def expert_ranks(self) -> int:
+        """Ranks that hold whole experts, each a share of them."""
+        everywhere = self.options.has("--enable-expert-parallel")
+        return self.recipe.tensor_ranks if everywhere else self.options.count("expert_ranks") or 1
+
+    def setting(self, name: str) -> int:
+        return positive(self.survey.settings.get(name))
+
+
+Rule = Callable[[Case], Iterator[Finding]]

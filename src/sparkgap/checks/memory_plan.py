@@ -1,0 +1,197 @@
+"""What each rank will hold, and how fast the memory's bandwidth lets it decode."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from sparkgap.checkpoint.split import Layout, Part, bytes_per_rank, bytes_per_step
+from sparkgap.checks.case import Case
+from sparkgap.value import Value
+
+GIB = 2**30
+SPARK_BANDWIDTH = 273e9
+# What a Spark's system keeps with nothing else running.
+SPARK_SYSTEM_BYTES = 3 * GIB
+# Beyond weights and cache: activations and graphs, which an engine's fraction covers, then its processes and NCCL.
+GPU_WORKSPACE_BYTES, GPU_PROCESS_BYTES = 3 * GIB, 5 * GIB
+CPU_WORKSPACE_BYTES = GIB
+VLLM_FRACTION = 0.92
+FLOAT_BITS = {"float32": 32, "float": 32, "bfloat16": 16, "float16": 16, "half": 16}
+# Types in which every layer keeps a key and a value for every token, unless it has a window.
+PLAIN_ATTENTION = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+
+
+class MemoryPlan(Value):
+    """Sizes are of one rank. What a node has is shared among its ranks, and is of the node that has least."""
+
+    ranks: int
+    weights_bytes_per_rank: int  # without Engram's tables
+    weights_by_part: dict[str, int]
+    engram_bytes: int
+    engram_on_disk: bool
+    context: int  # 0: whatever the pool holds
+    kv_bytes: int
+    kv_tokens: int | None
+    workspace_bytes: int
+    floor_bytes: int  # of the memory guard
+    # None where the weights go to a GPU with memory of its own.
+    available_bytes: int | None
+    headroom_bytes: int | None
+    step_bytes: int
+    step_rows: int
+    verify_step_bytes: int
+    # None off a Spark, where the bandwidth is not known.
+    bound_tok_s: float | None
+    bound_steps_s: float | None
+
+    @property
+    def resident_bytes(self) -> int:
+        return self.weights_bytes_per_rank + (0 if self.engram_on_disk else self.engram_bytes)
+
+    @property
+    def fits(self) -> bool:
+        return self.headroom_bytes is None or self.headroom_bytes >= 0
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What may be changed to make a launch fit."""
+
+    tensor_ranks: int
+    context: int
+    engram_on_disk: bool
+
+    @classmethod
+    def of(cls, case: Case) -> "Choice":
+        given = case.options.first("context")
+        context = case.options.count("context") if given else case.setting("context") or case.shape.context
+        return cls(case.recipe.tensor_ranks, context, _engram_on_disk(case))
+
+
+def _engram_on_disk(case: Case) -> bool:
+    """Stock engines cannot leave the tables there. A launch that can shows it by a flag or a variable."""
+    options = case.options
+    names = [name.lower() for name in (*options.env, *(given.where for given in options.flags))]
+    return (
+        not case.splits_weights
+        or options.text("--load-format") == "sparkgap"
+        or "disk" in options.table("--engram-config").values()
+        or options.env.get("OFFLOAD_MODE") == "nvme"
+        or "DSV41_PACKED_DIR" in options.env
+        or any("engram" in name and not name.startswith("--engram-config") and "host" not in name for name in names)
+    )
+
+
+def ranks_per_node(case: Case) -> int:
+    return max(1, case.recipe.tensor_ranks * case.recipe.pipeline_parallel_size // case.recipe.nodes)
+
+
+def shares_host_memory(case: Case) -> bool:
+    return case.on_sparks or not any(site.facts.gpus for site in case.survey.sites)
+
+
+def available_bytes(case: Case) -> int:
+    """Our own ranks are about to give their memory back."""
+    nodes = [site.facts for site in case.survey.sites]
+    idle = SPARK_SYSTEM_BYTES if case.on_sparks else 0
+    least = min(node.total_bytes - idle if node.has_ranks else node.available_bytes for node in nodes)
+    return least // ranks_per_node(case)
+
+
+def most_bytes(case: Case) -> int:
+    """What a rank could have if nothing else ran."""
+    total = min(site.facts.total_bytes for site in case.survey.sites)
+    return max(available_bytes(case), (total - SPARK_SYSTEM_BYTES * case.on_sparks) // ranks_per_node(case))
+
+
+def fraction_bytes(case: Case) -> int:
+    """The share of a Spark that the engine fills, with a KV pool of whatever the weights leave; else 0."""
+    if not (case.on_sparks and case.splits_weights) or case.options.count("pool_bytes"):
+        return 0
+    fraction = case.options.number("fraction") or (VLLM_FRACTION if case.engine == "vllm" else 0)
+    return int(fraction * min(site.facts.total_bytes for site in case.survey.sites))
+
+
+def _float_bits(case: Case) -> int:
+    if case.shape.quantization or case.family.title:
+        return 0
+    # With `auto`, vLLM and SGLang halve float32.
+    return FLOAT_BITS.get(case.options.text("--dtype"), 16 if case.splits_weights else 0)
+
+
+def _weights(case: Case, choice: Choice) -> Counter[Part]:
+    text_only = case.options.has("--language-model-only") or case.options.table("--limit-mm-per-prompt") == {"image": 0}
+    stages, drafts = case.recipe.pipeline_parallel_size, bool(case.draft_method)
+    layout = Layout(choice.tensor_ranks, stages, drafts, not text_only, _float_bits(case))
+    return bytes_per_rank(case.contents.groups, case.shape, layout)
+
+
+def kv_token_bytes(case: Case, tensor_ranks: int) -> tuple[int, int]:
+    """What a token of the pool costs a rank: as a rule, and at the least. 0 is unknown."""
+    shape, stages = case.shape, case.recipe.pipeline_parallel_size
+    if known := case.family.kv_bytes:
+        packed = case.uses_b12x and shape.model_type == "deepseek_v41"
+        return known.get("least" if packed else case.engine, known["least"]) // stages, known["least"] // stages
+    layers = kinds.count("full_attention") if isinstance(kinds := shape.text.get("layer_types"), list) else shape.layers
+    if isinstance(pattern := shape.text.get("hybrid_override_pattern"), str):
+        layers = pattern.count("*")
+    if latent := shape.number("kv_lora_rank"):
+        values = latent + shape.number("qk_rope_head_dim")
+    else:
+        values = 2 * max(1, shape.kv_heads // tensor_ranks) * shape.head_size
+    cache_type = case.options.text("--kv-cache-dtype") or "auto"
+    usual = layers * values * (max(16, _float_bits(case)) if cache_type == "auto" else 8) // 8 // stages
+    plain = shape.model_type in PLAIN_ATTENTION and not (shape.number("sliding_window") or shape.quantization)
+    return usual, usual if plain and cache_type == "auto" else 0
+
+
+def _pool_bytes(case: Case, choice: Choice, token_bytes: int, taken: int) -> int:
+    if fixed := case.options.count("pool_bytes"):
+        return fixed
+    capped = case.options.count("pool_tokens") * token_bytes
+    if share := fraction_bytes(case):
+        left = max(0, share - taken)
+        return min(left, capped or left)
+    # Another program's `--pool` usually follows its context.
+    follows = case.options.count("pool_tokens") == Choice.of(case).context
+    return choice.context * token_bytes if follows or not capped else capped
+
+
+def make_memory_plan(case: Case, choice: Choice | None = None) -> MemoryPlan:
+    choice, common = choice or Choice.of(case), case.plan.common
+    parts = _weights(case, choice)
+    engram = parts.pop("engram", 0)
+    weights = parts.total()
+
+    on_gpu = any(site.facts.gpus for site in case.survey.sites)
+    token_bytes, _ = kv_token_bytes(case, choice.tensor_ranks)
+    indexer = case.family.indexer_bytes * choice.context if case.engine == "vllm" else 0
+    inside = indexer + (GPU_WORKSPACE_BYTES if on_gpu else CPU_WORKSPACE_BYTES)
+    pool = _pool_bytes(case, choice, token_bytes, weights + inside)
+    workspace = inside + GPU_PROCESS_BYTES * on_gpu + int(common.prompt_kib * 1024 * choice.context)
+
+    floor = int(common.memguard_gib * GIB) // ranks_per_node(case)
+    available = available_bytes(case) if shares_host_memory(case) else None
+    needed = weights + (0 if choice.engram_on_disk else engram) + pool + workspace + floor
+
+    step, verify_step = (bytes_per_step(parts, case.shape, rows) for rows in (1, case.drafts + 1))
+    # The stages of a pipeline read one after another.
+    bandwidth = SPARK_BANDWIDTH / case.recipe.pipeline_parallel_size if case.on_sparks and step else None
+    return MemoryPlan(
+        ranks=choice.tensor_ranks * case.recipe.pipeline_parallel_size,
+        weights_bytes_per_rank=weights,
+        weights_by_part={part: size for part, size in parts.most_common() if size},
+        engram_bytes=engram,
+        engram_on_disk=choice.engram_on_disk and bool(engram or case.shape.text.get("engram_layer_ids")),
+        context=choice.context,
+        kv_bytes=pool,
+        kv_tokens=pool // token_bytes if token_bytes else None,
+        workspace_bytes=workspace,
+        floor_bytes=floor,
+        available_bytes=available,
+        headroom_bytes=None if available is None else available - needed,
+        step_bytes=step,
+        step_rows=case.drafts + 1,
+        verify_step_bytes=verify_step,
+        bound_tok_s=bandwidth and round(bandwidth / step, 1),
+        bound_steps_s=bandwidth and round(bandwidth / verify_step, 1),
+    )
