@@ -1,0 +1,120 @@
+"""What `check --deep` measures on a node: its disk, its link to another node, and its part in a collective."""
+
+import contextlib
+import mmap
+import os
+import random
+import shutil
+import socket
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from sparkgap.node import inside
+
+BLOCK, READERS = 4096, 16
+SAMPLE_BYTES = 64 * 2**20
+STREAMS, PATIENCE_S = 4, 5
+_listeners: list[socket.socket] = []
+
+
+def time_reads(folder: str, seconds: float) -> dict[str, Any]:
+    """Random 4 KiB reads past the page cache: first one at a time, then many at once."""
+    try:
+        with _sample(Path(folder)) as path, open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", 0) as file:
+            alone = sorted(_reads(file.fileno(), seconds / 2))
+            began = time.perf_counter()
+            with ThreadPoolExecutor(READERS) as pool:
+                count = sum(map(len, pool.map(_reads, [file.fileno()] * READERS, [seconds / 2] * READERS)))
+            return {"median_us": alone[len(alone) // 2] * 1e6, "per_s": count / (time.perf_counter() - began)}
+    except OSError as error:
+        return {"why_not": error.strerror}
+
+
+@contextlib.contextmanager
+def _sample(folder: Path) -> Iterator[str]:
+    """The folder's largest file, or else a file with no name on the disk where the folder will be."""
+    sizes = [(path.stat().st_size, str(path)) for path in folder.glob("*") if path.is_file()]
+    if sizes and max(sizes)[0] >= SAMPLE_BYTES:
+        yield max(sizes)[1]
+        return
+    with tempfile.TemporaryFile(dir=next(each for each in (folder, *folder.parents) if each.is_dir())) as file:
+        file.write(os.urandom(SAMPLE_BYTES))
+        file.flush()
+        os.fdatasync(file.fileno())
+        yield f"/proc/self/fd/{file.fileno()}"
+
+
+def _reads(handle: int, seconds: float) -> list[float]:
+    blocks, took = os.fstat(handle).st_size // BLOCK, list[float]()
+    deadline = time.perf_counter() + seconds
+    with mmap.mmap(-1, BLOCK) as aligned:
+        while (began := time.perf_counter()) < deadline or not took:
+            os.preadv(handle, [aligned], random.randrange(blocks) * BLOCK)
+            took.append(time.perf_counter() - began)
+    return took
+
+
+def open_link(address: str) -> int:
+    """Listens on the link's address alone, until `receive` is done. Returns the port."""
+    _listeners.append(listener := socket.create_server((address, 0)))
+    listener.settimeout(PATIENCE_S)
+    return int(listener.getsockname()[1])
+
+
+def receive(peer: str) -> dict[str, Any]:
+    try:
+        with _listeners.pop() as listener, contextlib.ExitStack() as closing:
+            accepted = [listener.accept() for _ in range(STREAMS)]
+            streams = [closing.enter_context(stream) for stream, _ in accepted]
+            if any(origin[0] != peer for _, origin in accepted):
+                return {"why_not": f"a connection came from another address than {peer}"}
+            began = time.perf_counter()
+            with ThreadPoolExecutor(STREAMS) as pool:
+                return {"gbit_s": sum(pool.map(_drain, streams)) * 8e-9 / (time.perf_counter() - began)}
+    except OSError as error:
+        return {"why_not": error.strerror or "nothing arrived"}
+
+
+def _drain(stream: socket.socket) -> int:
+    stream.settimeout(PATIENCE_S)
+    room, count = bytearray(2**20), 0
+    while size := stream.recv_into(room):
+        count += size
+    return count
+
+
+def send(source: str, address: str, port: int, seconds: float) -> str:
+    """Returns why it could not, or nothing."""
+
+    def flood(_: int) -> None:
+        with socket.create_connection((address, port), PATIENCE_S, (source, 0)) as stream:
+            data, deadline = bytes(2**20), time.perf_counter() + seconds
+            while time.perf_counter() < deadline:
+                stream.sendall(data)
+
+    try:
+        with ThreadPoolExecutor(STREAMS) as pool:
+            list(pool.map(flood, range(STREAMS)))
+    except OSError as error:
+        return error.strerror or "no answer"
+    return ""
+
+
+def collective(
+    runtime: str, image: str, options: list[str], program: str, env: dict[str, str], limit_s: float, **seat: object
+) -> Any:
+    """Runs `collective.run` with the engine's own PyTorch and NCCL."""
+    from sparkgap.node.stack_scan import interpreter
+
+    try:
+        if image:
+            given = [word for name, value in env.items() for word in ("--env", f"{name}={value}")]
+            return inside.in_image(runtime, image, [*options, *given], "collective:run", limit_s, **seat)
+        python = interpreter(shutil.which(program, path=env.get("PATH")), env)
+        return inside.under([python], env, "collective:run", limit_s, **seat)
+    except inside.NoAnswer as error:
+        return {"why_not": str(error)}
