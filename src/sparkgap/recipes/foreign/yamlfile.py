@@ -76,11 +76,16 @@ def _places(path: Path, root: yaml.Node) -> Iterator[tuple[Keys, int]]:
 
 
 def _syntax_error(path: Path, text: str, error: Exception) -> SparkgapError:
-    mark = getattr(error, "problem_mark", None)
+    simple_key = "simple key" in (getattr(error, "context", None) or "")
+    mark = getattr(error, "context_mark" if simple_key else "problem_mark", None)
     lines = text.removesuffix("\n").split("\n")
     number = min(mark.line + 1 if mark else text.count("\n", 0, getattr(error, "position", 0)) + 1, len(lines))
     signs = PASTED | {r"^ *\t": "indent with spaces; YAML takes no tabs.", "\t": "use a space in place of the tab."}
-    fix = next((fix for sign, fix in signs.items() if re.search(sign, lines[number - 1])), None)
+    # The parser may notice a mistake only on the line after it.
+    near = (
+        (at, fix) for at in (number, number - 1) for sign, fix in signs.items() if at and re.search(sign, lines[at - 1])
+    )
+    number, fix = next(near, (number, "correct that line."))
     # Not the whole message, which quotes the line and with it perhaps a token.
     problem = getattr(error, "problem", None) or getattr(error, "reason", "a value cannot be read")
-    return SparkgapError(f"{path}:{number}: this is not valid YAML: {problem}.", fix=fix or "correct that line.")
+    return SparkgapError(f"{path}:{number}: this is not valid YAML: {problem}.", fix=fix)
