@@ -8,6 +8,9 @@ import importlib.abc
 import importlib.machinery
 import os
 import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import torch
 
@@ -23,6 +26,30 @@ class AbsentLibraries(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def exec_module(self, module):
         pass
+
+
+class CuteKernels(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """The model's modules of CuTe DSL kernels become mocks: they cannot even be imported without it."""
+
+    def find_spec(self, name, path, target=None):
+        spec = name.startswith("vllm.models.deepseek_v41.") and importlib.machinery.PathFinder.find_spec(name, path)
+        if spec and "\nimport cutlass\n" in Path(spec.origin).read_text():
+            return importlib.machinery.ModuleSpec(name, self)
+
+    def create_module(self, spec):
+        return mock.MagicMock()
+
+    def exec_module(self, module):
+        pass
+
+
+class Idle:
+    """A stream or an event. On the CPU all work is done in order anyway."""
+
+    def __init__(self, *args, **kwargs):
+        pass
+
+    record = wait = wait_stream = wait_event = __init__
 
 
 def install():
@@ -43,3 +70,37 @@ def install():
         get_device_total_memory = classmethod(lambda cls, device_id=0: 2**37)
 
     vllm.platforms._current_platform = StandInPlatform()
+
+
+def allow_models():
+    """What building and loading a model asks of the device. Call it after `install`."""
+    torch.ops._C.silu_and_mul = torch.ops._C.silu_and_mul_with_clamp = None
+    torch.cuda.Stream = torch.cuda.Event = Idle
+    torch.cuda.get_device_properties = lambda device=None: SimpleNamespace(multi_processor_count=48)
+    torch.accelerator.current_device_index = torch.accelerator.max_memory_allocated = lambda: 0
+    torch.accelerator.empty_cache = lambda: None
+
+    os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
+    sys.meta_path.insert(0, CuteKernels())
+    sys.modules["vllm.compilation.passes.pass_manager"] = mock.MagicMock()  # names compiled kernels as it is imported
+
+    import vllm.utils.flashinfer
+    from vllm.model_executor.layers import sparse_attn_indexer
+    from vllm.models.deepseek_v41.nvidia import dspark, model
+
+    vllm.utils.flashinfer.has_flashinfer_sparse_mla_sm120_config = lambda heads, top_k: True
+    sparse_attn_indexer.has_deep_gemm = lambda: True
+    # On Hopper these compile CuTe DSL kernels for the mixing of the residual streams.
+    model.supports_ampere_mhc_overlap = dspark.supports_ampere_mhc_overlap = model.use_ampere_mhc = lambda *_: False
+    model.mhc_boundary_weight = lambda *_: None
+    _allow_scalar_masks()
+
+
+def _allow_scalar_masks():
+    """Triton's interpreter makes integers of a scalar condition that it broadcasts, and then refuses them as a mask."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    load = InterpreterBuilder.create_masked_load
+    InterpreterBuilder.create_masked_load = lambda builder, pointers, mask, *rest: load(
+        builder, pointers, TensorHandle(mask.data.astype(bool), mask.dtype), *rest
+    )

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Self
+from typing import Protocol, Self
 
 import torch
 
@@ -27,6 +27,13 @@ class Codebook(Enum):
     @property
     def widths(self) -> tuple[float, ...]:
         return WHOLE_WIDTHS + HALF_WIDTHS if self is Codebook.MUL1 else WHOLE_WIDTHS
+
+
+class Shaped(Protocol):
+    @property
+    def dtype(self) -> torch.dtype: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,16 @@ class Spec:
     def trellis_shape(self) -> tuple[int, int, int]:
         return self.inputs // TILE, self.outputs // TILE, round(TILE * self.bits)
 
+    def check_tensors(self, trellis: Shaped, suh: Shaped, svh: Shaped) -> None:
+        for name, tensor, dtype, shape in (
+            ("trellis", trellis, torch.int16, self.trellis_shape),
+            ("suh", suh, torch.float16, (self.inputs,)),
+            ("svh", svh, torch.float16, (self.outputs,)),
+        ):
+            if (tensor.dtype, tensor.shape) != (dtype, shape):
+                found = f"{tensor.dtype} {tuple(tensor.shape)}"
+                raise ValueError(f"The {name} of a matrix of {self} must be {dtype} {shape}, not {found}.")
+
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
@@ -68,17 +85,7 @@ class Matrix:
     codebook: Codebook
 
     def __post_init__(self) -> None:
-        spec = self.spec
-        expected = {
-            "trellis": (torch.int16, spec.trellis_shape),
-            "suh": (torch.float16, (spec.inputs,)),
-            "svh": (torch.float16, (spec.outputs,)),
-        }
-        for name, (dtype, shape) in expected.items():
-            tensor = getattr(self, name)
-            if (tensor.dtype, tensor.shape) != (dtype, shape):
-                found = f"{tensor.dtype} {tuple(tensor.shape)}"
-                raise ValueError(f"The {name} of a matrix of {spec} must be {dtype} {shape}, not {found}.")
+        self.spec.check_tensors(self.trellis, self.suh, self.svh)
 
     @classmethod
     def read(cls, prefix: str, tensors: Mapping[str, torch.Tensor]) -> Self:
@@ -92,22 +99,25 @@ class Matrix:
     def cut_inputs(self, rank: int, ranks: int) -> Self:
         """A view of one rank's inputs. The ranks' products add up to the whole matrix's."""
         channels = share(self.spec.inputs, rank, ranks)
-        return replace(self, trellis=self.trellis[_tiles(channels)], suh=self.suh[channels])
+        return replace(self, trellis=self.trellis[tiles(channels)], suh=self.suh[channels])
 
     def cut_outputs(self, rank: int, ranks: int) -> Self:
         """A view of one rank's outputs. The ranks' products lie side by side in the whole matrix's."""
         channels = share(self.spec.outputs, rank, ranks)
-        return replace(self, trellis=self.trellis[:, _tiles(channels)], svh=self.svh[channels])
+        return replace(self, trellis=self.trellis[:, tiles(channels)], svh=self.svh[channels])
 
 
-def check_ranks(widths: Mapping[str, int], ranks: int) -> None:
-    """Refuses a rank count that would cut any of the named widths inside a Hadamard block."""
+def check_ranks(widths: Mapping[str, int], ranks: int, wholes: Mapping[str, int] | None = None) -> None:
+    """Refuses a rank count that would cut a named width inside a Hadamard block, or not divide one of `wholes`."""
+    sizes = [(name, width, BLOCK) for name, width in widths.items()]
+    sizes += [(name, count, 1) for name, count in (wholes or {}).items()]
 
     def misfits(count: int) -> list[str]:
-        return [f"{name} ({width})" for name, width in widths.items() if width % (count * BLOCK)]
+        return [f"{name} ({size})" for name, size, grain in sizes if size % (count * grain)]
 
     if refused := misfits(ranks):
-        working = [str(count) for count in range(1, min(widths.values()) // BLOCK + 1) if not misfits(count)]
+        most = min(size // grain for _, size, grain in sizes)
+        working = [str(count) for count in range(1, most + 1) if not misfits(count)]
         raise ValueError(
             f"EXL3 weights can be cut only at multiples of {BLOCK} channels, "
             f"so {ranks} ranks cannot share {', '.join(refused)}. "
@@ -123,5 +133,5 @@ def share(width: int, rank: int, ranks: int) -> slice:
     return slice(rank * width // ranks, (rank + 1) * width // ranks)
 
 
-def _tiles(channels: slice) -> slice:
+def tiles(channels: slice) -> slice:
     return slice(channels.start // TILE, channels.stop // TILE)

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
 
 import torch
 
-from sparkgap_vllm.exl3.format import BLOCK, TILE, Codebook, Matrix
+from sparkgap_vllm.exl3.format import BLOCK, TILE, Codebook, Matrix, tiles
 
 CODE_BITS = 16
 WORD_MASK = 0xFFFFFFFF
+BAND_VALUES = 2**22
 
 
 def decode(trellis: torch.Tensor, codebook: Codebook) -> torch.Tensor:
@@ -25,6 +28,15 @@ def weight(matrix: Matrix) -> torch.Tensor:
     """The float64 [inputs, outputs] matrix W that the layer stands for: y = x W."""
     rotated = _hadamard(_hadamard(decode(matrix.trellis, matrix.codebook).double()).T).T
     return matrix.suh.double()[:, None] * rotated * matrix.svh.double()
+
+
+def bf16_weight(matrix: Matrix) -> torch.Tensor:
+    """The weight as a plain checkpoint stores it, [outputs, inputs]. Decoding takes 50 bytes a value, so in bands."""
+    outputs = matrix.spec.outputs
+    step = BLOCK * max(1, BAND_VALUES // (BLOCK * matrix.spec.inputs))
+    bands = (slice(first, first + step) for first in range(0, outputs, step))
+    parts = (replace(matrix, trellis=matrix.trellis[:, tiles(band)], svh=matrix.svh[band]) for band in bands)
+    return torch.cat([weight(part).T.bfloat16() for part in parts]).contiguous()
 
 
 def linear(x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
@@ -49,6 +61,7 @@ def experts(
     return total
 
 
+@cache
 def codebook_values(codebook: Codebook) -> torch.Tensor:
     """The F16 value of each 16-bit code."""
     codes = torch.arange(1 << CODE_BITS)

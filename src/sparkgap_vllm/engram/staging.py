@@ -1,0 +1,65 @@
+"""Brings a step's Engram rows from the disk to the GPU, before the step and outside its CUDA graph."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from vllm.models.deepseek_v41.common.mm_preprocess import image_sentinel_mask
+from vllm.utils.gpu_sync_debug import gpu_sync_allowed
+
+from sparkgap_vllm import log
+from sparkgap_vllm.engram.reader import Reader
+from sparkgap_vllm.engram.tables import Table
+
+
+class Staging:
+    def __init__(self, backbone: Any, tables: Sequence[Table]) -> None:
+        layers = [backbone.layers[table.layer].engram for table in tables]
+        shares = [layer.embed_tokens for layer in layers]
+        self.reader = Reader(tables, [range(share.vocab_start_idx, share.vocab_end_idx) for share in shares])
+        self._hash = backbone.engram_hash
+        (tokens, columns, _), device = layers[0].staged_rows.shape, layers[0].staged_rows.device
+        self._columns = slice(shares[0].head_start, shares[0].head_start + columns)
+        shape = (tokens, len(tables), columns, self.reader.row_bytes)
+        self._on_host = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
+        self._on_device = torch.zeros(shape, dtype=torch.uint8, device=device)
+        for index, layer in enumerate(layers):
+            layer.fetched = self._on_device[:, index]
+        log.info("sparkgap: Engram rows are read from %s.", tables[0].values.file.path.parent)
+        if self.reader.cached_files:
+            log.warning("sparkgap: that filesystem has no direct I/O, so Engram will be slow. Use a local disk.")
+
+    def stage(self, batch: Any, requests: Any, lookback: torch.Tensor) -> None:
+        """Rows past the batch's tokens keep their old values: they are a graph's padding."""
+        tokens = batch.num_tokens
+        starts = batch.query_start_loc[: batch.num_reqs + 1]
+        # This waits for the stream, so the last step's copy out of `_on_host` is over too.
+        rows = self._rows(batch.input_ids[:tokens], batch.positions[:tokens], starts, lookback)
+        self.reader.read(rows, self._on_host[:tokens].numpy())
+        self._on_device[:tokens].copy_(self._on_host[:tokens], non_blocking=True)
+        if batch.has_prefill:
+            self._expect_next_chunk(batch, requests, lookback)
+
+    def _expect_next_chunk(self, batch: Any, requests: Any, lookback: torch.Tensor) -> None:
+        """Lets the disk work on the rest of a prompt while the GPU works on this part of it."""
+        count = batch.num_reqs
+        done = batch.num_computed_prefill_tokens_np[:count] + batch.num_scheduled_tokens[:count]
+        left = np.where(batch.is_prefilling_np[:count], batch.prefill_len_np[:count] - done, 0)
+        if left[request := left.argmax()] <= 0:
+            return
+        history = min(lookback.shape[1], done[request])
+        span = slice(done[request] - history, done[request] + min(left[request], len(self._on_host)))
+        ids = requests.all_token_ids.gpu[batch.idx_mapping_np[request], span].clone()
+        positions = torch.arange(len(ids), device=ids.device)
+        starts = len(ids) * torch.arange(2, dtype=torch.int32, device=ids.device)
+        self.reader.expect(self._rows(ids, positions, starts, lookback)[history:])
+
+    def _rows(
+        self, ids: torch.Tensor, positions: torch.Tensor, starts: torch.Tensor, lookback: torch.Tensor
+    ) -> NDArray[np.int32]:
+        """vLLM's own hash, on the GPU: sampled and drafted tokens are known only there."""
+        hashes = self._hash(ids, positions, starts, image_sentinel_mask(ids), lookback, image_sentinel_mask(lookback))
+        with gpu_sync_allowed():
+            return np.asarray(hashes.cpu())[:, :, self._columns]

@@ -1,0 +1,42 @@
+"""What the loader is told by `--model-loader-extra-config`, and which of vLLM's own options it cannot serve."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from sparkgap_vllm import LOAD_FORMAT
+from sparkgap_vllm.errors import Refusal
+from sparkgap_vllm.quantization import MODEL_TYPE, Exl3Config
+
+
+@dataclass(frozen=True)
+class Options:
+    engram: Path | None
+    engram_in_memory: bool
+
+    @classmethod
+    def parse(cls, given: object) -> Self:
+        rest = dict(given) if isinstance(given, dict) else {None: given}
+        folder, in_memory = rest.pop("engram", ""), rest.pop("engram_in_memory", False)
+        if rest or not isinstance(folder, str) or not isinstance(in_memory, bool):
+            raise Refusal(
+                f"--model-loader-extra-config cannot be {given!r}. "
+                'Its keys are "engram", a folder, and "engram_in_memory", true or false.'
+            )
+        return cls(Path(folder.strip()).expanduser() if folder.strip() else None, in_memory)
+
+
+def check_served(vllm_config: Any, model_config: Any) -> None:
+    if (model_type := model_config.hf_config.model_type) != MODEL_TYPE:
+        raise Refusal(f"`--load-format {LOAD_FORMAT}` is for DeepSeek-V4.1, not {model_type}. Leave it out.")
+    parallel, is_exl3 = vllm_config.parallel_config, isinstance(vllm_config.quant_config, Exl3Config)
+    unserved = {
+        "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
+        "--data-parallel-size": parallel.data_parallel_size > 1,
+        "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
+        "--engram-config with a peer group": getattr(vllm_config.engram_config, "peer_group_size", 0),
+        "--enable-expert-parallel with EXL3": is_exl3 and parallel.enable_expert_parallel,
+        "--enable-lora with EXL3": is_exl3 and vllm_config.lora_config,
+    }
+    if used := [option for option, is_used in unserved.items() if is_used]:
+        raise Refusal(f"the plugin does not support {' or '.join(used)}. Use tensor parallelism alone.")
