@@ -34,6 +34,9 @@ class Handler(BaseHTTPRequestHandler):
         if verb == "tree":
             return self.reply(200, json.dumps([_entry(*file) for file in files.items()]).encode())
         entry = _entry(name := unquote("/".join(name)), files[name])
+        if last := self.headers.get("Range", "").partition("bytes=0-")[2]:
+            self.server.ranges.append((name, int(last) + 1))
+            return self.reply(206, files[name][: int(last) + 1])
         self.server.downloads += [name] * (self.command == "GET")
         self.reply(200, files[name], {"X-Repo-Commit": COMMIT, "ETag": f'"{entry.get("lfs", entry)["oid"]}"'})
 
@@ -52,6 +55,7 @@ def standin_hub(files):
     """Serves `files` as org/model; org/gated is gated."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.downloads, server.url = files, [], f"http://127.0.0.1:{server.server_port}"
+        server.ranges = []
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         try:
             yield server

@@ -41,7 +41,8 @@ def part_of(name: str, shape: Shape) -> Part:
     if VISION.match(name):
         return "vision"
     # Some checkpoints number their draft layers after the model's own.
-    if DRAFTER.match(name) or (shape.draft_layers and (layer := LAYER.search(name)) and int(layer[1]) >= shape.layers):
+    layer = LAYER.search(name)
+    if DRAFTER.match(name) or (shape.draft_layers and layer and 0 < shape.layers <= int(layer[1])):
         return "drafter"
     if ".experts." in name:
         return "experts"

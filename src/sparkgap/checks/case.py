@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from sparkgap.checkpoint.contents import Contents
-from sparkgap.checkpoint.shape import Shape, merged, positive
+from sparkgap.checkpoint.shape import Shape, merged
 from sparkgap.checks.finding import Finding, Severity
 from sparkgap.checks.options import Options
 from sparkgap.plan import Plan, Survey
@@ -108,8 +108,19 @@ class Case:
         everywhere = self.options.has("--enable-expert-parallel")
         return self.recipe.tensor_ranks if everywhere else self.options.count("expert_ranks") or 1
 
-    def setting(self, name: str) -> int:
-        return positive(self.survey.settings.get(name))
+    @property
+    def engram_on_disk(self) -> bool:
+        """Stock engines cannot leave the tables there. A launch that can shows it by a flag or a variable."""
+        options = self.options
+        names = [name.lower() for name in (*options.env, *(given.where for given in options.flags))]
+        return (
+            not self.splits_weights
+            or options.text("--load-format") == "sparkgap"
+            or "disk" in options.table("--engram-config").values()
+            or options.env.get("OFFLOAD_MODE") == "nvme"
+            or "DSV41_PACKED_DIR" in options.env
+            or any("engram" in name and not re.search("^--engram-config|host", name) for name in names)
+        )
 
 
 Rule = Callable[[Case], Iterator[Finding]]

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from sparkgap.checkpoint.shape import positive
 from sparkgap.checkpoint.split import Layout, Part, bytes_per_rank, bytes_per_step
 from sparkgap.checks.case import Case
 from sparkgap.value import Value
@@ -63,22 +64,12 @@ class Choice:
     @classmethod
     def of(cls, case: Case) -> "Choice":
         given = case.options.first("context")
-        context = case.options.count("context") if given else case.setting("context") or case.shape.context
-        return cls(case.recipe.tensor_ranks, context, _engram_on_disk(case))
-
-
-def _engram_on_disk(case: Case) -> bool:
-    """Stock engines cannot leave the tables there. A launch that can shows it by a flag or a variable."""
-    options = case.options
-    names = [name.lower() for name in (*options.env, *(given.where for given in options.flags))]
-    return (
-        not case.splits_weights
-        or options.text("--load-format") == "sparkgap"
-        or "disk" in options.table("--engram-config").values()
-        or options.env.get("OFFLOAD_MODE") == "nvme"
-        or "DSV41_PACKED_DIR" in options.env
-        or any("engram" in name and not name.startswith("--engram-config") and "host" not in name for name in names)
-    )
+        context = (
+            case.options.count("context")
+            if given
+            else positive(case.plan.settings.get("context")) or case.shape.context
+        )
+        return cls(case.recipe.tensor_ranks, context, case.engram_on_disk)
 
 
 def ranks_per_node(case: Case) -> int:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from sparkgap.checkpoint.contents import ENGRAM_TABLE
 from sparkgap.checkpoint.split import BY_INPUT, is_split
 from sparkgap.checks.case import Case, Rule
 from sparkgap.checks.finding import Finding, Severity
@@ -129,6 +130,17 @@ def parsers_against_family(case: Case) -> Iterator[Finding]:
             yield Finding(id="parser-missing", severity="warning", message=message, fix=f"add {flag} {wanted}.")
 
 
+def engram_tables(case: Case) -> Iterator[Finding]:
+    stored = any(ENGRAM_TABLE in group.name for group in case.contents.groups)
+    if case.shape.text.get("engram_layer_ids") and case.contents.complete and not (stored or case.engram_on_disk):
+        yield Finding(
+            id="engram-missing",
+            severity="warning",
+            message="This pack leaves Engram's tables out, and the recipe does not say where they are.",
+            fix="start from a V4.1 recipe of the catalog, and name this pack with --set pack=.",
+        )
+
+
 def fused_mhc(case: Case) -> Iterator[Finding]:
     epsilon = case.shape.text.get("rms_norm_eps")
     if not case.options.is_on("VLLM_USE_B12X_MHC") or epsilon in (None, 1e-6, 1e-5):
@@ -159,6 +171,7 @@ RULES: list[Rule] = [
     exl3_blocks,
     context_against_model,
     parsers_against_family,
+    engram_tables,
     fused_mhc,
     allocator,
 ]

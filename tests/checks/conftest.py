@@ -1,0 +1,1 @@
+from tests.checks.cases import desk, home  # noqa: F401 - fixtures

@@ -1,0 +1,135 @@
+import json
+import os
+import re
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sparkgap.checks.secrets import Scrubber
+from tests.bed.head import CHECKOUT
+from tests.checks.inventory import write_llama
+
+SECRET = "correct-horse-battery"
+
+
+def ids(answer, severity="error"):
+    return [each["id"] for each in answer["findings"] if each["severity"] == severity]
+
+
+def test_every_finding_comes_in_one_run_and_can_be_waived(desk, tmp_path):
+    folder = write_llama(tmp_path / "llama")
+    os.truncate(folder / "model-00001-of-00003.safetensors", 5000)
+    args = ["--max-model-len", "1M", "--max-num-seqs", "0", "--gpu-memory-utilization", "0.8"]
+    recipe = desk.recipe(*args, model=str(folder), required_nodes=3, docker_image="org/image")
+    answer = desk.check(recipe, "--sparks", 2, status=1)
+    errors = ["too-few-nodes", "value-out-of-range", "shard-damaged", "heads-not-divisible", "context-too-long"]
+    assert (ids(answer), ids(answer, "warning")) == (errors, ["moving-tag"])
+    assert all(each["message"] and each["fix"] for each in answer["findings"])
+    assert answer["memory"]["weights_bytes_per_rank"] > 0
+
+    waiver = f"--set=waive={' , '.join(errors[1:]).upper()}"
+    assert [each["id"] for each in desk.check(recipe, "--sparks", 3, waiver, status=0)["waived"]] == errors[1:]
+    assert "waived shard-damaged: " in desk.run("check", recipe, "--sparks", 3, waiver, status=0)
+
+
+def test_a_missing_shard_or_folder_is_an_error_that_hides_no_other(desk, tmp_path):
+    folder = write_llama(tmp_path / "llama")
+    (folder / "model-00002-of-00003.safetensors").unlink()
+    for model, name in ((folder, "shard-missing"), (tmp_path / "absent", "model-unavailable")):
+        answer = desk.check(desk.recipe("--max-num-seqs", 0, model=str(model)), "--sparks", 2, status=1)
+        assert set(ids(answer)) == {name, "value-out-of-range"}
+        assert answer["memory"]["weights_bytes_per_rank"] is None
+
+
+def test_a_file_that_only_some_other_program_reads_stops_nothing(desk, tmp_path):
+    (folder := tmp_path / "own").mkdir()
+    (folder / "model.safetensors").write_bytes(b"a format of its own")
+    recipe = desk.recipe("serve", "{engine_port}", engine="command", model=str(folder))
+    assert ids(desk.check(recipe, "--sparks", 2, status=0), "warning") == ["shard-damaged"]
+
+
+def test_without_the_hub_it_says_what_it_could_not_check(desk):
+    answer = desk.check(desk.recipe(), "--sparks", 2, status=0)
+    assert "the files of org/model: the hub cannot be reached." in answer["unchecked"]
+
+
+def test_a_recipe_that_cannot_be_loaded_or_planned_is_a_finding(desk):
+    extra_brace = desk.check(desk.recipe("--speculative-config", '{"method":"dspark"}}'), "--sparks", 2, status=1)
+    assert ids(extra_brace) == ["recipe-invalid"] and "not valid JSON" in extra_brace["findings"][0]["message"]
+    assert ids(desk.check(desk.recipe("-tp", 4), "--sparks", 2, status=1)) == ["no-plan"]
+
+
+def test_each_silent_worker_is_named_and_the_recipe_is_still_judged(desk, tmp_path, monkeypatch):
+    (ssh := tmp_path / "ssh").write_text("#!/bin/sh\necho 'Host key verification failed.' >&2\nexit 255\n")
+    ssh.chmod(0o755)  # A stand-in, which connects to nothing.
+    monkeypatch.setenv("PATH", str(tmp_path))
+    answer = desk.check(desk.recipe("--max-num-seqs", 0, required_nodes=3), "--set=workers=b,c", status=1)
+    assert ids(answer) == ["node-unreachable", "node-unreachable", "value-out-of-range"]
+    assert answer["findings"][1]["message"] == "worker c: its host key is not known."
+
+
+def test_up_stops_at_an_error_and_goes_on_once_it_is_waived(head, tmp_path):
+    folder = write_llama(tmp_path / "llama")
+    (folder / "model-00002-of-00003.safetensors").unlink()
+    recipe = head.standin_recipe(model=str(folder), env={"MY_TOKEN": SECRET})
+    assert "Finding: shard-missing" in head.run("up", recipe, status=1).stderr
+    assert head.up(recipe, waive="shard-missing", api_key="on")["state"] == "ready"
+
+    key = (head.folder / "home/config/api-key").read_text().strip()
+    with (head.state / "supervisor.log").open("a") as log:
+        log.write(f"in passing {SECRET} and {key}\n")
+    head.run("report", "-o", path := tmp_path / "report.md")
+    report = path.read_text()
+    assert SECRET not in report and key not in report and "in passing [removed] and [removed]" in report
+    assert {"Check", "Status", "Facts", "Plan", "Log of rank 0"} <= set(re.findall("(?m)^## (.*)", report))
+    assert "waived shard-missing" in report and '"total_bytes"' in report
+    assert "exists" in head.run("report", "-o", path, status=1).stderr
+
+
+def test_a_report_needs_no_launch_and_bears_damaged_state(desk, home, tmp_path):
+    (home / "state").mkdir(parents=True)
+    (home / "state/state.json").write_text("{")
+    recipe = desk.recipe(sys.executable, "{engine_port}", "--hf-token", "short", engine="command", required_nodes=1)
+    path = json.loads(desk.run("report", recipe, "-o", tmp_path / "report.md", "--json", status=0))["file"]
+    with open(path) as file:
+        report = file.read()
+    assert "state.json is damaged" in report and "short" not in report
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Authorization: Bearer {}",
+        "HF_TOKEN={} python",
+        "non-default args: {{'api_key': ['{}'], 'port': 1}}",
+        '{{"password": "{}"}}',
+        r'"{{\"hf_token\":\"{}\"}}"',
+        "vllm serve --api-key {} --port 1",
+        "pip install https://me:{}@host/simple",
+        "GET /file?access_token={}&x=1",
+        "using hf_{}",
+        "-----BEGIN OPENSSH PRIVATE KEY-----\n{}\n-----END OPENSSH PRIVATE KEY-----",
+    ],
+)
+@given(secret=st.text("abcXYZ0189", min_size=16, max_size=40))
+def test_a_secret_is_known_by_its_shape(line, secret):
+    assert secret not in Scrubber([]).text(line.format(secret))
+
+
+def test_what_only_sounds_secret_stays():
+    line = "max_tokens=5 tokenizer='deepseek_v4' --max-total-tokens 100 api_key=None KeyError: 'aligner'"
+    data = {"api_key": "auto", "args": ["--tokenizer-mode", "deepseek_v4", line], "max_tokens": 5}
+    assert Scrubber([]).data(data) == data
+
+
+def test_the_manual_lists_every_finding():
+    modules = ["recipe_rules", "model_rules", "draft_rules", "memory_rules", "inquiry", "examine"]
+    source = "".join((CHECKOUT / f"src/sparkgap/checks/{name}.py").read_text() for name in modules)
+    given_ids = set(
+        re.findall(r'(?:id=|Finding\.of\(|_stopped\(|"(?:missing|damaged|config)": )"([a-z0-9-]+)"', source)
+    )
+    assert given_ids == set(
+        re.findall(r"(?m)^\| `([a-z0-9]+-[a-z0-9-]+)` \|", (CHECKOUT / "docs/checks.md").read_text())
+    )

@@ -1,0 +1,146 @@
+import asyncio
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from sparkgap.checkpoint.contents import Contents
+from sparkgap.checkpoint.files import from_folder
+from sparkgap.checkpoint.reading import read_contents
+from tests.bed import engines
+from tests.checks import inventory
+from tests.checks.cases import dspark, finding, severities
+
+GIB = 2**30
+ON_DISK = ["--load-format", "sparkgap"]
+NO_GPU, H100 = {"gpus": []}, {"gpus": ["NVIDIA H100 80GB HBM3"]}
+
+
+def contents_of(folder):
+    return asyncio.run(read_contents(from_folder(str(folder), []), dry=True))
+
+
+def test_the_exl3_pack_takes_its_published_size_on_two_sparks(desk, shared, tmp_path):
+    folder = inventory.write(shared, "exl3", tmp_path / "pack")
+    recipe = desk.recipe(*ON_DISK, *dspark(5), "--kv-cache-memory-bytes", "4G", model=str(folder))
+    memory = desk.check(recipe, "--sparks", 2, status=0)["memory"]
+    assert memory["weights_bytes_per_rank"] / GIB == pytest.approx(98.9, rel=0.02)
+    assert memory["fits"] and memory["engram_on_disk"]
+    text = desk.run("check", recipe, "--sparks", 2, status=0)
+    assert re.search(r"Weights +99\.2 +experts 91\.5", text)
+    assert "4.3 GB on each rank, so 273 GB/s allows one stream 63 tok/s" in text
+    assert "With 5 drafts it reads 11.7 GB" in text
+
+
+@pytest.mark.parametrize(
+    ("args", "keys", "ways"),
+    [
+        ([], {}, "4 nodes with Engram on disk; the 2.9-bit EXL3 pack"),
+        (ON_DISK, {}, "4 nodes; the 2.9-bit EXL3 pack"),
+        (["serve", "{engine_port}"], {"engine": "command"}, "4 nodes; the 2.9-bit EXL3 pack"),
+        ([], {"required_nodes": 4}, "fit: Engram on disk"),
+    ],
+)
+def test_native_v41_is_refused_with_what_would_fit(desk, shared, args, keys, ways):
+    refusal = finding(desk.judge(inventory.contents(shared, "v41"), *dspark(5), *args, **keys), "memory-does-not-fit")
+    assert refusal.severity == "error" and ways in refusal.fix
+
+
+@pytest.mark.parametrize(("model", "ranks"), [("exl3", 2), ("v41", 2), ("v41", 4), ("v4", 2), ("vision", 4)])
+def test_the_split_is_the_one_that_the_inventory_lists(desk, shared, model, ranks):
+    listed = [entry for entry in inventory.read(shared, model)[0]["tensors"] if entry["tp"] != "hash_columns"]
+    expected = sum(entry["bytes"] / (1 if entry["tp"] == "replicated" else ranks) for entry in listed)
+    memory = desk.judge(inventory.contents(shared, model), *dspark(5), required_nodes=ranks).memory
+    assert memory.weights_bytes_per_rank == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(("args", "loaded_gib"), [([], 44.9), (dspark(5), 52.4)])
+def test_six_layers_of_v41_take_what_vllm_loaded_on_an_h100(desk, shared, args, loaded_gib):
+    # That model's layers are of the same kinds as these of the whole one.
+    kept = re.compile(r"(?!layers\.)|layers\.(0|1|14|20|24|25)\.")
+    groups = [group for group in inventory.contents(shared, "v41").groups if kept.match(group.name)]
+    config = json.loads((shared / "tools/hopper/config.json").read_text())
+    config["text_config"]["num_hidden_layers"] = 26  # or the last ones would pass for draft layers
+    contents = Contents(config=config, groups=groups, complete=True)
+    verdict = desk.judge(contents, "--language-model-only", *args, required_nodes=1, facts=H100)
+    assert verdict.memory.weights_bytes_per_rank / GIB == pytest.approx(loaded_gib, rel=0.05)
+    assert verdict.memory.headroom_bytes is None and not verdict.errors
+
+
+@pytest.mark.engine
+def test_two_ranks_of_real_vllm_hold_what_the_plan_says(head, tmp_path):
+    model, script = engines.with_even_heads(tmp_path / "smol"), Path(__file__).with_name("loaded_weights.py")
+    env = os.environ | engines.VLLM_ENV | {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
+    env |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(script.parent)}
+    argv = [engines.vllm().with_name("python"), script, model]
+    output = subprocess.run(argv, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout
+    held = json.loads(re.search(r"held: (.*)", output)[1])
+    recipe = head.recipe(engine="vllm", model=str(model), required_nodes=2, args=engines.VLLM_ARGS)
+    planned = head.json("check", recipe, "--sparks", 2)["memory"]["weights_bytes_per_rank"]
+    assert held == pytest.approx([planned] * 2, rel=0.05)
+
+
+def test_a_context_that_would_cross_the_guards_floor_is_told_a_shorter_one(desk, shared):
+    def judge(context):
+        args = ["serve", "{engine_port}", "--context", context]
+        return desk.judge(inventory.contents(shared, "exl3"), *args, engine="command", settings={"prompt_kib": 8.0})
+
+    assert "a context of 524,288 tokens" in finding(judge(2**20), "memory-tight").fix
+    assert not judge(2**19).findings
+
+
+@pytest.fixture
+def llama(home, tmp_path):
+    """15.0 GiB, and 128 KiB of KV cache a token."""
+    return contents_of(inventory.write_llama(tmp_path / "llama", layers=32))
+
+
+@pytest.mark.parametrize(
+    ("args", "facts", "expected"),
+    [
+        (["--gpu-memory-utilization", 0.8], {}, {}),
+        (["--gpu-memory-utilization", 0.1], {}, {"memory-fraction-too-low": "error"}),
+        (["--gpu-memory-utilization", 0.1, "--quantization", "fp8"], {}, {"memory-fraction-too-low": "warning"}),
+        (["--gpu-memory-utilization", 0.1, "--kv-cache-memory-bytes", "16G"], {}, {}),
+        (["--gpu-memory-utilization", 0.2], {}, {"kv-pool-too-small": "warning"}),
+        (["--gpu-memory-utilization", 0.95], {}, {"memory-tight": "warning"}),
+        (["--kv-cache-memory-bytes", "1G", "--max-model-len", 8192], {}, {}),
+        (["--kv-cache-memory-bytes", "1G", "--max-model-len", 8193], {}, {"kv-pool-too-small": "error"}),
+        (["--kv-cache-memory-bytes", "1G", "--max-model-len", "16K", "--kv-cache-dtype", "fp8"], {}, {}),
+        (["--kv-cache-memory-bytes", "1G", "--max-model-len", "auto"], {}, {}),
+        (["--kv-cache-memory-bytes", "110G"], {}, {"memory-does-not-fit": "error"}),
+        ([], NO_GPU | {"total_bytes": 8 * GIB, "available_bytes": 7 * GIB}, {"memory-does-not-fit": "error"}),
+        ([], H100 | {"total_bytes": 8 * GIB, "available_bytes": 7 * GIB}, {}),
+        (["--gpu-memory-utilization", 0.8], {"available_bytes": 5 * GIB}, {"memory-tight": "warning"}),
+        (["--gpu-memory-utilization", 0.8], {"available_bytes": 5 * GIB, "has_ranks": True}, {}),
+    ],
+    ids=str,
+)
+def test_only_known_sizes_make_an_error(desk, llama, args, facts, expected):
+    assert severities(desk.judge(llama, *args, required_nodes=1, facts=facts)) == expected
+
+
+def test_a_suggested_fraction_or_pool_does_fit(desk, llama):
+    for flag, value in (("--gpu-memory-utilization", 0.95), ("--kv-cache-memory-bytes", "98G")):
+        fix = finding(desk.judge(llama, flag, value, required_nodes=1), "memory-tight").fix
+        suggested = re.search(r"(?:fraction of|bytes) (0\.\d+|\d+M)", fix)[1]
+        assert not desk.judge(llama, flag, suggested, required_nodes=1).findings
+
+
+def test_weights_follow_the_type_the_stages_and_copied_kv_heads(desk, llama):
+    def weights(*args, nodes=1, **keys):
+        return desk.judge(llama, *args, required_nodes=nodes, **keys).memory.weights_bytes_per_rank
+
+    assert weights("--dtype", "float32") == 2 * weights() == 2 * sum(group.size for group in llama.groups)
+    assert weights(nodes=2, pipeline_parallel_size=2) == weights() / 2
+    copied = sum(group.size for group in llama.groups if re.search("[kv]_proj", group.name))
+    assert weights(nodes=16) == pytest.approx((weights() + copied) / 16, rel=1e-3)
+
+
+def test_a_loader_that_stages_shards_is_warned_of_when_weights_fill_a_spark(desk, shared):
+    for model, expected in (("exl3", "warning"), ("v4", None)):
+        verdict = desk.judge(inventory.contents(shared, model), "--load-format", "fastsafetensors")
+        assert severities(verdict).get("loader-staging") == expected

@@ -1,0 +1,191 @@
+import json
+import re
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from sparkgap.checkpoint.contents import Contents, Group
+from sparkgap.checks.examine import examine_case
+from sparkgap.checks.options import QUANTITIES
+from sparkgap.recipes.loading import catalog_names
+from tests.bed.head import CHECKOUT
+from tests.checks import inventory
+from tests.checks.cases import dspark, finding, severities
+
+SGLANG = {"engine": "sglang"}
+V4_PARSERS = ["--tool-call-parser", "deepseek_v4", "--enable-auto-tool-choice", "--reasoning-parser", "deepseek_v4"]
+
+
+@pytest.mark.parametrize(
+    ("args", "keys", "expected"),
+    [
+        ([], {}, {}),
+        ([], {"tensor_parallel_size": 4}, {"ranks-exceed-gpus": "error"}),
+        (["--gpu-memory-utilization", "85"], {}, {"value-out-of-range": "error"}),
+        (["--gpu_memory_utilization=0"], {}, {"value-out-of-range": "error"}),
+        (["--max-num-seqs", "-4"], {}, {"value-out-of-range": "error"}),
+        (["--max-num-seqs", "--enforce-eager"], {}, {"value-out-of-range": "error"}),
+        (["--max-num-seqs", "64", "--max-num-batched-tokens", "32"], {}, {"value-out-of-range": "error"}),
+        (dspark(0), {}, {"value-out-of-range": "error"}),
+        (["--max-model-len", "-1", "--kv-cache-memory-bytes", "0.5g"], {}, {}),
+        (["--max-model-len", "auto", "--max-num-batched-tokens", "8K"], {}, {}),
+        ([], SGLANG | {"env": {"MEM_FRACTION_STATIC": "1.5"}}, {"value-out-of-range": "warning"}),
+        ([], SGLANG | {"env": {"TP_SIZE": "4"}}, {"values-disagree": "warning"}),
+        (["--context-length", "4096"], SGLANG | {"env": {"CONTEXT_LENGTH": "8192"}}, {"values-disagree": "warning"}),
+        (["--max-num-seqs", "4", "--max_num_seqs=8"], {}, {"flag-repeated": "warning"}),
+        (["--enable-prefix-caching", "--no-enable-prefix-caching"], {}, {"flag-repeated": "warning"}),
+        (["--trust-remote-code", "--trust-remote-code"], {}, {"flag-repeated": "info"}),
+        (["--middleware", "a.A", "--middleware", "b.B", "-cc.mode=0", "-cc.backend=eager"], {}, {}),
+        (["--enable-auto-tool-choice"], {}, {"tool-parser-needed": "error"}),
+        (["--tool-call-parser", "hermes"], {}, {"tool-choice-off": "warning"}),
+        (["--limit-mm-per-prompt", '{"image":4}'], {}, {"few-images": "info"}),
+        ([], {"docker_image": "host:5000/image"}, {"moving-tag": "warning"}),
+        ([], {"docker_image": "org/image:latest"}, {"moving-tag": "warning"}),
+        ([], {"docker_image": "org/image:nightly-20261006"}, {"moving-tag": "info"}),
+        ([], {"docker_image": f"org/image:latest@sha256:{'0' * 64}"}, {}),
+        ([], {"model": "org/model"}, {"moving-revision": "info"}),
+        (["--max-num-seqs", 6, "--max-cudagraph-capture-size", 24, *dspark(3)], {}, {}),
+        (["--max-num-seqs", 6, "--max-cudagraph-capture-size", 24, *dspark(5)], {}, {"graphs-too-small": "warning"}),
+        (["--max-num-seqs", 6, "-cc", '{"cudagraph_capture_sizes":[1,2,4]}'], {}, {"graphs-too-small": "warning"}),
+        (["--max-running-requests", 16, "--cuda-graph-max-bs", 8], SGLANG, {"graphs-too-small": "warning"}),
+    ],
+    ids=str,
+)
+def test_what_a_recipe_alone_shows(desk, args, keys, expected):
+    assert severities(desk.judge(None, *args, **keys)) == expected
+
+
+def test_ranks_that_are_told_different_values_are_found(desk):
+    verdict = desk.judge(None, "serve", "{engine_port}", "--streams", "1{rank}", engine="command")
+    assert "--streams 10 and --streams 11" in finding(verdict, "values-disagree").message
+
+
+def test_the_family_is_known_by_name_when_the_hub_is_out_of_reach(desk):
+    verdict = desk.judge(None, *V4_PARSERS[:3], model="deepseek-ai/DeepSeek-V4.1-Flash")
+    assert finding(verdict, "parser-mismatch").fix == "use --tool-call-parser deepseek_v41."
+    assert finding(verdict, "parser-missing").fix == "add --reasoning-parser deepseek_v41."
+
+
+FOUR, THREE = {"required_nodes": 4}, {"required_nodes": 3}
+MHC = {"env": {"VLLM_USE_B12X_MHC": "1"}}
+EXPANDABLE = {"env": {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}}
+LONG = ["--max-model-len", 2**20 + 1]
+
+
+@pytest.mark.parametrize(
+    ("model", "args", "keys", "name", "severity"),
+    [
+        ("v4", [], THREE, "heads-not-divisible", "error"),
+        ("v4", [], THREE | {"pipeline_parallel_size": 3}, "heads-not-divisible", None),
+        ("v41", ["--attention-backend", "b12x"], THREE, "heads-not-divisible", "warning"),
+        ("v4", ["--hf-overrides", '{"num_attention_heads":72,"o_groups":9}'], THREE, "heads-not-divisible", None),
+        ("v4", ["--enable-expert-parallel"], THREE, "experts-not-divisible", "error"),
+        ("v41", ["--ep-size", 3], THREE | SGLANG, "experts-not-divisible", None),
+        ("v41", ["-ep", *dspark(5)], THREE, "experts-not-divisible", "warning"),
+        ("exl3", [], FOUR, "exl3-block-split", "error"),
+        ("exl3", [], {}, "exl3-block-split", None),
+        ("v41", [], FOUR, "exl3-block-split", None),
+        ("exl3", [], {}, "engram-missing", "warning"),
+        ("exl3", ["--load-format", "sparkgap"], {}, "engram-missing", None),
+        ("v4", ["--max-model-len", "1M"], {}, "context-too-long", None),
+        ("v4", LONG, {}, "context-too-long", "error"),
+        ("v4", LONG, {"env": {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}}, "context-too-long", "warning"),
+        ("v41", [], SGLANG | {"env": {"CONTEXT_LENGTH": "2000000"}}, "context-too-long", "error"),
+        ("v4", V4_PARSERS, {}, "parser-mismatch", None),
+        ("v41", V4_PARSERS, {}, "parser-mismatch", "warning"),
+        ("v4", V4_PARSERS[:2], SGLANG, "parser-mismatch", "warning"),
+        ("vision", [], MHC, "mhc-epsilon", "warning"),
+        ("vision", [], MHC | {"docker_image": "org/b12x:nightly-20260904"}, "mhc-epsilon", "warning"),
+        ("vision", [], MHC | {"docker_image": "org/b12x:nightly-20261006"}, "mhc-epsilon", "info"),
+        ("vision", [], {"env": {"VLLM_USE_B12X_MHC": "0"}}, "mhc-epsilon", None),
+        ("v4", [], MHC, "mhc-epsilon", None),
+        ("v41", [], SGLANG | EXPANDABLE, "expandable-segments", "warning"),
+        ("v4", [], SGLANG | EXPANDABLE, "expandable-segments", None),
+        ("vision", dspark(5), {}, "draft-length", "warning"),
+        ("vision", dspark(3), {}, "draft-length", None),
+        ("v4", dspark(5), {}, "draft-length", None),
+        ("v4", dspark(7), {}, "draft-length", "warning"),
+        ("v4", dspark(3), {}, "draft-length", "warning"),
+        ("v41", dspark(5), {}, "draft-length", None),
+        ("v4", [*dspark(5), "--max-num-seqs", 11], {}, "verify-batch-hang", "warning"),
+        ("v4", [*dspark(7), "--max-num-seqs", 8], {}, "verify-batch-hang", None),
+        ("vision", dspark(3, enable_adaptive_verification=True), {}, "adaptive-verification", "warning"),
+        ("exl3", dspark(5), {}, "drafter-types", None),
+    ],
+    ids=str,
+)
+def test_what_the_checkpoint_shows(desk, shared, model, args, keys, name, severity):
+    assert severities(desk.judge(inventory.contents(shared, model), *args, **keys)).get(name) == severity
+
+
+def test_a_drafter_that_was_dropped_or_widened_is_found(desk, shared):
+    whole = inventory.contents(shared, "exl3")
+    dropped = [group for group in whole.groups if not group.name.startswith("mtp.")]
+    widened = [group._replace(dtype="F32") if "mtp.0.ffn.gate" in group.name else group for group in whole.groups]
+    for groups, name, severity in ((dropped, "drafter-missing", "error"), (widened, "drafter-types", "warning")):
+        changed = whole.model_copy(update={"groups": groups})
+        assert finding(desk.judge(changed, *dspark(5)), name).severity == severity
+        assert name not in severities(desk.judge(changed))
+
+
+def test_a_context_that_rope_scaling_extends_is_no_error(desk):
+    contents = Contents(config={"text_config": {"max_position_embeddings": 262144}})
+    rope = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 262144}
+    extended = ["--hf-overrides", json.dumps({"text_config": {"rope_parameters": rope}})]
+    assert severities(desk.judge(contents, "--max-model-len", "512K")) == {"context-too-long": "error"}
+    assert severities(desk.judge(contents, "--max-model-len", "512K", *extended)) == {}
+
+
+def checkpoint_of(shared, name):
+    """The stock checkpoint that a recipe's model is, or is a copy of."""
+    kinds = {"exl3|tensorfold": "exl3", r"v4\.1": "v41", "vision-exp": "vision", "deepseek-v4": "v4"}
+    kind = next((kind for sign, kind in kinds.items() if re.search(sign, name.lower())), None)
+    return kind and inventory.contents(shared, kind)
+
+
+@pytest.mark.parametrize("name", catalog_names())
+def test_a_catalog_recipe_gives_no_error_on_healthy_sparks(desk, shared, name):
+    assert desk.check(name, "--sparks", 4, status=0)["ok"]
+    verdict = examine_case(desk.case(name, checkpoint_of(shared, desk.case(name).recipe.model)))
+    assert not verdict.errors
+    assert verdict.memory or name == "starter"
+
+
+def test_no_public_recipe_gives_a_false_error(desk, shared):
+    paths = [path for path in sorted((shared / "data/recipes").iterdir()) if path.suffix != ".tsv"]
+    assert len(paths) == 34
+    for path in paths:
+        case = desk.case(path)
+        verdict = examine_case(desk.case(path, checkpoint_of(shared, case.recipe.model)))
+        assert not verdict.errors, path.name
+
+
+def test_a_recipe_that_says_it_is_blocked_is_a_warning(desk, shared):
+    case = desk.case(
+        shared / "data/recipes/launcher--dsv4-flash-vision-eugr.toml", inventory.contents(shared, "vision")
+    )
+    warnings = {each.id: each.message for each in examine_case(case).findings if each.severity == "warning"}
+    assert warnings.keys() == {"recipe-blocked", "adaptive-verification"}
+    assert "`aligner`" in warnings["recipe-blocked"]
+
+
+SOURCES = "".join(path.read_text() for path in (CHECKOUT / "src/sparkgap/checkpoint").glob("s*.py"))
+ODD = st.sampled_from([0, -1, 1, 3, 64, 10**30, 0.5, 1e308, True, None, "", "x", [], [1], {}, {"factor": 1e308}])
+KEYS = st.sampled_from(sorted(set(re.findall(r'"([a-z]+_[a-z_]+)"', SOURCES)) | {"layer_types", "kv_lora_rank"}))
+SPELLINGS = st.sampled_from(
+    [word for each in QUANTITIES.values() for word in each.spellings.split() if "." in word or "max" in word]
+)
+
+
+@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.dictionaries(KEYS, ODD, max_size=12), st.dictionaries(SPELLINGS, ODD, max_size=4))
+def test_no_configuration_or_value_ends_in_a_traceback(desk, config, flags):
+    groups = [
+        Group("layers.0.ffn.experts.N.w1.trellis", "I16", (8, 8, 48), 4),
+        Group("x.k_proj.weight", "F32", (0, 0), 1),
+    ]
+    args = [f"{flag}={json.dumps(value)}" for flag, value in flags.items()]
+    verdict = desk.judge(Contents(config=config, groups=groups, complete=True), *args)
+    assert all(each.message and each.fix for each in verdict.findings)
+    assert verdict.memory.weights_bytes_per_rank > 0
