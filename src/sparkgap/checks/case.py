@@ -3,13 +3,15 @@
 import functools
 import re
 import tomllib
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from sparkgap.checkpoint.contents import Contents
 from sparkgap.checkpoint.shape import Shape, merged
+from sparkgap.checkpoint.split import Layout, Part, bytes_per_rank
 from sparkgap.checks.finding import Finding, Severity
 from sparkgap.checks.options import Options
 from sparkgap.plan import Plan, Survey
@@ -37,6 +39,7 @@ class Case:
     survey: Survey
     plan: Plan
     contents: Contents  # empty if the model's files could not be read
+    _weighed: dict[Layout, Counter[Part]] = field(default_factory=dict, init=False)
 
     @property
     def recipe(self) -> Recipe:
@@ -53,8 +56,8 @@ class Case:
 
     @property
     def if_known(self) -> Severity:
-        """The severity of what vLLM and SGLang refuse, and another program may not."""
-        return "error" if self.splits_weights else "warning"
+        """The severity of what the known engines refuse, and another program may not."""
+        return "warning" if self.engine in ("command", "transformers") else "error"
 
     @property
     def on_sparks(self) -> bool:
@@ -68,6 +71,12 @@ class Case:
     def shape(self) -> Shape:
         overrides = self.options.table("--hf-overrides") | self.options.table("--json-model-override-args")
         return Shape(merged(self.contents.config, overrides))
+
+    def weights(self, layout: Layout) -> Counter[Part]:
+        """Of one rank. The search for what would fit asks again and again."""
+        if layout not in self._weighed:
+            self._weighed[layout] = bytes_per_rank(self.contents.groups, self.shape, layout)
+        return self._weighed[layout].copy()
 
     @cached_property
     def family(self) -> Family:

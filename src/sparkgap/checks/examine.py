@@ -11,7 +11,7 @@ from sparkgap.checks.case import Case
 from sparkgap.checks.finding import Finding
 from sparkgap.checks.memory_plan import MemoryPlan, make_memory_plan
 from sparkgap.cluster.node import Node, together
-from sparkgap.errors import SparkgapError
+from sparkgap.errors import NodeError, SparkgapError
 from sparkgap.plan import Plan, Survey
 
 RULES = [*recipe_rules.RULES, *model_rules.RULES, *draft_rules.RULES]
@@ -64,8 +64,15 @@ async def examine(
         return judge(survey, await host.findings(survey, plan, nodes))
 
     async def of_model() -> Verdict:
-        contents, reading = await _contents(survey, dry)
-        return reading + examine_case(Case(survey, plan, contents))
+        contents, verdict = await _contents(survey, dry)
+        case = Case(survey, plan, contents)
+        verdict += examine_case(case)
+        if site_packages or (nodes and survey.sites[0].facts.engine_present):
+            return verdict + await _probe(case, nodes, site_packages=site_packages, cached_only=dry)
+        if not (case.recipe.docker_image or (case.recipe.requirements and case.splits_weights)):
+            return verdict
+        what = f"the image {case.recipe.docker_image}" if case.recipe.docker_image else "the engine's environment"
+        return verdict + Verdict(unchecked=[f"{what}: `up` probes it once it is on the head, before the model."])
 
     return sum(await together([of_hosts(), of_model()]), judge(survey, survey.loaded.obstacles, survey.unchecked))
 
@@ -81,7 +88,30 @@ def examine_case(case: Case) -> Verdict:
 
 async def examine_engine(survey: Survey, plan: Plan, nodes: Sequence[Node]) -> Verdict:
     """Once the head has the image or the environment, before the model is downloaded."""
-    return Verdict()
+    if survey.sites[0].facts.engine_present:
+        return Verdict()  # `examine` has probed it.
+    contents, _ = await _contents(survey, dry=True)
+    return await _probe(Case(survey, plan, contents), nodes)
+
+
+async def _probe(
+    case: Case, nodes: Sequence[Node], *, site_packages: Path | None = None, cached_only: bool = False
+) -> Verdict:
+    from sparkgap.checks import stack  # slow to import, and a run with --sparks has no use for it
+
+    try:
+        found, unchecked = await stack.findings(
+            case.survey,
+            case.plan,
+            nodes,
+            config=case.contents.config,
+            parts=case.contents.parts,
+            site_packages=site_packages,
+            cached_only=cached_only,
+        )
+    except NodeError as error:  # A probe that fails says nothing against the launch.
+        return Verdict(unchecked=[f"the engine's own code: {error.cause}"])
+    return judge(case.survey, found, unchecked)
 
 
 async def _contents(survey: Survey, dry: bool) -> tuple[Contents, Verdict]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sparkgap.checks.examine import Verdict, examine
+from sparkgap.checks.examine import Verdict, examine, judge
 from sparkgap.checks.finding import Finding
 from sparkgap.cluster import ssh
 from sparkgap.cluster.node import Node, connect
@@ -52,6 +52,10 @@ async def inquire(
         except SparkgapError as error:
             return Inquiry(verdict + _stopped("no-plan", error) + Verdict(unchecked=["the rest: it needs a plan."]))
         verdict += await examine(found, plan, nodes, site_packages=site_packages)
+        if deep:
+            from sparkgap.checks.deep import measure
+
+            verdict += judge(found, *await measure(found, plan, nodes))
     return Inquiry(verdict, found, plan, imagined=not nodes)
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from sparkgap.checkpoint.shape import positive
-from sparkgap.checkpoint.split import Layout, Part, bytes_per_rank, bytes_per_step
+from sparkgap.checkpoint.split import Layout, Part, bytes_per_step
 from sparkgap.checks.case import Case
 from sparkgap.value import Value
 
@@ -113,7 +113,7 @@ def _weights(case: Case, choice: Choice) -> Counter[Part]:
     text_only = case.options.has("--language-model-only") or case.options.table("--limit-mm-per-prompt") == {"image": 0}
     stages, drafts = case.recipe.pipeline_parallel_size, bool(case.draft_method)
     layout = Layout(choice.tensor_ranks, stages, drafts, not text_only, _float_bits(case))
-    return bytes_per_rank(case.contents.groups, case.shape, layout)
+    return case.weights(layout)
 
 
 def kv_token_bytes(case: Case, tensor_ranks: int) -> tuple[int, int]:
