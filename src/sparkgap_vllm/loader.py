@@ -1,5 +1,6 @@
 """`--load-format sparkgap`. vLLM makes one loader for the model, and another for its drafter."""
 
+import ctypes
 from pathlib import Path
 from typing import Any
 
@@ -63,3 +64,4 @@ class Loader(BaseModelLoader):
         loaded = weights.load(model, self._pack)
         weights.check_complete(model, loaded | BORROWED_BY_DRAFTER if DRAFTER in model_config.architectures else loaded)
         del self._pack  # vLLM keeps the loader, and the headers take 100 MB
+        ctypes.CDLL(None).malloc_trim(0)  # or glibc keeps the readers' buffers for good

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -49,6 +50,8 @@ class Stored:
         return Stored(self.file, offset, self.dtype, (last - first, *self.shape[1:]))
 
     def read(self) -> torch.Tensor:
+        if not self.nbytes:
+            return torch.empty(self.shape, dtype=self.dtype, device="cpu")
         return self._typed(torch.from_numpy(self.file.read(self.offset, self.nbytes)))
 
     def read_columns(self, columns: slice) -> torch.Tensor:
@@ -113,14 +116,19 @@ def _header(path: Path) -> dict[str, Stored]:
         raise damaged
     text = file.read(8, length).tobytes()
     try:
-        tensors = {
-            name: Stored(file, 8 + length + entry["data_offsets"][0], DTYPES[entry["dtype"]], tuple(entry["shape"]))
-            for name, entry in json.loads(text).items()
-            if name != "__metadata__"
-        }
-        end = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)
+        entries = json.loads(text).items()
+        tensors = {name: _stored(file, 8 + length, entry) for name, entry in entries if name != "__metadata__"}
     except (ValueError, LookupError, TypeError, AttributeError):
         raise damaged from None
-    if end > size:
+    if (end := max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)) > size:
         raise Refusal(f"{path} has {size:,} of its {end:,} bytes. Finish the download.")
     return tensors
+
+
+def _stored(file: DirectFile, data_start: int, entry: dict[str, Any]) -> Stored:
+    first, end = entry["data_offsets"]
+    tensor = Stored(file, data_start + first, DTYPES[entry["dtype"]], tuple(entry["shape"]))
+    are_counts = all(type(number) is int and number >= 0 for number in (first, *tensor.shape))
+    if not are_counts or tensor.nbytes != end - first:
+        raise ValueError(entry)
+    return tensor

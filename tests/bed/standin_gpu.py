@@ -16,6 +16,7 @@ import torch
 
 HOPPER, GB10 = (9, 0), (12, 1)
 CUDA_ONLY = ("vllm._C_stable_libtorch", "vllm._moe_C_stable_libtorch", "vllm.vllm_flash_attn._vllm_fa2_C")
+GLOO_COMMUNICATOR = "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
 capability = GB10
 
 
@@ -55,6 +56,7 @@ class Idle:
 def install():
     """Call it before vLLM is imported."""
     os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "VLLM_HOST_IP": "127.0.0.1"}
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     sys.meta_path.insert(0, AbsentLibraries())
     for probe in ("fp8", "block_fp8", "fp4"):
         setattr(torch.ops._C, f"cutlass_scaled_mm_supports_{probe}", lambda capability: False)
@@ -67,6 +69,7 @@ def install():
         device_type, dispatch_key, dist_backend = "cpu", "CPU", "gloo"
         get_device_capability = classmethod(lambda cls, device_id=0: DeviceCapability(*capability))
         get_device_name = classmethod(lambda cls, device_id=0: "stand-in")
+        get_device_communicator_cls = classmethod(lambda cls: GLOO_COMMUNICATOR)
         get_device_total_memory = classmethod(lambda cls, device_id=0: 2**37)
 
     vllm.platforms._current_platform = StandInPlatform()

@@ -67,8 +67,9 @@ class Reader:
             self._expected = self._background.submit(self._fetch_distinct, keys)
 
     def _keys(self, rows: NDArray[np.integer]) -> Integers:
-        keys: Integers = np.where((rows >= self._first) & (rows < self._last), rows + self._table_keys, NOT_HELD)
-        return keys.ravel()
+        is_held = (rows >= self._first) & (rows < self._last)
+        keys: Integers = np.where(is_held, rows + self._table_keys, NOT_HELD).ravel()
+        return keys
 
     def _use_expected(self, keys: Integers, places: Integers, out: Bytes) -> Integers:
         """Fills the places whose rows have come already, and returns the others."""

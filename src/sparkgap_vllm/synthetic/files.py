@@ -26,15 +26,23 @@ def write_checkpoint(
     folder: Path, config: Config, form: Form, codebook: Codebook = Codebook.MUL1, device: str = "cpu"
 ) -> None:
     """The EXL3 form lacks the Engram tables, as the real packs do."""
-    folder.mkdir(parents=True, exist_ok=True)
+    write_description(folder, config, form, codebook)
     weight_map: dict[str, str] = {}
     size = 0
     for file, weights in shards(config, form).items():
         sizes = _write_shard(folder / file, weights, form, codebook, device)
         weight_map |= dict.fromkeys(sizes, file)
         size += sum(sizes.values())
-    texts = tokenizer.files(config["vocab_size"]) | {"config.json": _config_file(config, form, codebook)}
-    for name, content in (texts | {INDEX: {"metadata": {"total_size": size}, "weight_map": weight_map}}).items():
+    (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}))
+
+
+def write_description(
+    folder: Path, config: Config, form: Form, codebook: Codebook = Codebook.MUL1, vision: Config = VISION
+) -> None:
+    """`config.json` and the tokenizer."""
+    folder.mkdir(parents=True, exist_ok=True)
+    texts = tokenizer.files(config["vocab_size"]) | {"config.json": _config_file(config, vision, form, codebook)}
+    for name, content in texts.items():
         (folder / name).write_text(json.dumps(content))
 
 
@@ -83,7 +91,7 @@ def _write_shard(path: Path, weights: Iterable[Weight], form: Form, codebook: Co
     return {name: tensor.nbytes for name, tensor in tensors.items()}
 
 
-def _config_file(config: Config, form: Form, codebook: Codebook) -> dict[str, Any]:
+def _config_file(config: Config, vision: Config, form: Form, codebook: Codebook) -> dict[str, Any]:
     exl3 = {"quant_method": "exl3", "codebook": codebook.value}
     quantization = {Form.EXL3: exl3, Form.EXPERTS: exl3, Form.NATIVE: NATIVE_QUANTIZATION}.get(form)
     folded = {"engram_compressed_vocab_size": config["vocab_size"] - tokenizer.FOLDED_TOKENS}
@@ -96,5 +104,5 @@ def _config_file(config: Config, form: Form, codebook: Codebook) -> dict[str, An
         "pad_token_id": 2,
         "image_token_id": tokenizer.image_token_id(config["vocab_size"]),
         "text_config": {"model_type": "deepseek_v41_text", **config, **folded},
-        "vision_config": {"model_type": "deepseek_v41_vision", **VISION},
+        "vision_config": {"model_type": "deepseek_v41_vision", **vision},
     } | ({"quantization_config": quantization} if quantization else {})

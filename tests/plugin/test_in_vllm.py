@@ -1,0 +1,223 @@
+"""The plugin inside vLLM 0.35.0's real Python code, on a stand-in for a GPU. The oracle is stock vLLM."""
+
+import json
+import os
+import shutil
+import subprocess
+import uuid
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from sparkgap_vllm.synthetic import SIX_LAYERS, TINY, Form, files, write_checkpoint, write_engram
+from tests.bed import engines
+from tests.bed.head import CHECKOUT
+from tests.bed.standin_gpu import GB10, HOPPER
+from tests.bed.vllm_source import Refused, VllmProcess
+from tests.plugin import checkpoints
+
+pytestmark = pytest.mark.engine
+
+DSPARK = ["--speculative-config", '{"method":"dspark","num_speculative_tokens":5}']
+TABLES_ON_DEVICE = ["--engram-config", '{"cpu_offload":false}']  # Pinned memory needs a GPU.
+TOLERANCE = 0.01  # The twin's weights and both sides' activations are rounded to BF16.
+
+
+def plugin(folder, **options):
+    return [folder, "--load-format", "sparkgap", "--model-loader-extra-config", json.dumps(options, default=str)]
+
+
+def error(found, exact):
+    assert found.shape == exact.shape
+    return ((found - exact).norm() / exact.norm()).item()
+
+
+class Ranks:
+    def __init__(self, metadata, folder):
+        self.processes, self.folder = [VllmProcess(metadata) for _ in range(2)], folder
+
+    def begin(self, process, function, argv, meeting=None, **where):
+        meeting = meeting or self.folder / uuid.uuid4().hex
+        self.processes[process].begin(f"tests.plugin.inside.{function}", argv, meeting, **where)
+
+    def one(self, function, argv, **where):
+        self.begin(0, function, argv, **where)
+        return self.processes[0].result()
+
+    def two(self, function, argv, **where):
+        meeting = self.folder / uuid.uuid4().hex
+        for rank in range(2):
+            self.begin(rank, function, argv, meeting, rank=rank, ranks=2, **where)
+        return [process.result() for process in self.processes]
+
+
+@pytest.fixture(scope="module")
+def ranks(plugin_metadata, tmp_path_factory):
+    ranks = Ranks(plugin_metadata, tmp_path_factory.mktemp("meetings"))
+    yield ranks
+    for process in ranks.processes:
+        process.close()
+
+
+@pytest.fixture(scope="module")
+def models(ranks, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for form in Form:
+        write_checkpoint(folder / form.value, TINY, form)
+    write_engram(folder / "engram", TINY)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def exl3(models):
+    return plugin(models / "exl3", engram=models / "engram")
+
+
+@pytest.fixture(scope="module")
+def described(ranks, models, exl3):
+    ranks.begin(1, "layers:describe", [models / "decoded", *TABLES_ON_DEVICE, *DSPARK])
+    hopper = ranks.one("layers:describe", [*exl3, *DSPARK], gpu=HOPPER)
+    stock = ranks.processes[1].result()
+    first, second = ranks.two("layers:describe", [*exl3, *DSPARK], gpu=GB10)
+    return {"stock": stock, "Hopper": hopper, "first GB10": first, "second GB10": second}
+
+
+each_worker = pytest.mark.parametrize("worker", ["Hopper", "first GB10", "second GB10"])
+
+
+@each_worker
+def test_every_kind_of_layer_equals_the_unsplit_decoded_one(described, worker):
+    found, exact = described[worker]["outputs"], described["stock"]["outputs"]
+    errors = {name: error(found[name], exact[name]) for name in exact}
+    assert len(errors) > 20 and all(value < TOLERANCE for value in errors.values()), errors
+
+
+@each_worker
+def test_engram_on_disk_gives_the_rows_of_engram_in_memory_at_every_step(described, worker):
+    for found, exact in zip(described[worker]["steps"], described["stock"]["steps"], strict=True):
+        assert torch.equal(found["rows"], exact["rows"]), exact["name"]
+        assert error(found["projected"], exact["projected"]) < TOLERANCE, exact["name"]
+
+
+@each_worker
+def test_a_prompts_next_chunk_is_read_ahead(described, worker):
+    waited_for = {step["name"]: step["reads waited for"] for step in described[worker]["steps"]}
+    assert waited_for["first chunk"] > 0 and waited_for["decode"] > 0
+    assert waited_for["chunk that ends inside an image"] == 0
+
+
+@pytest.mark.parametrize(
+    ("worker", "attention", "state"),
+    [
+        ("Hopper", "DeepseekV41HopperAttention", "DeepseekV41MetadataGraphModelState"),
+        ("first GB10", "DeepseekV4FlashInferSM120Attention", "DeepseekV41ModelState"),
+    ],
+)
+def test_plugin_extends_the_classes_that_vllm_picks_for_the_gpu(described, worker, attention, state):
+    assert described[worker]["classes"][:3] == [attention, "StagingModelState", state]
+
+
+def test_native_weights_load_as_stock_vllm_loads_them(ranks, models):
+    native = models / "native"
+    stock = ranks.one("loading:parameters", [native, *TABLES_ON_DEVICE, *DSPARK])
+    in_memory = ranks.one("loading:parameters", [*plugin(native, engram_in_memory=True), *TABLES_ON_DEVICE, *DSPARK])
+    on_disk = ranks.one("loading:parameters", [*plugin(native), *DSPARK])
+    assert in_memory == stock
+    assert on_disk == {name: value for name, value in stock.items() if "engram.embed" not in name} != stock
+
+    mixed = ranks.one("loading:parameters", [*plugin(models / "experts"), *DSPARK])
+    left_native = {name: value for name, value in on_disk.items() if "routed" not in name or "drafter" in name}
+    assert mixed == left_native != on_disk
+
+
+def test_pack_of_experts_only_computes_its_experts(ranks, models):
+    exact = ranks.one("loading:routed_experts", [models / "decoded", *TABLES_ON_DEVICE])
+    assert error(ranks.one("loading:routed_experts", plugin(models / "experts")).float(), exact.float()) < TOLERANCE
+
+
+def test_nothing_stays_rebound_for_the_next_model(ranks, models, exl3):
+    assert ranks.one("loading:load", [*exl3, "--language-model-only"]) == ["SlicedWoA", "DiskEngram"]
+    assert ranks.one("loading:load", [models / "decoded", *TABLES_ON_DEVICE]) == ["DeepseekV4GroupedWoA", "Engram"]
+
+
+@pytest.mark.parametrize("pack", ["exl3-2.9bpw-39shard", "exl3-2.9bpw-43shard"])
+def test_every_tensor_of_the_published_packs_has_a_destination(ranks, shared, tmp_path, pack):
+    real = checkpoints.real_config(shared)
+    files.write_description(tmp_path / "model", real["text_config"], Form.EXL3, vision=real["vision_config"])
+    checkpoints.write_sparse_tables(tmp_path / "engram", real["text_config"])
+    offsets = checkpoints.write_sparse(tmp_path / "model/all.safetensors", checkpoints.inventory(shared, pack))
+    used = ranks.one("loading:tensors_used", [*plugin(tmp_path / "model", engram=tmp_path / "engram"), *DSPARK])
+    unused = [name for name, offset in offsets.items() if offset not in used]
+    # A codebook's marker says all that it has to say by its name.
+    assert len(offsets) == 192_495 and unused == [name for name in offsets if name.endswith(".mul1")]
+
+
+def test_loading_real_widths_takes_under_two_gib_and_leaves_no_page_cache(ranks, tmp_path):
+    files.write_description(model := tmp_path / "model", SIX_LAYERS, Form.EXL3)
+    checkpoints.write_sparse_tables(tmp_path / "engram", SIX_LAYERS)
+    for file, tensors in checkpoints.generated_headers(SIX_LAYERS, Form.EXL3).items():
+        checkpoints.write_sparse(model / file, tensors)
+    above_idle = ranks.one("loading:memory_above_idle", plugin(model, engram=tmp_path / "engram"))
+    cached = sum(map(checkpoints.cached_bytes, model.glob("*.safetensors")))
+    print(f"{above_idle / 2**30:.2f} GiB above idle, {cached / 2**20:.1f} MiB cached")
+    assert above_idle < 2 * 2**30 and cached < 2**22
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--load-format", "dummy", "--model-loader-extra-config", "{}"], "Add `--load-format sparkgap`"),
+        (["--model-loader-extra-config", "{}"], "lacks the Engram table layers.1.engram.embed.weight"),
+        (["--model-loader-extra-config", '{"engrams": "/x"}'], 'Its keys are "engram"'),
+        (["--model-loader-extra-config", '{"engram": "/absent"}'], "/absent is not a folder with safetensors"),
+        (["--enable-lora"], "does not support --enable-lora with EXL3"),
+        (["--hf-overrides", '{"q_lora_rank": 256}'], "wq_a is 256 x 128 .* asks for 256 x 256"),
+        (["--hf-overrides", '{"n_routed_experts": 16}'], r"lacks layers.0.ffn.experts.8.w1.trellis"),
+    ],
+)
+def test_wrong_launch_is_refused_with_the_fix(ranks, exl3, flags, complaint):
+    with pytest.raises(Refused, match=f"sparkgap: .*{complaint}"):
+        ranks.one("loading:load", [*exl3, *flags])
+
+
+def test_rank_count_that_cannot_work_is_refused_before_anything_is_built(ranks, exl3):
+    with pytest.raises(Refused, match=r"4 ranks cannot share an expert's width \(256\).* would work: 1, 2\."):
+        ranks.processes[0].call("tests.plugin.inside.loading:check_only", exl3, 4)
+
+
+def test_checkpoint_that_lacks_a_plain_tensor_is_refused(ranks, models, tmp_path):
+    shutil.copytree(models / "exl3", copy := tmp_path / "copy")
+    shard = copy / json.loads((copy / files.INDEX).read_text())["weight_map"]["norm.weight"]
+    save_file({name: tensor.clone() for name, tensor in load_file(shard).items() if name != "norm.weight"}, shard)
+    with pytest.raises(Refused, match=r"nothing for 1 of the model's parameters, such as .*model\.norm\.weight"):
+        ranks.one("loading:load", plugin(copy, engram=models / "engram"))
+
+
+def test_other_models_are_left_alone(ranks, tmp_path):
+    llama = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16"}
+    argv = [tmp_path, "--skip-tokenizer-init"]
+    (tmp_path / "config.json").write_text(json.dumps(llama))
+    with pytest.raises(Refused, match=r"is for DeepSeek-V4\.1, not llama"):
+        ranks.processes[0].call("tests.plugin.inside.loading:check_only", [*argv, "--load-format", "sparkgap"], 1)
+    (tmp_path / "config.json").write_text(json.dumps(llama | {"quantization_config": {"quant_method": "exl3"}}))
+    with pytest.raises(Refused, match="Unknown quantization method: exl3"):
+        ranks.processes[0].call("tests.plugin.inside.loading:check_only", argv, 1)
+
+
+def test_another_vllm_is_told_the_supported_versions_and_otherwise_works(plugin_metadata):
+    script = """
+import sys
+from vllm.config import LoadConfig
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.plugins import load_general_plugins
+load_general_plugins()
+assert "sparkgap" not in sys.modules and "sparkgap_vllm.exl3" not in sys.modules
+print(type(get_model_loader(LoadConfig())).__name__)
+get_model_loader(LoadConfig(load_format="sparkgap"))
+"""
+    env = os.environ | {"PYTHONPATH": f"{CHECKOUT / 'src'}:{plugin_metadata}", "PYTHONDONTWRITEBYTECODE": ""}
+    done = subprocess.run([engines.vllm().with_name("python"), "-c", script], env=env, capture_output=True, text=True)
+    assert "DefaultModelLoader" in done.stdout, done.stderr
+    assert "sparkgap: this plugin supports vLLM 0.35.0, not 0.32.0" in done.stderr.splitlines()[-1]
