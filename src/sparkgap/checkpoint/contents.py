@@ -15,7 +15,7 @@ CONFIG, INDEX = "config.json", "model.safetensors.index.json"
 MOST_JSON_BYTES = {CONFIG: 2**25, INDEX: 2**27}
 MOST_GROUPS = 100_000
 NUMBERED_SHARD = re.compile(r"(model-)(\d{5})(-of-(0\d{4})\.safetensors)")
-REPEATED = re.compile(r"(?<=experts\.)\d+")
+REPEATED = re.compile(r"experts\.\d+")
 ENGRAM_TABLE = ".engram.embed."
 
 # Gives the first bytes of the file of that name.
@@ -66,7 +66,9 @@ def summarise(sizes: Mapping[str, int], source: Source, each: Callable[..., Iter
         faults += [Fault(kind="damaged", message=fault.cause, fix=fault.fix)] if fault else []
         if header:
             read += 1
-            counts.update((REPEATED.sub("N", name), one.dtype, one.shape) for name, one in header.tensors.items())
+            counts.update(
+                (REPEATED.sub("experts.N", name), one.dtype, one.shape) for name, one in header.tensors.items()
+            )
         if len(counts) > MOST_GROUPS:
             raise SparkgapError(f"it has over {MOST_GROUPS:,} kinds of tensor.")
     groups = [Group(*key, count) for key, count in counts.items()]

@@ -91,14 +91,20 @@ def bits_of(dtype: str) -> int:
     return int(width[1])
 
 
+@functools.lru_cache(1024, typed=True)
+def _size_in_bits(dtype: str, *shape: int) -> int:
+    """A pack has 200,000 tensors of a few dozen shapes."""
+    if len(shape) > MOST_DIMENSIONS or not all(type(side) is int and 0 <= side < 2**63 for side in shape):
+        raise TypeError
+    return math.prod(shape) * bits_of(dtype)
+
+
 def _tensor(name: str, entry: Any) -> Tensor:
     try:
         dtype, shape, (start, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
-        numbers = [start, end, *shape]
-        formed = type(shape) is list and len(shape) <= MOST_DIMENSIONS and set(map(type, numbers)) == {int}
-        if not formed or min(numbers) < 0 or max(numbers) >= 2**63:
+        if not (type(shape) is list and type(start) is type(end) is int and 0 <= start <= end < 2**63):
             raise TypeError
-        bits = math.prod(shape) * bits_of(dtype)
+        bits = _size_in_bits(dtype, *shape)
     except (TypeError, KeyError) as error:
         raise ValueError(f"{name[:80]} lacks a proper dtype, shape or data_offsets") from error
     if bits != 8 * (end - start):

@@ -1,14 +1,14 @@
 """Runs every rule, and sums up what they found."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sparkgap.checkpoint.contents import Contents
 from sparkgap.checkpoint.reading import Gated, read_contents
-from sparkgap.checks import draft_rules, host, memory_rules, model_rules, recipe_rules
+from sparkgap.checks import draft_rules, fabric, host, memory_rules, model_rules, preparation, recipe_rules
 from sparkgap.checks.case import Case
-from sparkgap.checks.finding import Finding
+from sparkgap.checks.finding import Finding, Severity
 from sparkgap.checks.memory_plan import MemoryPlan, make_memory_plan
 from sparkgap.cluster.node import Node, together
 from sparkgap.errors import NodeError, SparkgapError
@@ -33,6 +33,12 @@ class Verdict:
         findings = sorted(self.findings + other.findings, key=lambda each: GRAVEST_FIRST.index(each.severity))
         unchecked, waived = self.unchecked + other.unchecked, self.waived + other.waived
         return Verdict(findings, unchecked, waived, self.memory or other.memory)
+
+    def regraded(self, severities: Mapping[str, Severity]) -> "Verdict":
+        changed = [
+            each.model_copy(update={"severity": severities.get(each.id, each.severity)}) for each in self.findings
+        ]
+        return replace(self, findings=changed)
 
     def require(self, note: Callable[[str], None]) -> None:
         """Tell of the warnings, and raise the errors as one."""
@@ -61,7 +67,8 @@ async def examine(
     """Before anything is fetched. A dry run uses what is on the head already, and keeps nothing."""
 
     async def of_hosts() -> Verdict:
-        return judge(survey, await host.findings(survey, plan, nodes))
+        found = [*fabric.findings(survey, plan), *preparation.findings(survey, plan)]
+        return judge(survey, [*await host.findings(survey, plan, nodes), *found])
 
     async def of_model() -> Verdict:
         contents, verdict = await _contents(survey, dry)
@@ -123,5 +130,5 @@ async def _contents(survey: Survey, dry: bool) -> tuple[Contents, Verdict]:
         return Contents(), judge(survey, [Finding.of("model-gated", error)])
     except SparkgapError as error:
         return Contents(), Verdict(unchecked=[f"the headers of {checkpoint.model}: {error.cause}"])
-    reason = "a shard cannot be read." if contents.faults else "the model has no safetensors at the top of its folder."
+    reason = "a file cannot be read." if contents.faults else "the model has no safetensors at the top of its folder."
     return contents, Verdict(unchecked=[] if contents.complete else [f"the memory plan: {reason}"])

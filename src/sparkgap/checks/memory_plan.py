@@ -98,6 +98,8 @@ def fraction_bytes(case: Case) -> int:
     """The share of a Spark that the engine fills, with a KV pool of whatever the weights leave; else 0."""
     if not (case.on_sparks and case.splits_weights) or case.options.count("pool_bytes"):
         return 0
+    if share_gib := case.options.number("share_gib"):
+        return int(share_gib * GIB)
     fraction = case.options.number("fraction") or (VLLM_FRACTION if case.engine == "vllm" else 0)
     return int(fraction * min(site.facts.total_bytes for site in case.survey.sites))
 

@@ -25,11 +25,11 @@ class Quantity:
     least: float = 1
     most: float = 2**50
     whole: bool = True
-    automatic: tuple[str, ...] = ()  # words that leave the choice to the engine
+    automatic: tuple[str, ...] = ()  # beside `auto`, words that leave the choice to the engine
 
 
 QUANTITIES = {
-    "context": Quantity("--max-model-len --context-length --context CONTEXT_LENGTH", automatic=("auto", "-1")),
+    "context": Quantity("--max-model-len --context-length --context CONTEXT_LENGTH", automatic=("-1",)),
     "streams": Quantity(
         "--max-num-seqs --max-running-requests --parallel --streams MAX_RUNNING_REQUESTS TF_DS_STREAMS"
     ),
@@ -37,6 +37,7 @@ QUANTITIES = {
         "--speculative-config.num_speculative_tokens --spec-tokens --speculative-dspark-block-size DSPARK_BLOCK_SIZE"
     ),
     "fraction": Quantity("--gpu-memory-utilization --mem-fraction-static MEM_FRACTION_STATIC", 1e-9, 1, whole=False),
+    "share_gib": Quantity("--gpu-memory-utilization-gb", whole=False),  # of a patch for Sparks
     "pool_bytes": Quantity("--kv-cache-memory-bytes --kv-cache-memory", least=0),
     "pool_tokens": Quantity("--max-total-tokens --pool MAX_TOTAL_TOKENS TF_DS_POOL"),
     "batch_tokens": Quantity("--max-num-batched-tokens"),

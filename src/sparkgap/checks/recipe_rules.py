@@ -24,11 +24,10 @@ def ranks_against_gpus(case: Case) -> Iterator[Finding]:
     recipe = case.recipe
     each = recipe.tensor_ranks * recipe.pipeline_parallel_size // recipe.nodes
     for rank, site in enumerate(case.survey.sites):
-        # A container or an environment may hold an engine for the CPU, which a Spark's never is.
         if case.splits_weights and 0 < (gpus := len(site.facts.gpus)) < each:
             yield Finding(
                 id="ranks-exceed-gpus",
-                severity="error" if case.on_sparks else "warning",
+                severity="error" if case.on_sparks else "warning",  # Elsewhere the engine may be a CPU build.
                 message=f"{describe(rank, site.host)}: {each} ranks would run on its {gpus} GPU{'s' * (gpus > 1)}.",
                 evidence=f"{recipe.tensor_ranks} tensor x {recipe.pipeline_parallel_size} pipeline ranks"
                 f" on {recipe.nodes} node{'s' * (recipe.nodes > 1)}",
@@ -46,7 +45,7 @@ def _range(quantity: Quantity) -> str:
 def values_in_range(case: Case) -> Iterator[Finding]:
     for name, quantity in QUANTITIES.items():
         for given in case.options.given(name):
-            if not (given.suits(quantity) or given.text.strip().lower() in (*quantity.automatic, "none")):
+            if not (given.suits(quantity) or given.text.strip().lower() in (*quantity.automatic, "auto", "none")):
                 yield Finding(
                     id="value-out-of-range",
                     # A variable means what the image makes of it.
