@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-
 SMALL_BYTES = 16 * 2**10  # about what one decoded token sends
 LARGE_BYTES = {"cuda": 64 * 2**20, "cpu": 4 * 2**20}
 MATRIX, LOAD_S = 8192, 5

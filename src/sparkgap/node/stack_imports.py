@@ -25,6 +25,13 @@ class Place(NamedTuple):
     conditional: bool = False
 
 
+class Need(NamedTuple):
+    name: str
+    module: str  # the start of `name` that an import statement looks for as a module
+    line: int
+    at_import: bool  # Merely importing the file needs it.
+
+
 def missing_names(packages: Packages, engine: str) -> Iterator[dict[str, Any]]:
     libraries = {name: Library(packages, name) for name in LIBRARIES if packages.places(name)}
     imports_one = re.compile(rf"(from|import) +({'|'.join(libraries)})\b")
@@ -33,14 +40,15 @@ def missing_names(packages: Packages, engine: str) -> Iterator[dict[str, Any]]:
             continue
         if OTHER_HARDWARE.search(file := packages.short(engine, path)) or (tree := parse(text)) is None:
             continue
-        for wanted, line, at_import in needed_names(tree):
-            if (library := libraries.get(wanted.partition(".")[0])) and (missing := library.first_missing(wanted)):
-                suggestions = library.suggestions(wanted) or library.suggestions(missing)
-                yield {"name": missing, "file": file, "line": line, "at_import": at_import, "alike": suggestions}
+        for need in needed_names(tree):
+            library = libraries.get(need.name.partition(".")[0])
+            if library and (missing := library.first_missing(need.name, need.module)):
+                alike = library.suggestions(need.name) or library.suggestions(missing)
+                yield {"name": missing, "file": file, "line": need.line, "at_import": need.at_import, "alike": alike}
 
 
-def needed_names(tree: ast.Module) -> Iterator[tuple[str, int, bool]]:
-    """Each dotted name that a file cannot do without, its line, and whether merely importing the file needs it."""
+def needed_names(tree: ast.Module) -> Iterator[Need]:
+    """Each dotted name that a file cannot do without."""
     places = list(_places(tree))
     aliases, optional = _aliases(tree), _asked_about(tree)
     calls = [(dotted(at.node.func).rpartition(".")[2], at.guarded) for at in places if isinstance(at.node, ast.Call)]
@@ -56,7 +64,8 @@ def needed_names(tree: ast.Module) -> Iterator[tuple[str, int, bool]]:
             names = [f"{aliases[first]}.{rest}"]
         for name in names:
             if optional.isdisjoint(name.split(".")[1:]) and name not in tried:
-                yield name, getattr(at.node, "lineno", 0), not (at.function or at.conditional)
+                module = name if isinstance(at.node, ast.Import) else getattr(at.node, "module", "")
+                yield Need(name, module, getattr(at.node, "lineno", 0), not (at.function or at.conditional))
 
 
 def _places(tree: ast.Module) -> Iterator[Place]:

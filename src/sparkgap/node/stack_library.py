@@ -12,8 +12,9 @@ from sparkgap.node.stack_source import Packages, parse, read
 
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 MAKES_NAMES = re.compile(r"^def __getattr__|__getattr__\W.*=|\b(globals|vars|locals)\(\)|\bexec\(", re.M)
-MAKES_MODULES = re.compile(r"sys\.modules\[.*\] *=|sys\.modules\.(setdefault|update)|sys\.meta_path|__path__")
-SETS_ON_ITSELF = re.compile(r"sys\.modules\[__name__\]")
+MAKES_MODULES = re.compile(
+    r"sys\.modules\[(__name__|.*\] *=)|sys\.modules\.(setdefault|update)|sys\.meta_path|^__path__", re.M
+)
 
 
 @dataclass
@@ -30,16 +31,17 @@ class Library:
         self.packages, self.name = packages, name
         self._modules: dict[str, Module | None] = {}
 
-    def first_missing(self, path: str) -> str:
-        """The shortest start of a dotted path that the library surely lacks, or nothing."""
+    def first_missing(self, path: str, module: str = "") -> str:
+        """The shortest start of a dotted path that the library surely lacks. Up to `module`, all must be modules."""
         parts = path.split(".")
         for depth in range(1, len(parts)):
             holder, name = self.module(".".join(parts[:depth])), parts[depth]
             if holder is None or holder.opaque or name.startswith("__"):
                 break
             if self.module(reached := ".".join(parts[: depth + 1])) is None:
-                return "" if name in holder.names or (holder.lazy and self._may_make(name)) else reached
-            if name in holder.names - holder.children:
+                held = name in holder.names or (holder.lazy and self._may_make(name))
+                return "" if held and depth > module.count(".") else reached
+            if name in holder.names - holder.children and depth > module.count("."):
                 break  # An object may hide the module of the same name.
         return ""
 
@@ -79,14 +81,14 @@ class Library:
         if not folders:
             return None
         start = folders[0] / "__init__.py"
+        self._modules[path] = Module(folders=folders, opaque=True)  # Its own imports look into it meanwhile.
         module = self._read(start, path) if start.exists() else Module(opaque=any(folders[0].glob("__init__.*")))
         module.folders = folders
-        module.opaque |= bool(MAKES_MODULES.search(read(start)))
         return module
 
     def _read(self, file: Path, package: str) -> Module:
         text = read(file)
-        if (tree := parse(text)) is None or SETS_ON_ITSELF.search(text) or (not text and _has_bytes(file)):
+        if (tree := parse(text)) is None or MAKES_MODULES.search(text) or (not text and _has_bytes(file)):
             return Module(opaque=True)
         module = Module(lazy=bool(MAKES_NAMES.search(text)))
         module.names = {

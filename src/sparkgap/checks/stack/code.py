@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from sparkgap.checks.finding import Finding
 from sparkgap.checks.stack.case import Case, EngineCode, MissingName
@@ -13,15 +13,20 @@ OPERATOR_OF_ROUTER = {"sqrtsoftplus": "topk_softplus_sqrt"}
 SAME_DATE = "install the engine and its kernel libraries at versions that were released together."
 
 
+def may_have(known: Collection[str], flag: str) -> bool:
+    """argparse takes the start of a flag, and the engines make `--no-` and `--disable-` twins of a switch."""
+    bare = re.sub(r"^--(no-)?(enable-|disable-)?", "", flag)
+    starts = (flag, f"--{bare}", f"--enable-{bare}", f"--disable-{bare}") if flag != f"--{bare}" else flag
+    return flag in known or any(each.startswith(starts) for each in known)
+
+
 def _flags(case: Case) -> Iterator[Finding]:
     if not (case.engine and case.engine.is_whole and (case.starts_engine_itself or case.folder)):
         return
     known = case.engine.flags
     given = dict.fromkeys(each.where.partition(".")[0] for each in case.options.flags)
     for flag in (flag for flag in given if re.fullmatch(r"--[\w-]+", flag)):
-        # argparse takes the start of a flag, and makes a `--no-` twin for a switch.
-        spellings = flag, flag.replace("--no-", "--", 1)
-        if known.isdisjoint(spellings) and not any(each.startswith(spellings) for each in known):
+        if not may_have(known, flag):
             close = difflib.get_close_matches(flag, known, 1, 0.85)
             yield case.finding(
                 "unknown-flag",
@@ -79,7 +84,8 @@ def _missing_from(case: Case, name: str, engine: EngineCode, library: str, names
 
 
 def _alike(missing: MissingName) -> str:
-    return " or ".join(each.removeprefix(missing.name.rpartition(".")[0] + ".") for each in missing.alike)
+    module, split = missing.name.rpartition(".")[0], (each.rpartition(".") for each in missing.alike)
+    return " or ".join(name if parent == module else f"{parent}.{name}" for parent, _, name in split)
 
 
 def _is_reached(case: Case, engine: EngineCode, missing: MissingName) -> bool:

@@ -1,0 +1,46 @@
+"""Launches on stock Sparks, and small hand-made packages for the stack probe to read."""
+
+import asyncio
+import textwrap
+
+import tomlkit
+
+from sparkgap.checks import stack
+from sparkgap.config import Request
+from sparkgap.deploy.survey import Wish, imagine
+from sparkgap.plan import make_plan
+
+VISION = {"architectures": ["DeepseekV4ForCausalLM"], "model_type": "deepseek_v4", "scoring_func": "sqrtsoftplus"}
+VISION |= {"vision_n_layers": 32, "num_nextn_predict_layers": 3, "dspark_block_size": 5}
+VISION_PARTS = ["layers", "embed", "mtp", "vision", "aligner"]
+
+
+def dspark(length):
+    return ["--speculative-config", f'{{"method":"dspark","num_speculative_tokens":{length}}}']
+
+
+def lay(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).encode())
+    return folder
+
+
+def wish(folder, **keys):
+    lay(folder, {"model/config.json": "{}"})
+    recipe = {"engine": "vllm", "model": str(folder / "model"), "required_nodes": 2} | keys
+    (folder / "recipe.toml").write_text(tomlkit.dumps(recipe))
+    return Wish.of(Request.of(str(folder / "recipe.toml"), []))
+
+
+def launch(folder, **keys):
+    survey = asyncio.run(imagine(wish(folder, **keys), 2))
+    return survey, make_plan(survey)
+
+
+def probe_folder(launched, site_packages, **checkpoint):
+    return asyncio.run(stack.findings(*launched, [], site_packages=site_packages, **checkpoint))
+
+
+def severities(findings):
+    return {finding.id: finding.severity for finding in findings}
