@@ -2,32 +2,42 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from sparkgap.checkpoint.files import Checkpoint, ModelFile
-from sparkgap.cluster import link
-from sparkgap.cluster.facts import Facts, Interface
+from sparkgap.cluster.fabric import End
+from sparkgap.cluster.facts import Facts
 from sparkgap.config import Request
 from sparkgap.engines import ENGINES
 from sparkgap.engines.base import ENGINE_HOST, Seat, flag_values
 from sparkgap.errors import SparkgapError
 from sparkgap.node.runs import CONTAINER_CACHE, ENV_FILE
 from sparkgap.node.software import environment_folder
-from sparkgap.recipes.arguments import fill
-from sparkgap.recipes.loading import RecipeFile
+from sparkgap.recipes.preparation import MODEL, OVERLAY, PLUGIN
 from sparkgap.recipes.recipe import Recipe
 from sparkgap.recipes.setting import Common, Scalar
+from sparkgap.supplies import images
+from sparkgap.supplies.products import meant, source_key
+from sparkgap.supplies.survey import Site as Site
+from sparkgap.supplies.survey import Survey as Survey
 from sparkgap.value import Value
 
 ENGINE_ENV = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "PYTHONUNBUFFERED": "1"}
+# By default these lie outside the one folder that outlasts a container.
+CONTAINER_ENV = {"TRITON_CACHE_DIR": "/root/.cache/triton", "TILELANG_CACHE_DIR": "/root/.cache/tilelang"}
 
 
 class Container(Value):
     runtime: str
     name: str
+
+
+class Gid(Value):
+    """How to find a rail's GID index again, and where it goes: it can move whenever a node or a link restarts."""
+
+    device: str
+    address: str
+    variables: list[str]
 
 
 class Rank(Value):
@@ -41,6 +51,8 @@ class Rank(Value):
     container: Container | None
     model_folder: str
     local_image: str | None = None  # the image's name on that node
+    reads: list[str] = []  # the sources and products that it needs, by name
+    gid: Gid | None = None
     local_folders: list[str] = []  # what a network filesystem would make too slow
 
 
@@ -77,29 +89,6 @@ class Plan(Value):
         return f"http://{f'[{host}]' if ':' in host else host}:{self.common.port}"
 
 
-@dataclass(frozen=True)
-class Site:
-    """One node as it was found, and where the model is or will be on it."""
-
-    host: str
-    facts: Facts
-    model_folder: str = ""
-    missing: Sequence[ModelFile] = ()
-
-
-@dataclass(frozen=True)
-class Survey:
-    """Everything that was read for a launch."""
-
-    owner: str
-    request: Request
-    loaded: RecipeFile
-    settings: dict[str, Scalar]
-    checkpoint: Checkpoint | None
-    sites: list[Site]
-    unchecked: list[str]
-
-
 def private_ports(public: int) -> list[int]:
     """Candidates for the engine and the rendezvous: below the ephemeral range, and apart for each public port."""
     first = 10_000 + public * 8 % 19_992
@@ -111,25 +100,29 @@ def make_plan(survey: Survey) -> Plan:
     free = [port for port in private_ports(common.port) if port not in head.port_errors]
     if len(free) < 2:
         raise SparkgapError("head: no private port is free for the engine.", fix="choose another `port`.")
-    ends = link.choose([site.facts for site in survey.sites])
-    seats, ranks = [], []
-    for rank, (site, end) in enumerate(zip(survey.sites, ends, strict=True)):
-        values: dict[str, Scalar] = survey.settings | {"engine_host": ENGINE_HOST, "engine_port": free[0]}
-        values |= {"rank": rank, "nodes": len(ends), "head": str(ends[0].address.ip), "model": site.model_folder}
+    ends, seats, ranks = survey.fabric.ends, [], []
+    for rank, end in enumerate(ends):
+        folders = survey.placeholders(rank, rank)
+        values = _derived(survey, end) | survey.settings
+        values |= {"engine_host": ENGINE_HOST, "engine_port": free[0]}
+        values |= {"rank": rank, "nodes": len(ends), "head": str(ends[0].interface.address.ip)}
+        values |= {name: folder for name, folder in folders.items() if name not in survey.settings}
         args = survey.loaded.arguments(values)
         seat = Seat(
             rank=rank,
-            model_folder=site.model_folder,
+            model_folder=folders[MODEL],
             served_name=common.served_name or _own_name(recipe, args),
-            address=str(end.address.ip),
-            interface=end.name,
-            head_address=str(ends[0].address.ip),
+            address=str(end.interface.address.ip),
+            interface=end.interface.name,
+            head_address=str(ends[0].interface.address.ip),
             engine_port=free[0],
             rendezvous_port=free[1],
             args=args,
+            env=survey.loaded.variables(values),
+            gid_index=end.gid_index,
         )
         seats.append(seat)
-        ranks.append(_rank(survey, seat, end, {name: fill(text, values) for name, text in recipe.env.items()}))
+        ranks.append(_rank(survey, seat, end))
     return Plan(
         name=survey.loaded.name,
         request=survey.request,
@@ -145,6 +138,12 @@ def make_plan(survey: Survey) -> Plan:
     )
 
 
+def _derived(survey: Survey, end: End) -> dict[str, Scalar]:
+    streams, drafts = survey.settings.get("parallel"), survey.settings.get("drafts")
+    rows = streams * (drafts + 1) if isinstance(streams, int) and isinstance(drafts, int) else 0
+    return {"address": str(end.interface.address.ip), "rails": end.devices, "decode_rows": rows}
+
+
 def _own_name(recipe: Recipe, args: list[str]) -> str:
     by_model = Path(recipe.model).name if recipe.model.startswith("/") else recipe.model
     return next(iter(flag_values(args, "--served-model-name")), "" if recipe.engine == "command" else by_model)
@@ -157,29 +156,35 @@ def _identity(survey: Survey) -> str:
     declared = survey.loaded.recipe.all_settings()
     changed = {name: value for name, value in survey.settings.items() if value != declared[name].default}
     launch = [survey.loaded.recipe.model_dump(exclude_defaults=True), changed, revision or files]
+    launch += [*map(source_key, survey.inputs.values()), *(each.key for each in survey.products[0].values())]
     return hashlib.sha256(json.dumps(launch, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _rank(survey: Survey, seat: Seat, end: Interface, recipe_env: dict[str, str]) -> Rank:
-    recipe, site = survey.loaded.recipe, survey.sites[seat.rank]
+def _rank(survey: Survey, seat: Seat, end: End) -> Rank:
+    recipe, site, rank = survey.loaded.recipe, survey.sites[seat.rank], seat.rank
     engine = ENGINES[recipe.engine]
     command = argv = engine.argv(recipe, seat)
-    env = ENGINE_ENV | engine.env(seat) | recipe_env
-    container = environment = None
+    env = ENGINE_ENV | (CONTAINER_ENV if recipe.docker_image else {}) | end.env | engine.env(seat)
+    if recipe.plugin:
+        env["PYTHONPATH"] = ":".join(filter(None, [survey.folder(PLUGIN, rank, rank), env.get("PYTHONPATH")]))
+    reads = _reads(survey, rank, [*argv, *env.values()])
+    container = environment = local_image = None
     if recipe.docker_image:
-        container = Container(runtime=site.facts.runtime, name=f"sparkgap-{survey.owner}-rank{seat.rank}")
-        options = [*_container_options(recipe, site.facts, end), *_mounts(survey.checkpoint, site)]
+        local_image = images.on_node(survey, rank)[0]
+        container = Container(runtime=site.facts.runtime, name=f"sparkgap-{survey.owner}-rank{rank}")
+        options = [*_container_options(recipe, site.facts, end), *_volumes(site, survey.mounts(reads, rank, rank))]
         # An environment file keeps values out of argv, but cannot hold a line break.
         options += [
             word for name, value in env.items() if not fits_env_file(value) for word in ("-e", f"{name}={value}")
         ]
         command = [container.runtime, "run", "--name", container.name, "--label", f"sparkgap.owner={survey.owner}"]
-        command += [*options, *recipe.container_options, "--entrypoint", argv[0], recipe.docker_image, *argv[1:]]
+        command += [*options, *recipe.container_options]
+        command += [local_image, *argv] if recipe.keep_entrypoint else ["--entrypoint", argv[0], local_image, *argv[1:]]
     elif recipe.requirements:
         environment = str(environment_folder(Path(site.facts.cache_folder), recipe.requirements))
         command = [argv[0] if "/" in argv[0] else f"{environment}/bin/{argv[0]}", *argv[1:]]
     return Rank(
-        rank=seat.rank,
+        rank=rank,
         host=site.host,
         image=recipe.docker_image or None,
         environment=environment,
@@ -187,33 +192,58 @@ def _rank(survey: Survey, seat: Seat, end: Interface, recipe_env: dict[str, str]
         env=env,
         command=command,
         container=container,
-        model_folder=site.model_folder,
-        local_image=recipe.docker_image or None,
+        model_folder=seat.model_folder,
+        local_image=local_image,
+        reads=reads,
+        local_folders=[survey.folder(name, rank, rank) for name in reads if _must_be_local(recipe, name)],
+        gid=_gid(end, env, seat),
     )
+
+
+def _reads(survey: Survey, rank: int, texts: list[str]) -> list[str]:
+    """The model, and whatever else the engine is told the folder of."""
+    made = survey.products[rank]
+    others = [name for name in (*survey.inputs, *made) if name != OVERLAY]
+    named = [name for name in others if any(survey.folder(name, rank, rank) in text for text in texts)]
+    return list(dict.fromkeys([meant(MODEL, made)] * bool(survey.checkpoint) + named))
+
+
+def _must_be_local(recipe: Recipe, name: str) -> bool:
+    if name in recipe.steps:
+        return recipe.steps[name].where == "each"
+    return name in recipe.inputs and recipe.inputs[name].local
+
+
+def _gid(end: End, env: dict[str, str], seat: Seat) -> Gid | None:
+    if end.gid_index is None:
+        return None
+    ours = [name for name in env if name.endswith("_GID_INDEX") and name not in seat.env]
+    return Gid(device=end.rails[0].device, address=str(end.rails[0].address.ip), variables=ours)
 
 
 def fits_env_file(value: str) -> bool:
     return "\n" not in value and "\r" not in value and len(value) < 16_000
 
 
-def _container_options(recipe: Recipe, facts: Facts, end: Interface) -> list[str]:
+def _container_options(recipe: Recipe, facts: Facts, end: End) -> list[str]:
     options = ["--pull", "never", "--network", "host", "--env-file", ENV_FILE]
     options += ["--shm-size", recipe.shm_size] if recipe.shm_size else ["--ipc", "host"]
     if facts.gpus:
         options += ["--gpus", "all"] if facts.runtime == "docker" else ["--device", "nvidia.com/gpu=all"]
-    if end.rdma:
+    if end.interface.rdma:
         options += ["--device", "/dev/infiniband", "--cap-add", "IPC_LOCK", "--ulimit", "memlock=-1:-1"]
+        options += ["--ulimit", f"stack={64 * 2**20}"] if facts.runtime == "docker" else []
     return options
 
 
-def _mounts(checkpoint: Checkpoint | None, site: Site) -> list[str]:
-    """Kernel caches outlast the container. Models keep their paths, so that links in them still lead somewhere."""
-    mounts = [(f"{site.facts.cache_folder}/{CONTAINER_CACHE}", "/root/.cache", "rw")]
-    if checkpoint and checkpoint.on_hub:
-        mounts.append((site.facts.hub_cache, site.facts.hub_cache, "ro"))
-    elif checkpoint:
-        linked = checkpoint.linked_folders if site.model_folder == checkpoint.model else []
-        mounts += [(folder, folder, "ro") for folder in (site.model_folder, *linked)]
-    if colon := next((source for source, _, _ in mounts if ":" in source), None):
+def _volumes(site: Site, folders: list[str]) -> list[str]:
+    """Kernel caches outlast the container."""
+    cache, *others = mountable([f"{site.facts.cache_folder}/{CONTAINER_CACHE}", *folders])
+    volumes = [f"{cache}:/root/.cache:rw", *(f"{folder}:{folder}:ro" for folder in others)]
+    return [word for volume in volumes for word in ("--volume", volume)]
+
+
+def mountable(folders: list[str]) -> list[str]:
+    if colon := next((folder for folder in folders if ":" in folder), None):
         raise SparkgapError(f"A container cannot mount {colon}.", fix="use a folder with no colon in its path.")
-    return [word for mount in mounts for word in ("--volume", ":".join(mount))]
+    return folders

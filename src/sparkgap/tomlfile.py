@@ -45,7 +45,7 @@ class TomlFile:
 
     @classmethod
     def read(cls, path: Path) -> "TomlFile":
-        text = _read_text(path)
+        text = read_text(path)
         try:
             file = cls(path, text, tomllib.loads(text))
         except (ValueError, RecursionError) as error:
@@ -97,12 +97,12 @@ def _syntax_error(path: Path, text: str, error: Exception) -> SparkgapError:
     return SparkgapError(cause, fix=fix or "correct that line; text needs quotes, and lists commas.")
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             raw = file.read(LIMIT_BYTES + 1)
     except OSError as error:
-        raise SparkgapError(f"{path}: {error.strerror}.", fix="name a TOML file that you may read.") from error
+        raise SparkgapError(f"{path}: {error.strerror}.", fix="name a file that you may read.") from error
     if len(raw) > LIMIT_BYTES:
         raise SparkgapError(f"{path} is larger than {LIMIT_BYTES // 1024} KiB.", fix="check that it is the right file.")
     try:

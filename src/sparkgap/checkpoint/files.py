@@ -78,6 +78,13 @@ def from_folder(model: str, patterns: Sequence[str]) -> Checkpoint:
     return Checkpoint(model=str(folder), files=files, linked_folders=outside)
 
 
+def from_file(path: Path) -> Checkpoint:
+    if not path.is_file():
+        raise SparkgapError(f"head: {path} is not a file.", fix="correct the `overlay` setting.")
+    file = ModelFile(name=path.name, size=path.stat().st_size, modified=int(path.stat().st_mtime))
+    return Checkpoint(model=str(path.parent), files=[file])
+
+
 def _hops(path: Path) -> list[Path]:
     if not path.is_symlink():
         return []

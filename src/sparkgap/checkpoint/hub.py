@@ -3,7 +3,7 @@
 import asyncio
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -12,7 +12,9 @@ from sparkgap import store
 from sparkgap.checkpoint.files import Checkpoint, ModelFile, list_folder, wanted
 from sparkgap.errors import HubUnreachable, SparkgapError
 from sparkgap.node.disk import hub_cache, own_folder
-from sparkgap.node.files import missing
+
+Listeners = Mapping[str, Callable[[Any], None]]
+OFFLINE_FIX = "check the network and HF_HUB_OFFLINE, then try again; what has arrived is kept."
 
 
 def _kept(model: str, revision: str) -> Path:
@@ -25,7 +27,8 @@ async def resolve(model: str, revision: str, patterns: Sequence[str], *, remembe
     if listing is None:
         try:
             async with asyncio.timeout(30 if remember else 5):
-                listing = Checkpoint.model_validate(await _client({"list": {"model": model, "revision": revision}}))
+                answer = await _client({"list": {"model": model, "revision": revision}}, {})
+                listing = Checkpoint.model_validate(answer)
             if remember:
                 store.save(_kept(model, revision), listing)
         except (HubUnreachable, TimeoutError) as error:
@@ -34,7 +37,7 @@ async def resolve(model: str, revision: str, patterns: Sequence[str], *, remembe
                 detail = error.detail if isinstance(error, HubUnreachable) else "It gave no answer in time."
                 raise HubUnreachable("The hub cannot be reached.", detail=detail, fix=fix) from error
     if not (files := wanted(listing.files, patterns)):
-        raise SparkgapError(f"{model} has no file that `model_files` matches.", fix="correct those patterns.")
+        raise SparkgapError(f"{model} has no file that matches {', '.join(patterns)}.", fix="correct that name.")
     return listing.model_copy(update={"files": files})
 
 
@@ -47,19 +50,13 @@ def _from_cache(model: str, revision: str) -> Checkpoint | None:
     return Checkpoint(model=model, revision=snapshot.name, files=files) if files else None
 
 
-async def download(checkpoint: Checkpoint, files: Sequence[ModelFile], on_bytes: Callable[[int], None]) -> None:
-    names = [file.name for file in files]
-    job = {"model": checkpoint.model, "revision": checkpoint.revision, "cache": str(hub_cache()), "names": names}
-    await _client({"download": job}, on_bytes)
-    folder = checkpoint.snapshot(str(hub_cache()))
-    if wrong := missing(folder, [file.model_dump() for file in files]):
-        raise SparkgapError(
-            f"head: {wrong[0]} of {checkpoint.model} does not have the size that the hub gives.",
-            fix=f"delete {Path(folder, wrong[0]).resolve()} and try again.",
-        )
+async def download(checkpoint: Checkpoint, files: Sequence[ModelFile], folder: str, listeners: Listeners) -> None:
+    """The listeners hear of `bytes`, and of each file that `began` and that is `whole`."""
+    job = {"model": checkpoint.model, "revision": checkpoint.revision, "folder": folder}
+    await _client({"download": job | {"files": [file.model_dump() for file in files]}}, listeners)
 
 
-async def _client(job: dict[str, Any], on_bytes: Callable[[int], None] = lambda _: None) -> Any:
+async def _client(job: dict[str, Any], listeners: Listeners) -> Any:
     """The hub's client runs apart, where Ctrl-C can end it at once and its memory goes with it."""
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
@@ -73,15 +70,16 @@ async def _client(job: dict[str, Any], on_bytes: Callable[[int], None] = lambda 
     try:
         process.stdin.write(json.dumps(job).encode() + b"\n")
         async for line in process.stdout:
-            match json.loads(line):
-                case {"bytes": count}:
-                    on_bytes(count)
+            match message := json.loads(line):
                 case {"result": result}:
                     return result
                 case {"offline": detail}:
-                    raise HubUnreachable("The hub cannot be reached.", detail=detail, fix="check the network.")
+                    raise HubUnreachable("The hub cannot be reached.", detail=detail, fix=OFFLINE_FIX)
                 case {"error": error}:
                     raise SparkgapError(error["cause"], fix=error["fix"], detail=error["detail"])
+                case _:
+                    ((kind, news),) = message.items()
+                    listeners[kind](news)
         raise SparkgapError("The hub's client ended unexpectedly.", fix="try again; finished files are kept.")
     finally:
         if process.returncode is None:

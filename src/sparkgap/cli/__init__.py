@@ -7,12 +7,26 @@ from collections.abc import Callable
 
 import typer
 
-from sparkgap.cli import chat, check, connect, explain, launch, measure, observe, report, service, setup, tune
+from sparkgap.cli import (
+    chat,
+    check,
+    connect,
+    explain,
+    init,
+    launch,
+    measure,
+    observe,
+    prepare,
+    recipes,
+    report,
+    service,
+    tune,
+)
 from sparkgap.cli.options import printable
 from sparkgap.errors import SparkgapError
 
 COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Set up": [setup.init, setup.recipes, check.check],
+    "Set up": [init.init, recipes.recipes, check.check, prepare.prepare],
     "Run": [launch.up, launch.down, launch.restart, launch.rollback],
     "Use": [observe.status, observe.logs, explain.explain, report.report, chat.chat, connect.connect, connect.key],
     "Measure": [measure.verify, measure.bench, measure.results, measure.compare, tune.tune],

@@ -8,6 +8,7 @@ import typer
 
 from sparkgap.cli import options
 from sparkgap.cli.options import say
+from sparkgap.cli.prepare import INTERRUPTED, consent
 from sparkgap.cli.steps import Steps
 from sparkgap.errors import SparkgapError, UsageError
 
@@ -15,8 +16,6 @@ if TYPE_CHECKING:
     from sparkgap.config import Request
     from sparkgap.deploy.survey import Wish
     from sparkgap.plan import Plan
-
-INTERRUPTED = "Interrupted. Finished downloads are kept."
 
 
 def up(
@@ -31,20 +30,23 @@ def up(
     """Check, prepare and start a recipe; return once it has generated a token."""
     from sparkgap.config import Request
     from sparkgap.deploy.survey import Wish
-    from sparkgap.recipes.loading import DEFAULT
+    from sparkgap.recipes.default import default_recipe
 
     if sparks and not dry_run:
         raise UsageError("--sparks plans for imagined machines, which cannot be started.", fix="add --dry-run.")
     if foreground and (dry_run or as_json):
         raise UsageError("--foreground prints a running server's logs.", fix="leave out --dry-run and --json.")
-    wish = Wish.of(Request.of(recipe or DEFAULT, assignments or []))
+    wish = Wish.of(Request.of(recipe or default_recipe(assignments or [], sparks), assignments or []))
     if dry_run:
         from sparkgap.cli.dry_run import show_plan
 
         options.run(show_plan(wish, sparks, as_json))
         return
     _launch(
-        wish, lambda running, new: running.identity != new.identity and (yes or _may_replace(running, new)), as_json
+        wish,
+        lambda running, new: running.identity != new.identity and (yes or _may_replace(running, new)),
+        yes,
+        as_json,
     )
     if foreground:
         options.run(_stay())
@@ -59,16 +61,16 @@ def _may_replace(running: "Plan", new: "Plan") -> bool:
     return True
 
 
-def _launch(wish: "Wish", should_replace: Callable[["Plan", "Plan"], bool], as_json: bool) -> None:
+def _launch(wish: "Wish", should_replace: Callable[["Plan", "Plan"], bool], yes: bool, as_json: bool) -> None:
     from sparkgap.cli.connect import Access
     from sparkgap.deploy import control, state, status
 
     steps = Steps()
-    if "BLOCKED" in wish.loaded.opening_comment:
-        steps.note(f"The recipe says: {wish.loaded.opening_comment}")
+    # Scripts that start their own recipes were never asked, and are not now.
+    ask = consent(steps, yes=yes, needs_answer=wish.loaded.in_catalog)
     was_ready = state.read().phase == "ready"
     try:
-        changed = options.run(control.up(wish, steps, should_replace), INTERRUPTED)
+        changed = options.run(control.up(wish, steps, should_replace, ask), INTERRUPTED)
     except SparkgapError as error:
         if was_ready and state.read().phase == "failed":
             error.fix += " `sparkgap rollback` returns to the launch that ran before."
@@ -137,11 +139,12 @@ def last_request(recipe: str | None, assignments: list[str] | None) -> "Request"
     from sparkgap.config import Request
     from sparkgap.deploy import state
     from sparkgap.recipes import loading
+    from sparkgap.recipes.default import default_recipe
 
     last = state.current_plan()
     if last and (recipe is None or loading.load(recipe).source == last.request.recipe):
         return last.request.amended(assignments or [])
-    return Request.of(recipe or loading.DEFAULT, assignments or [])
+    return Request.of(recipe or default_recipe(assignments or []), assignments or [])
 
 
 def restart(
@@ -156,11 +159,11 @@ def restart(
 
     if recipe is None and state.current_plan() is None:
         raise SparkgapError("Nothing has been started yet.", fix="run `sparkgap up`.")
-    _launch(Wish.of(last_request(recipe, assignments)), lambda *_: True, as_json)
+    _launch(Wish.of(last_request(recipe, assignments)), lambda *_: True, yes, as_json)
 
 
 def rollback(yes: options.Yes = False, as_json: options.Json = False) -> None:
     """Return to the last launch that worked, with the recipe and settings that it had."""
     from sparkgap.deploy import control
 
-    _launch(control.wish_to_roll_back(), lambda *_: True, as_json)
+    _launch(control.wish_to_roll_back(), lambda *_: True, yes, as_json)

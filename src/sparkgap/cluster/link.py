@@ -1,4 +1,4 @@
-"""Chooses the interface on each node that the ranks talk over."""
+"""The subnets that join all the nodes."""
 
 from collections.abc import Sequence
 from ipaddress import IPv4Interface
@@ -8,29 +8,47 @@ from sparkgap.errors import SparkgapError
 
 LOOPBACK = Interface(name="lo", address=IPv4Interface("127.0.0.1/8"))
 
+# One interface a node, in rank order.
+Link = list[Interface]
 
-def choose(nodes: Sequence[Facts]) -> list[Interface]:
-    """One interface a node: a subnet with RDMA on all of them, else the way SSH took, else any shared subnet."""
+
+def shared(nodes: Sequence[Facts]) -> list[Link]:
+    return [link for own in nodes[0].interfaces if (link := _subnet_of(own, nodes))]
+
+
+def with_rdma(nodes: Sequence[Facts]) -> list[Link]:
+    return [link for link in shared(nodes) if all(end.rdma for end in link)]
+
+
+def choose(nodes: Sequence[Facts]) -> Link:
+    """A subnet with RDMA on all of them, else the way SSH took, else any shared subnet."""
     if len(nodes) == 1:
         return [LOOPBACK]
-    shared = [link for own in nodes[0].interfaces if (link := _subnet_of(own, nodes))]
-    with_rdma = [link for link in shared if all(end.rdma for end in link)]
-    if link := next(iter(with_rdma), None) or _way_of_ssh(nodes) or next(iter(shared), None):
+    if link := next(iter(with_rdma(nodes)), None) or _way_of_ssh(nodes) or next(iter(shared(nodes)), None):
         return link
     raise SparkgapError(
         "The nodes share no IPv4 subnet.",
-        detail="\n".join(f"{node.hostname}: {', '.join(str(i.address) for i in node.interfaces)}" for node in nodes),
-        fix="give the ports that join them addresses in one subnet.",
+        detail=listing(nodes),
+        fix="give the ports that join them addresses in one subnet; `sparkgap init` prints the files for that.",
     )
 
 
-def _subnet_of(own: Interface, nodes: Sequence[Facts]) -> list[Interface] | None:
-    ends = [next((i for i in node.interfaces if i.address.network == own.address.network), own) for node in nodes]
+def listing(nodes: Sequence[Facts]) -> str:
+    return "\n".join(f"{node.hostname}: {', '.join(str(i.address) for i in node.interfaces)}" for node in nodes)
+
+
+def _subnet_of(own: Interface, nodes: Sequence[Facts]) -> Link | None:
+    def inside(node: Facts) -> list[Interface]:
+        return sorted((i for i in node.interfaces if i.address.network == own.address.network), key=lambda i: i.name)
+
+    # Twins may share a subnet, and are then paired in the order of their names.
+    place = inside(nodes[0]).index(own)
+    ends = [next(iter(inside(node)[place:]), own) for node in nodes]
     # Loopback and docker0 are on every node, with the same address.
     return ends if len({end.address for end in ends}) == len(nodes) else None
 
 
-def _way_of_ssh(nodes: Sequence[Facts]) -> list[Interface] | None:
+def _way_of_ssh(nodes: Sequence[Facts]) -> Link | None:
     pairs = [node.ssh_addresses or ("", "") for node in nodes[1:]]
     if len({head for head, _ in pairs}) > 1:
         return None

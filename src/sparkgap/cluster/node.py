@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import fcntl
 import functools
 import io
 import json
 import os
 import sys
 import zipfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -45,8 +46,8 @@ def describe(rank: int, host: str) -> str:
 class Node:
     """Connects at the first call, and again after any call that did not end cleanly."""
 
-    def __init__(self, rank: int, host: str) -> None:
-        self.rank, self.host, self.name = rank, host, describe(rank, host)
+    def __init__(self, rank: int, host: str, route: Sequence[str] = ()) -> None:
+        self.rank, self.host, self.route, self.name = rank, host, route, describe(rank, host)
         self._process: asyncio.subprocess.Process | None = None
         self._turn = asyncio.Lock()
 
@@ -56,7 +57,7 @@ class Node:
         *,
         timeout_s: float | None = 30,
         on_progress: Callable[[str], None] | None = None,
-        payload: Iterable[bytes] = (),
+        payload: AsyncIterable[bytes] | None = None,
         **arguments: object,
     ) -> Any:
         async with self._turn:
@@ -64,8 +65,7 @@ class Node:
             try:
                 process = self._process or await self._connect()
                 async with asyncio.timeout(timeout_s):
-                    await _send(process, [json.dumps({"call": call, "arguments": arguments}).encode() + b"\n"])
-                    await _send(process, payload)
+                    await _send(process, json.dumps({"call": call, "arguments": arguments}).encode() + b"\n", payload)
                     while "progress" in (reply := json.loads(await self._read_line(process))):
                         if on_progress:
                             on_progress(reply["progress"])
@@ -81,7 +81,8 @@ class Node:
                     await self.close()
 
     async def _connect(self) -> asyncio.subprocess.Process:
-        argv = ssh.command(self.host, ["python3", *PYTHON_FLAGS]) if self.rank else [sys.executable, *PYTHON_FLAGS]
+        remote = ["python3", *PYTHON_FLAGS]
+        argv = ssh.command(self.host, remote, self.route) if self.rank else [sys.executable, *PYTHON_FLAGS]
         pipe = asyncio.subprocess.PIPE
         try:
             # In a session of its own, it survives Ctrl-C and can still stop the ranks.
@@ -90,8 +91,12 @@ class Node:
             )
         except FileNotFoundError as error:
             raise Unreachable("head: ssh is not installed.", fix="sudo apt install openssh-client") from error
+        assert process.stdin
+        if self.route:  # With the usual 64 KiB, a copy spends its time waking up.
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(process.stdin.get_extra_info("pipe"), fcntl.F_SETPIPE_SZ, 2**20)
         async with asyncio.timeout(20):
-            await _send(process, [_program()])
+            await _send(process, _program())
             while await self._read_line(process) != b'{"sparkgap": "ready"}\n':
                 pass
         return process
@@ -118,12 +123,15 @@ class Node:
                 process._transport.close()  # type: ignore[attr-defined]
 
 
-async def _send(process: asyncio.subprocess.Process, chunks: Iterable[bytes]) -> None:
+async def _send(process: asyncio.subprocess.Process, first: bytes, rest: AsyncIterable[bytes] | None = None) -> None:
     assert process.stdin
     with contextlib.suppress(ConnectionError):  # The reason is waiting to be read.
-        for chunk in chunks:
-            process.stdin.write(chunk)
-            await process.stdin.drain()
+        process.stdin.write(first)
+        await process.stdin.drain()
+        if rest:
+            async for chunk in rest:
+                process.stdin.write(chunk)
+                await process.stdin.drain()
 
 
 @contextlib.asynccontextmanager
@@ -135,6 +143,15 @@ async def connect(hosts: Sequence[str]) -> AsyncIterator[list[Node]]:
         yield nodes
     finally:
         await asyncio.gather(*(node.close() for node in nodes))
+
+
+@contextlib.asynccontextmanager
+async def connected(rank: int, host: str) -> AsyncIterator[Node]:
+    node = Node(rank, host)
+    try:
+        yield node
+    finally:
+        await node.close()
 
 
 async def together(work: Iterable[Awaitable[T]]) -> list[T]:

@@ -1,10 +1,12 @@
 """The system's OpenSSH, with the user's own configuration and host-key checks left on."""
 
+import asyncio
 import hashlib
 import os
 import shlex
 import stat
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 from sparkgap.errors import Unreachable
@@ -13,6 +15,8 @@ from sparkgap.node.disk import own_folder
 OPTIONS = ["BatchMode=yes", "ConnectTimeout=5", "ServerAliveInterval=3", "ServerAliveCountMax=3"]
 # What the user's configuration may hold for interactive logins, and a worker has no need of.
 OPTIONS += ["ForwardAgent=no", "ForwardX11=no", "ClearAllForwardings=yes", "RemoteCommand=none"]
+# For bulk data, which would hold up the shared connection. AES has instructions of its own on a Spark's cores.
+OWN_CONNECTION = ["-o", "ControlPath=none", "-o", "Compression=no", "-o", "Ciphers=^aes128-gcm@openssh.com"]
 
 # A sign in ssh's output, the cause, and the fix.
 FAILURES = [
@@ -46,8 +50,25 @@ def _ssh(*flags: str) -> list[str]:
     return ["ssh", *flags, *(word for option in OPTIONS + _control_options() for word in ("-o", option))]
 
 
-def command(target: str, remote: list[str]) -> list[str]:
-    return [*_ssh("-T"), "--", target, shlex.join(remote)]
+def command(target: str, remote: list[str], route: Sequence[str] = ()) -> list[str]:
+    """ssh keeps the first value that it is given for an option, so those of `route` win."""
+    return [*_ssh("-T", *route), "--", target, shlex.join(remote)]
+
+
+async def route(target: str, address: str) -> list[str]:
+    """Options that reach the same account and host key at another of its addresses; none if nothing answers there."""
+    _, listed = await _outcome(["ssh", "-G", "--", target])
+    known = {name: value for name, _, value in (line.partition(" ") for line in listed.splitlines())}
+    host, port = known.get("hostname", target), known.get("port", "22")
+    alias = known.get("hostkeyalias") or (host if port == "22" else f"[{host}]:{port}")
+    wanted = [f"HostName={address}", f"HostKeyAlias={alias}", "ProxyCommand=none", "CheckHostIP=no"]
+    options = [*OWN_CONNECTION, *(word for option in wanted for word in ("-o", option))]
+    return options if (await _outcome(command(target, ["true"], options)))[0] else []
+
+
+async def _outcome(argv: list[str]) -> tuple[bool, str]:
+    done = await asyncio.to_thread(subprocess.run, argv, stdin=subprocess.DEVNULL, capture_output=True)
+    return done.returncode == 0, done.stdout.decode(errors="replace")
 
 
 def hang_up(targets: list[str]) -> None:

@@ -6,20 +6,20 @@ import signal
 import time
 from collections.abc import AsyncIterator, Callable
 
-from sparkgap.checks.examine import examine
 from sparkgap.cluster import ssh
 from sparkgap.cluster.node import HEAD, connect
-from sparkgap.deploy import logs, state
+from sparkgap.deploy import logs, readying, state
 from sparkgap.deploy.group import stop_ranks, unstopped
-from sparkgap.deploy.prepare import prepare
 from sparkgap.deploy.progress import Progress
+from sparkgap.deploy.readying import Consent
 from sparkgap.deploy.standby import supervisor_on_standby
 from sparkgap.deploy.state import Failure, Order
-from sparkgap.deploy.survey import Wish, survey
+from sparkgap.deploy.survey import Wish
 from sparkgap.errors import SparkgapError
 from sparkgap.node import processes
-from sparkgap.plan import Plan, make_plan
+from sparkgap.plan import Plan
 from sparkgap.recipes.loading import RecipeFile
+from sparkgap.supplies.jobs import Job
 
 STOP_LIMIT_S = 300
 
@@ -47,7 +47,9 @@ async def _locked(progress: Progress) -> AsyncIterator[None]:
         lock.release()
 
 
-async def up(wish: Wish, progress: Progress, should_replace: Callable[[Plan, Plan], bool]) -> bool:
+async def up(
+    wish: Wish, progress: Progress, should_replace: Callable[[Plan, Plan], bool], consent: Consent = lambda *_: None
+) -> bool:
     """Check, prepare and start; return once a token has come back, and say whether anything changed.
 
     `should_replace` decides between a running plan and the new one.
@@ -55,7 +57,7 @@ async def up(wish: Wish, progress: Progress, should_replace: Callable[[Plan, Pla
     async with _locked(progress):
         with supervisor_on_standby() as hand_over:
             earlier = state.read_order()
-            if plan := await _prepared(wish, progress, should_replace):
+            if plan := await _prepared(wish, progress, should_replace, consent):
                 same = earlier is not None and earlier.plan.identity == plan.identity
                 orphans = state.read().phase == "ready" and not state.read().supervisor_pid
                 hand_over(state.place_order(plan, adopt=orphans and same and not should_replace(plan, plan)))
@@ -83,24 +85,32 @@ async def _abandon(order: Order, progress: Progress) -> None:
             await _stop(progress)
 
 
-async def _prepared(wish: Wish, progress: Progress, should_replace: Callable[[Plan, Plan], bool]) -> Plan | None:
+async def _prepared(
+    wish: Wish, progress: Progress, should_replace: Callable[[Plan, Plan], bool], consent: Consent
+) -> Plan | None:
     """The plan to order, or None if the running one is to stay."""
     try:
         async with connect(wish.hosts) as nodes:
-            with progress.step("Check the machine" if len(nodes) == 1 else f"Check {len(nodes)} nodes"):
-                found = await survey(wish, nodes, dry=False)
-                plan = make_plan(found)
-                (await examine(found, plan, nodes)).require(progress.note)
+            checked = await readying.check(wish, nodes, progress, to_start=True)
             current, running = state.read(), state.current_plan()
-            if running and current.supervisor_pid and current.phase != "failed" and not should_replace(running, plan):
+            is_live = running and current.supervisor_pid and current.phase != "failed"
+            if running and is_live and not should_replace(running, checked.plan):
                 return None
-            if plan.revision and plan.revision != plan.recipe.model_revision:
-                progress.note(f"The recipe does not pin {plan.recipe.model}; this machine keeps to {plan.revision}.")
-            await prepare(found, plan, nodes, progress)
+            await checked.prepare(progress, consent)
     except BaseException:
         _hang_up(wish.hosts[1:])
         raise
-    return plan
+    return checked.plan
+
+
+async def prepare(wish: Wish, progress: Progress, consent: Consent) -> list[Job]:
+    """Check and prepare, and say what was done."""
+    async with _locked(progress):
+        try:
+            async with connect(wish.hosts) as nodes:
+                return await (await readying.check(wish, nodes, progress, to_start=False)).prepare(progress, consent)
+        finally:
+            _hang_up(wish.hosts[1:])
 
 
 def _hang_up(workers: list[str]) -> None:

@@ -13,7 +13,7 @@ from sparkgap.cluster.facts import Memory
 from sparkgap.cluster.node import Node, together
 from sparkgap.deploy import logs, state
 from sparkgap.errors import NodeError, SparkgapError
-from sparkgap.plan import Plan, fits_env_file
+from sparkgap.plan import Gid, Plan, fits_env_file
 from sparkgap.value import Value
 
 POLL_S = 0.5
@@ -102,8 +102,9 @@ class Group:
             "hard_gib": common.memguard_hard_gib,
         }
         spec = rank.model_dump(include={"command", "container", "environment"})
-        spec |= {"guard": guard, "env": {} if rank.container else rank.env}
-        env_file = "".join(f"{name}={value}\n" for name, value in rank.env.items() if fits_env_file(value))
+        env = rank.env | await _moved_gid(node, rank.gid)
+        spec |= {"guard": guard, "env": {} if rank.container else env}
+        env_file = "".join(f"{name}={value}\n" for name, value in env.items() if fits_env_file(value))
         await node.call("start", spec=spec, env_file=env_file, **self._run(node))
 
     async def poll(self, member: Member) -> None:
@@ -165,6 +166,11 @@ class Group:
             how = f"exited with status {ended.code}"
         by_itself = not ended.killed_for and ended.code not in (None, -signal.SIGKILL)
         return logs.failure(f"{member.node.name}: rank {rank} {how}.", self.launch, rank, fix, by_itself=by_itself)
+
+
+async def _moved_gid(node: Node, gid: Gid | None) -> dict[str, str]:
+    index = await node.call("gid_index", device=gid.device, address=gid.address) if gid else None
+    return dict.fromkeys(gid.variables, str(index)) if gid and index is not None else {}
 
 
 async def stop_ranks(nodes: Sequence[Node], launch: str) -> dict[str, SparkgapError]:

@@ -1,60 +1,149 @@
-"""Gives each node the engine and the model's files that it lacks."""
+"""Does the jobs that a launch still needs, each as soon as those before it are done."""
 
-import os
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 
 from sparkgap.checkpoint import hub
-from sparkgap.cluster.node import Node, together
-from sparkgap.deploy.progress import Progress, Step
+from sparkgap.checkpoint.files import ModelFile
+from sparkgap.cluster.lanes import Lanes
+from sparkgap.cluster.node import Node, connected, together
+from sparkgap.deploy import copies, engine_supply, making
+from sparkgap.deploy.progress import Progress
 from sparkgap.errors import SparkgapError
-from sparkgap.node.files import CHUNK_BYTES
-from sparkgap.plan import Plan, Rank, Site, Survey
+from sparkgap.plan import Plan, Survey
+from sparkgap.recipes.preparation import MODEL, Step
+from sparkgap.supplies.jobs import Job
 
 
-async def prepare(survey: Survey, plan: Plan, nodes: Sequence[Node], progress: Progress) -> None:
-    lacking = [node for node in nodes if not survey.sites[node.rank].facts.engine_present]
-    engines = [_install(node, plan, plan.ranks[node.rank], progress) for node in lacking]
-    await together([*engines, _download(survey, progress)])
-    source = Path(survey.sites[0].model_folder)
-    await together(_copy(source, node, survey.sites[node.rank], progress) for node in nodes[1:])
+async def prepare(
+    survey: Survey,
+    plan: Plan,
+    work: Sequence[Job],
+    nodes: Sequence[Node],
+    progress: Progress,
+    check_engine: Callable[[], Awaitable[None]],
+) -> None:
+    """What is quick to fail comes first: small files, the head's engine and `check_engine`. Then all the rest."""
+    preparation = _Preparation(survey, plan, nodes, progress)
+    try:
+        await preparation.do([job for job in work if _is_small(survey, job)])
+        await preparation.do([job for job in work if job.gives_engine and job.node == 0])
+        await check_engine()
+        await preparation.do(work)
+    finally:
+        await asyncio.gather(*(lanes.close() for lanes in preparation.lanes))
 
 
-async def _install(node: Node, plan: Plan, rank: Rank, progress: Progress) -> None:
-    if rank.container:
-        with progress.step(f"Pull {rank.image} on the {node.name}") as step:
-            runtime = rank.container.runtime
-            await node.call("pull_image", timeout_s=None, on_progress=step.say, runtime=runtime, image=rank.image)
-    else:
-        with progress.step(f"Install the engine on the {node.name}") as step:
-            spec: dict[str, Any] = {"folder": rank.environment, "requirements": plan.recipe.requirements}
-            await node.call("build_environment", timeout_s=None, on_progress=step.say, **spec)
+def _is_small(survey: Survey, job: Job) -> bool:
+    product = survey.products[job.rank].get(job.name)
+    return job.kind == "make" and product is not None and not product.needs and not isinstance(product.how, Step)
 
 
-async def _download(survey: Survey, progress: Progress) -> None:
-    if survey.checkpoint and (files := survey.sites[0].missing):
-        with progress.step(f"Download {survey.checkpoint.model}", sum(file.size for file in files)) as step:
-            await hub.download(survey.checkpoint, files, step.advance)
+class _Preparation:
+    def __init__(self, survey: Survey, plan: Plan, nodes: Sequence[Node], progress: Progress) -> None:
+        self.survey, self.plan, self.nodes, self.progress = survey, plan, nodes, progress
+        self.lanes = [
+            Lanes(node.rank, node.host, [str(rail.address.ip) for rail in end.rails])
+            for node, end in zip(nodes, survey.fabric.ends, strict=True)
+        ]
+        self.feeds = {
+            name: copies.Feed(holding.folder, [*holding.missing, *holding.unverified])
+            for name, holding in survey.sites[0].holdings.items()
+        }
+        # A step may take gigabytes of memory, so a node runs one at a time.
+        self.one_step = [asyncio.Lock() for _ in nodes]
+        self.tasks: dict[Job, asyncio.Task[None]] = {}
 
+    async def do(self, work: Sequence[Job]) -> None:
+        self.tasks |= {job: asyncio.create_task(self._in_turn(job)) for job in work if job not in self.tasks}
+        await together(self.tasks[job] for job in work)
 
-async def _copy(source: Path, node: Node, site: Site, progress: Progress) -> None:
-    if site.missing:
-        with progress.step(f"Copy the model to {node.name}", sum(file.size for file in site.missing)) as step:
-            for file in site.missing:
-                chunks = _chunks(source / file.name, file.size, step)
-                await node.call(
-                    "receive_file", timeout_s=None, payload=chunks, folder=site.model_folder, **file.model_dump()
+    async def _in_turn(self, job: Job) -> None:
+        for earlier in job.after:
+            await asyncio.shield(self.tasks[earlier])
+        node = self.nodes[job.node]
+        match job.kind:
+            case "install":
+                await engine_supply.install(self.plan, node, self.progress)
+            case "pull" | "build":
+                await engine_supply.obtain_image(self.survey, node, self.progress)
+            case "send image":
+                async with self._own_connection(0) as head:
+                    await engine_supply.send_image(self.survey, head, node, self.lanes[job.node], self.progress)
+            case "download":
+                await self._download(job.name)
+            case "copy":
+                await self._copy(job.name, node)
+            case "make":
+                await self._make(job, node)
+            case "deliver":
+                await self._deliver(job, node)
+
+    def _own_connection(self, rank: int) -> AbstractAsyncContextManager[Node]:
+        """A node answers one call at a time on each connection, and a step may take minutes."""
+        return connected(rank, self.nodes[rank].host)
+
+    def _called(self, name: str) -> str:
+        return "the model" if name == MODEL else name
+
+    async def _damaged(self, name: str, rank: int, on_good: Callable[[str], None]) -> list[ModelFile]:
+        holding, damaged = self.survey.sites[rank].holdings[name], []
+        if not holding.unverified:
+            return []
+        title = f"Verify {self._called(name)} on the {self.nodes[rank].name}"
+        async with self._own_connection(rank) as node:
+            with self.progress.step(title, sum(file.size for file in holding.unverified)) as step:
+                for file in holding.unverified:
+                    if await node.call("verify_file", timeout_s=None, folder=holding.folder, **file.model_dump()):
+                        on_good(file.name)
+                    else:
+                        self.progress.note(f"{node.name}: {file.name} does not have the hub's hash, and is replaced.")
+                        damaged.append(file)
+                    step.advance(file.size)
+        return damaged
+
+    async def _download(self, name: str) -> None:
+        source, feed = self.survey.sources[name], self.feeds[name]
+        if files := [*self.survey.sites[0].holdings[name].missing, *await self._damaged(name, 0, feed.finished)]:
+            with self.progress.step(f"Download {source.model}", sum(file.size for file in files)) as step:
+                listeners: hub.Listeners = {"bytes": step.advance, "began": feed.began, "whole": feed.finished}
+                await hub.download(source, files, feed.folder, listeners)
+
+    async def _copy(self, name: str, node: Node) -> None:
+        holding = self.survey.sites[node.rank].holdings[name]
+        if holding.shared:
+            listed = [file.model_dump() for file in holding.missing]
+            if absent := await node.call("missing_files", folder=holding.folder, files=listed):
+                raise SparkgapError(
+                    f"{node.name}: it does not see {holding.folder}/{absent[0]}.",
+                    fix=f"mount the head's {self.survey.sites[0].facts.hub_cache} at {self.survey.extras.share} "
+                    "there, or empty the `share` setting.",
                 )
+        elif files := [*holding.missing, *await self._damaged(name, node.rank, lambda _: None)]:
+            await self._send(self._called(name), self.feeds[name], files, node, holding.folder)
 
+    async def _send(self, what: str, feed: copies.Feed, files: list[ModelFile], node: Node, folder: str) -> None:
+        with self.progress.step(f"Copy {what} to {node.name}", sum(file.size for file in files)) as step:
+            await copies.copy(feed, files, self.lanes[node.rank], folder, step)
 
-def _chunks(path: Path, size: int, step: Step) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        while left := size - file.tell():
-            if not (chunk := file.read(min(left, CHUNK_BYTES))):
-                raise SparkgapError(f"{path} shrank while it was being copied.", fix="try again.")
-            yield chunk
-            step.advance(len(chunk))
-            # On a Spark, CUDA cannot take memory back from the page cache, which holds files in large pieces.
-            if file.tell() % (64 * CHUNK_BYTES) == 0 or file.tell() == size:
-                os.posix_fadvise(file.fileno(), 0, file.tell(), os.POSIX_FADV_DONTNEED)
+    async def _make(self, job: Job, node: Node) -> None:
+        product = self.survey.products[job.rank][job.name]
+        title = f"{product.title}{f' for rank {job.rank}' * product.per_rank} on the {node.name}"
+        async with self.one_step[node.rank], self._own_connection(node.rank) as own:
+            with self.progress.step(title) as step:
+                await making.make(self.survey, self.plan, product, job.rank, own, step)
+
+    async def _deliver(self, job: Job, node: Node) -> None:
+        head, ours = self.nodes[0], self.survey.folder(job.name, job.rank, 0)
+        theirs = self.survey.folder(job.name, job.rank, node.rank)
+        if await node.call("made", folders=[theirs]):
+            return  # The two share that folder.
+        listed = await head.call("product_files", folder=ours)
+        absent = set(await node.call("missing_files", folder=theirs, files=listed))
+        files = [ModelFile.model_validate(file) for file in listed if file["name"] in absent]
+        await self._send(job.name, copies.Feed(ours), files, node, theirs)
+        await node.call("record_product", folder=theirs, listed=listed)
+        made = self.survey.products[job.rank]
+        if made[job.name].per_rank and not any(job.name in product.needs for product in made.values()):
+            await head.call("remove_product", timeout_s=None, folder=ours)  # Only that worker ever reads it.

@@ -3,26 +3,28 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from sparkgap import config
-from sparkgap.checkpoint import hub
-from sparkgap.checkpoint.files import Checkpoint, from_folder
-from sparkgap.cluster.facts import Facts, stock_spark
+from sparkgap.checkpoint.files import Checkpoint
+from sparkgap.cluster import link
+from sparkgap.cluster.facts import Facts, Image, stock_spark
 from sparkgap.cluster.node import HEAD, Node, together
 from sparkgap.config import Request
-from sparkgap.deploy import state
+from sparkgap.deploy import sources, state
 from sparkgap.engines import ENGINES
 from sparkgap.engines.base import ENGINE_HOST
-from sparkgap.errors import HubUnreachable, SparkgapError
-from sparkgap.plan import Site, Survey, private_ports
+from sparkgap.errors import SparkgapError
+from sparkgap.plan import private_ports
 from sparkgap.recipes import loading
-from sparkgap.recipes.arguments import LAUNCH_NAMES, fill
+from sparkgap.recipes.arguments import DERIVED_NAMES, LAUNCH_NAMES, fill
 from sparkgap.recipes.loading import RecipeFile
-from sparkgap.recipes.recipe import Recipe
-from sparkgap.recipes.setting import Common, Scalar
+from sparkgap.recipes.preparation import MODEL
+from sparkgap.recipes.setting import Common, Extras, Scalar
+from sparkgap.recipes.swaps import swapped
+from sparkgap.supplies import images
+from sparkgap.supplies.survey import Holding, Site, Survey
 
-NO_ENGINE = {"image": "", "runtimes": [], "requirements": [], "program": "", "path": ""}
+NO_ENGINE = {"images": [], "runtimes": [], "requirements": [], "program": "", "path": ""}
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,12 @@ class Wish:
     def of(cls, request: Request) -> "Wish":
         loaded = loading.load(request.recipe)
         settings = {name: chosen.value for name, chosen in config.choose(loaded, request).items()}
+        loaded = replace(loaded, recipe=swapped(loaded.recipe, loaded.recipe.extras(settings)))
         return cls(request.model_copy(update={"recipe": loaded.source}), loaded, settings)
+
+    @property
+    def extras(self) -> Extras:
+        return self.loaded.recipe.extras(self.settings)
 
     @property
     def hosts(self) -> list[str]:
@@ -49,8 +56,10 @@ class Wish:
             )
         return [HEAD, *workers[: needed - 1]]
 
-    def surveyed(self, checkpoint: Checkpoint | None, sites: list[Site], unchecked: list[str]) -> Survey:
-        return Survey(state.owner(), self.request, self.loaded, self.settings, checkpoint, sites, unchecked)
+    def surveyed(self, found: dict[str, Checkpoint], sites: list[Site], unchecked: list[str]) -> Survey:
+        inputs = {name: source for name, source in found.items() if name != MODEL}
+        model = found.get(MODEL)
+        return Survey(state.owner(), self.request, self.loaded, self.settings, model, sites, unchecked, inputs)
 
 
 async def read_facts(node: Node, wish: Wish | None = None) -> Facts:
@@ -64,9 +73,11 @@ async def read_facts(node: Node, wish: Wish | None = None) -> Facts:
 
 def _needs(wish: Wish, rank: int) -> dict[str, object]:
     recipe, runtime = wish.loaded.recipe, wish.settings["container_runtime"]
-    values = dict.fromkeys(LAUNCH_NAMES, "") | wish.settings | {"rank": rank}
+    values = dict.fromkeys([*LAUNCH_NAMES, *DERIVED_NAMES, *recipe.inputs, *recipe.steps], "") | wish.settings
+    values |= {"rank": rank}
+    names = [recipe.docker_image, *[images.alias(recipe.docker_image)] * bool(rank)]
     return {
-        "image": recipe.docker_image,
+        "images": names if recipe.docker_image else [],
         "runtimes": ["docker", "podman"] if runtime == "auto" else [runtime],
         "requirements": recipe.requirements,
         "program": fill(ENGINES[recipe.engine].program(recipe), values),
@@ -74,66 +85,83 @@ def _needs(wish: Wish, rank: int) -> dict[str, object]:
     }
 
 
+async def read_cluster(nodes: Sequence[Node], wish: Wish | None = None) -> list[Facts]:
+    """Every node's facts, with each rail tried from the head."""
+    facts = await together(read_facts(node, wish) for node in nodes)
+    paths = [(rail[0], end) for rail in link.with_rdma(facts) for end in rail[1:]]
+    if not paths:
+        return facts
+    asked = [(own.name, str(end.address.ip), min(own.mtu, end.mtu)) for own, end in paths]
+    silent = [
+        end for (_, end), fine in zip(paths, await nodes[0].call("reaches", paths=asked), strict=True) if not fine
+    ]
+    marked = ([each.model_copy(update={"answers": each not in silent}) for each in node.interfaces] for node in facts)
+    return [node.model_copy(update={"interfaces": own}) for node, own in zip(facts, marked, strict=True)]
+
+
 async def survey(wish: Wish, nodes: Sequence[Node], *, dry: bool) -> Survey:
-    listing = asyncio.ensure_future(_checkpoint(wish.loaded.recipe, dry=dry))
+    listing = asyncio.ensure_future(sources.resolve(wish.loaded.recipe, wish.extras, dry=dry))
     try:
-        facts = await together(read_facts(node, wish) for node in nodes)
-        checkpoint, unchecked = await listing
+        facts = await read_cluster(nodes, wish)
+        found, unchecked = await listing
     finally:
         listing.cancel()
         await asyncio.gather(listing, return_exceptions=True)
-    sites = await together(_site(node, each, checkpoint) for node, each in zip(nodes, facts, strict=True))
-    sites[0] = replace(sites[0], facts=_without_own_ports(sites[0].facts))
-    return wish.surveyed(checkpoint, sites, unchecked)
+    facts[0] = _without_own_ports(facts[0])
+    sites = await together(_site(wish, node, each, found) for node, each in zip(nodes, facts, strict=True))
+    unmade = wish.surveyed(found, sites, unchecked)
+    return replace(unmade, sites=await together(_with_products(unmade, node) for node in nodes))
 
 
 async def imagine(wish: Wish, sparks: int) -> Survey:
-    """A survey of stock Sparks, with no node contacted."""
+    """A survey of stock Sparks that have the engine and nothing else, with no node contacted."""
     recipe = wish.loaded.recipe
     if sparks < recipe.nodes:
         raise SparkgapError(f"{wish.loaded.name} needs {recipe.nodes} nodes.", fix=f"use --sparks {recipe.nodes}.")
-    checkpoint, unchecked = await _checkpoint(recipe, dry=True)
+    found, unchecked = await sources.resolve(recipe, wish.extras, dry=True)
     names = [HEAD, *Common.of(wish.settings).worker_list]
-    runtime = str(wish.settings["container_runtime"]).replace("auto", "docker")
+    software = {
+        "runtime": str(wish.settings["container_runtime"]).replace("auto", "docker"),
+        "images": {recipe.docker_image: Image(fingerprint="", labels=recipe.image_labels)},
+    }
     sites = []
     for rank in range(recipe.nodes):
-        facts = stock_spark(rank).model_copy(update={"runtime": runtime})
-        folder = _folders(rank, facts, checkpoint)[-1] if checkpoint else ""
-        sites.append(Site(names[rank] if rank < len(names) else facts.hostname, facts, folder))
-    return wish.surveyed(checkpoint, sites, unchecked)
+        facts = stock_spark(rank).model_copy(update=software)
+        holdings = {name: sources.places(recipe, wish.extras, name, found[name], rank, facts)[-1] for name in found}
+        for name in (name for name in found if rank or found[name].on_hub):
+            holdings[name] = replace(holdings[name], missing=holdings[name].files)
+        sites.append(Site(names[rank] if rank < len(names) else facts.hostname, facts, holdings))
+    # The user's own addresses mean nothing on these.
+    settings = wish.settings | ({"fabric": ""} if wish.extras.fabric else {})
+    return replace(wish, settings=settings).surveyed(found, sites, unchecked)
 
 
-async def _checkpoint(recipe: Recipe, *, dry: bool) -> tuple[Checkpoint | None, list[str]]:
-    if not recipe.model:
-        return None, []
-    if recipe.model.startswith("/"):
-        return from_folder(recipe.model, recipe.model_files), []
-    revision = recipe.model_revision or "main"
-    try:
-        return await hub.resolve(recipe.model, revision, recipe.model_files, remember=not dry), []
-    except SparkgapError as error:
-        # A proxy that refuses looks like a hub that refuses, and a dry run is useful either way.
-        if not dry:
-            raise
-        why = "the hub cannot be reached." if isinstance(error, HubUnreachable) else error.cause
-        return Checkpoint(model=recipe.model, revision=revision), [f"the files of {recipe.model}: {why}"]
+async def _site(wish: Wish, node: Node, facts: Facts, found: dict[str, Checkpoint]) -> Site:
+    holdings = {}
+    for name, source in found.items():
+        for place in sources.places(wish.loaded.recipe, wish.extras, name, source, node.rank, facts):
+            holdings[name] = await _looked_at(node, place)
+            if not holdings[name].missing:
+                break
+    return Site(node.host, facts, holdings)
 
 
-def _folders(rank: int, facts: Facts, checkpoint: Checkpoint) -> list[str]:
-    """Where a node may have the model; the last is where it gets it otherwise."""
-    if checkpoint.on_hub:
-        return [checkpoint.snapshot(facts.hub_cache)]
-    return [str(Path(checkpoint.model)), *([checkpoint.copy_folder(facts.cache_folder)] if rank else [])]
+async def _looked_at(node: Node, place: Holding) -> Holding:
+    seen = await node.call("holding", folder=place.folder, files=[file.model_dump() for file in place.files])
+    missing, unverified = (
+        [file for file in place.files if file.name in seen[key]] for key in ("missing", "unverified")
+    )
+    # The head verifies what it shares.
+    return replace(
+        place, missing=missing, unverified=[] if place.shared else unverified, begun_bytes=seen["begun_bytes"]
+    )
 
 
-async def _site(node: Node, facts: Facts, checkpoint: Checkpoint | None) -> Site:
-    if checkpoint is None:
-        return Site(node.host, facts)
-    files = [file.model_dump() for file in checkpoint.files]
-    for folder in _folders(node.rank, facts, checkpoint):
-        if not (absent := set(await node.call("missing_files", folder=folder, files=files))):
-            break
-    return Site(node.host, facts, folder, [file for file in checkpoint.files if file.name in absent])
+async def _with_products(found: Survey, node: Node) -> Site:
+    # The head makes the workers' products too.
+    ranks = [node.rank] if node.rank else range(len(found.sites))
+    folders = sorted({found.folder(name, rank, node.rank) for rank in ranks for name in found.products[rank]})
+    return replace(found.sites[node.rank], made=frozenset(await node.call("made", folders=folders) if folders else []))
 
 
 def _without_own_ports(head: Facts) -> Facts:

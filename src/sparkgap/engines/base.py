@@ -1,7 +1,7 @@
 """What sparkgap must know of an engine: how to run one rank of it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from sparkgap.errors import SparkgapError
@@ -15,7 +15,7 @@ Objection = tuple[str, str, str]
 
 @dataclass(frozen=True)
 class Seat:
-    """One rank's place in a launch, with the recipe's arguments filled in for it."""
+    """One rank's place in a launch, with the recipe's arguments and variables filled in for it."""
 
     rank: int
     model_folder: str
@@ -26,6 +26,8 @@ class Seat:
     engine_port: int
     rendezvous_port: int
     args: list[str]
+    env: dict[str, str] = field(default_factory=dict)
+    gid_index: int | None = None
 
 
 class Engine(Protocol):
@@ -38,7 +40,7 @@ class Engine(Protocol):
     def argv(self, recipe: Recipe, seat: Seat) -> list[str]: ...
 
     def env(self, seat: Seat) -> dict[str, str]:
-        """Variables that the recipe's `[env]` may override."""
+        """The engine's own variables, overridden by the recipe's."""
 
     def model_id(self, seat: Seat) -> str:
         """The name that requests to the engine must carry; empty if only its `/v1/models` can tell."""

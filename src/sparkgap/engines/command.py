@@ -20,7 +20,7 @@ class Command:
         return [*recipe.entrypoint, *seat.args]
 
     def env(self, seat: Seat) -> dict[str, str]:
-        return {}
+        return seat.env
 
     def model_id(self, seat: Seat) -> str:
         return ""

@@ -49,7 +49,7 @@ class Sglang:
             "SGLANG_HOST_IP": seat.address,
             "GLOO_SOCKET_IFNAME": seat.interface,
             "NCCL_SOCKET_IFNAME": seat.interface,
-        }
+        } | seat.env
 
     def model_id(self, seat: Seat) -> str:
         return ""

@@ -22,7 +22,7 @@ class Transformers:
         return [*(recipe.entrypoint or ENTRYPOINT), seat.model_folder, *address, *seat.args]
 
     def env(self, seat: Seat) -> dict[str, str]:
-        return {"HF_HUB_DISABLE_UPDATE_CHECK": "1"}
+        return {"HF_HUB_DISABLE_UPDATE_CHECK": "1"} | seat.env
 
     def model_id(self, seat: Seat) -> str:
         return seat.model_folder  # Its `/v1/models` lists the whole cache.

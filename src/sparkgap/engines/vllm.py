@@ -45,7 +45,7 @@ class Vllm:
             "VLLM_NO_USAGE_STATS": "1",
             # A first boot compiles for longer than vLLM's own limit; the supervisor has `start_timeout_s`.
             "VLLM_ENGINE_READY_TIMEOUT_S": "3600",
-        }
+        } | seat.env
 
     def model_id(self, seat: Seat) -> str:
         return ""

@@ -6,7 +6,8 @@ from collections import deque
 
 # Our name for a figure, and its names after each engine's prefix.
 NAMES = {
-    "generated": ["generation_tokens_total", "tokens_predicted_total"],
+    # TensorFold adds a request's tokens to its total only when the request ends.
+    "generated": ["generation_tokens_total", "generation_tokens_running", "tokens_predicted_total"],
     "prompted": ["prompt_tokens_total"],
     "drafted": ["spec_decode_num_draft_tokens_total"],
     "accepted": ["spec_decode_num_accepted_tokens_total"],

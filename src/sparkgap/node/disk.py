@@ -27,9 +27,10 @@ def read_json(path: Path) -> dict[str, Any]:
         return {}
 
 
-def free_bytes(path: Path) -> int:
-    """Free space where `path` is or would be."""
-    return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
+def disk_of(path: Path) -> dict[str, Any]:
+    """The filesystem where `path` is or would be."""
+    nearest = next(folder for folder in (path, *path.parents) if os.path.exists(folder))
+    return {"folder": str(path), "device": nearest.stat().st_dev, "free_bytes": shutil.disk_usage(nearest).free}
 
 
 def hub_cache() -> Path:

@@ -1,66 +1,107 @@
-"""Receives a model's files. A file appears only when it is whole and right."""
+"""Which of a folder's files this machine has, whether they are right, and the taking in of others."""
 
 import hashlib
+import json
 import os
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from sparkgap.node import Refusal
+from sparkgap.node.arrival import CHUNK_BYTES, arriving, chunks, link_blob, new_digest, partial_of, target_of
+from sparkgap.node.disk import own_folder, read_json, write_whole
 
-CHUNK_BYTES = 2**20
-FLUSH_BYTES = 256 * 2**20
+HEX_DIGITS = 64
+# A small file that differs from the hub's may be someone's edit.
+KEEP_DAMAGED_BYTES = 64 * 2**20
 
-
-def missing(folder: str, files: list[dict[str, Any]]) -> list[str]:
-    """A hub file is known by its revision and size; a file of the user's own by its size and time."""
-
-    def present(file: dict[str, Any]) -> bool:
-        try:
-            found = Path(folder, file["name"]).stat()
-        except OSError:
-            return False
-        return bool(found.st_size == file["size"] and file["modified"] in (None, int(found.st_mtime)))
-
-    return [file["name"] for file in files if not present(file)]
+File = dict[str, Any]
 
 
-def receive(stream: BinaryIO, folder: str, name: str, size: int, modified: int | None, blob: str) -> None:
-    """With a `blob` hash, `folder` is a hub snapshot: the bytes go among its blobs, with a link to them."""
-    path = Path(folder, name)
-    target = Path(folder).parent.parent / "blobs" / blob if blob else path
-    partial = target.with_name(f"{target.name}.sparkgap-partial")
-    for parent in (path.parent, target.parent):
-        parent.mkdir(parents=True, exist_ok=True)
+def _fits(path: Path, file: File) -> bool:
     try:
-        digest = _write(stream, partial, size, blob)
-        if blob and digest != blob:
-            raise Refusal(
-                f"{name} does not have the hash that the hub gives for it.",
-                fix=f"the head's copy is damaged; delete blobs/{blob} from the model's cache folder there.",
-            )
-        if modified is not None:
-            os.utime(partial, (modified, modified))
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
-    if blob:
-        path.unlink(missing_ok=True)
-        path.symlink_to(os.path.relpath(target, path.parent))
+        found = path.stat()
+    except OSError:
+        return False
+    return bool(found.st_size == file["size"] and file["modified"] in (None, int(found.st_mtime)))
 
 
-def _write(stream: BinaryIO, path: Path, size: int, blob: str) -> str:
-    # The hub names large files by SHA-256, and small ones as git does.
-    digest = hashlib.sha1(b"blob %d\0" % size) if len(blob) == 40 else hashlib.sha256()
-    with path.open("wb") as file:
-        while left := size - file.tell():
-            if not (data := stream.read(min(left, CHUNK_BYTES))):
-                raise Refusal(f"the copy of {path.name} was cut off.")
-            if blob:
+def missing(folder: str, files: list[File]) -> list[str]:
+    """By size, and for a file that is not the hub's by its time too."""
+    return [file["name"] for file in files if not _fits(Path(folder, file["name"]), file)]
+
+
+def holding(folder: str, files: list[File]) -> dict[str, Any]:
+    found: dict[str, Any] = {"missing": [], "unverified": [], "begun_bytes": 0}
+    for file in files:
+        path, target = Path(folder, file["name"]), target_of(folder, file["name"], file["blob"])
+        if _fits(path, file):
+            found["unverified"] += [file["name"]] if file["blob"] and not _is_stamped(path, file["blob"]) else []
+        elif _fits(target, file):  # Another revision brought it.
+            found["unverified"].append(file["name"])
+        else:
+            found["missing"].append(file["name"])
+            found["begun_bytes"] += partial_of(target).stat().st_size if partial_of(target).exists() else 0
+    return found
+
+
+def _stamp_of(path: Path) -> Path:
+    return own_folder("cache") / "verified" / hashlib.sha256(bytes(path.resolve())).hexdigest()[:32]
+
+
+def _mark(path: Path, blob: str) -> dict[str, Any]:
+    return {"format": 1, "blob": blob, "modified_ns": path.stat().st_mtime_ns}
+
+
+def _is_stamped(path: Path, blob: str) -> bool:
+    return read_json(_stamp_of(path)) == _mark(path, blob)
+
+
+def stamp(path: Path, blob: str) -> None:
+    """Note that the file has this hash for as long as it stays untouched."""
+    write_whole(_stamp_of(path), json.dumps(_mark(path, blob)))
+
+
+def doubt(path: Path) -> None:
+    _stamp_of(path).unlink(missing_ok=True)
+
+
+def verify(folder: str, name: str, size: int, modified: int | None, blob: str) -> bool:
+    """Whether a hub file that is here has the hub's hash."""
+    path = Path(folder, name)
+    linked = _fits(path, {"size": size, "modified": modified})
+    found = path if linked else target_of(folder, name, blob)
+    if not _is_stamped(found, blob):
+        digest = new_digest(blob, size)
+        with found.open("rb") as file:
+            for data in chunks(file, size):
                 digest.update(data)
-            file.write(data)
-            if file.tell() % FLUSH_BYTES == 0 or file.tell() == size:
-                # On a Spark, CUDA cannot take memory back from the page cache.
-                file.flush()
-                os.fdatasync(file.fileno())
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    return digest.hexdigest()
+        if digest.hexdigest() != blob:
+            return False
+        stamp(found, blob)
+    if not linked:
+        link_blob(folder, name, blob)
+    return True
+
+
+def clear_away(folder: str, name: str, blob: str) -> None:
+    """Make room for a hub file in place of a wrong one."""
+    for path in (Path(folder, name), target_of(folder, name, blob)):
+        if path.is_file() and not path.is_symlink() and path.stat().st_size <= KEEP_DAMAGED_BYTES:
+            aside = own_folder("cache") / "replaced" / f"{int(path.stat().st_mtime)}-{os.path.basename(name)}"
+            aside.parent.mkdir(parents=True, exist_ok=True)
+            aside.write_bytes(path.read_bytes())
+        path.unlink(missing_ok=True)
+
+
+def receive(stream: BinaryIO, folder: str, name: str, size: int, modified: int | None, blob: str) -> bool:
+    """Whether the file came undamaged. One that has no hash from the hub is followed by its SHA-256."""
+    if blob:
+        clear_away(folder, name, blob)
+    with arriving(folder, {"name": name, "size": size, "modified": modified, "blob": blob}, resume=False) as arrival:
+        while arrival.left:
+            if not (data := stream.read(min(arrival.left, CHUNK_BYTES))):
+                raise Refusal(f"the copy of {name} was cut off.")
+            arrival.write(data)
+        if (whole := arrival.finish(blob or stream.read(HEX_DIGITS).decode(errors="replace"))) and blob:
+            stamp(Path(folder, name), blob)
+        return whole

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,8 @@ from sparkgap.engines import ENGINES
 from sparkgap.errors import SparkgapError
 from sparkgap.measure.bench.prompts import KINDS
 from sparkgap.measure.verify import catalog as checks
-from sparkgap.recipes.arguments import LAUNCH_NAMES, PLACEHOLDER, fill_argument
+from sparkgap.recipes.arguments import DERIVED_NAMES, LAUNCH_NAMES, PLACEHOLDER, fill, fill_argument
+from sparkgap.recipes.preparation import MODEL, OVERLAID, PLUGIN
 from sparkgap.recipes.recipe import Recipe
 from sparkgap.recipes.setting import Common, Scalar, parse_setting
 from sparkgap.tomlfile import KeyPath, TomlFile, nearest, suggest
@@ -37,7 +38,11 @@ class RecipeFile:
     @property
     def source(self) -> str:
         """What to pass to `load` to read it again, from any folder and after an upgrade."""
-        return self.name if self.file.path.parent == CATALOG else str(self.file.path.absolute())
+        return self.name if self.in_catalog else str(self.file.path.absolute())
+
+    @property
+    def in_catalog(self) -> bool:
+        return self.file.path.parent == CATALOG
 
     @property
     def opening_comment(self) -> str:
@@ -46,14 +51,26 @@ class RecipeFile:
         return " ".join(line[2:].strip() for line in lines)
 
     def arguments(self, values: dict[str, Scalar]) -> list[str]:
+        """The recipe's, then those that its settings switch on or off."""
+        templates: list[tuple[KeyPath, str]] = [(["args", index], text) for index, text in enumerate(self.recipe.args)]
+        for name, setting in self.recipe.settings.items():
+            templates += [
+                (["settings", name], text) for text in (setting.args if values[name] else setting.args_if_off)
+            ]
         filled = []
-        for index, template in enumerate(self.recipe.args):
+        for keys, template in templates:
             try:
                 filled.append(fill_argument(template, values))
             except ValueError as error:
                 cause = f"this argument is not valid JSON: {template.strip()[:200]}"
-                raise self.file.error(["args", index], cause, f"correct it: {error}.") from error
+                raise self.file.error(keys, cause, f"correct it: {error}.") from error
         return filled
+
+    def variables(self, values: dict[str, Scalar]) -> dict[str, str]:
+        templates = dict(self.recipe.env)
+        for name, setting in self.recipe.settings.items():
+            templates |= setting.env if values[name] else {}
+        return {variable: fill(text, values) for variable, text in templates.items()}
 
 
 def catalog_names() -> list[str]:
@@ -77,7 +94,7 @@ def load(source: str) -> RecipeFile:
         raise file.error([misplaced], f"`{misplaced}` is a setting, not a key.", "put it under [settings].")
     name = path.absolute().parent.name if path.name == "recipe.toml" else path.stem
     loaded = RecipeFile(name, file.validate(Recipe), file)
-    for check in (_check_engine, _check_settings, _check_templates, _check_claims):
+    for check in (_check_engine, _check_settings, _check_folders, _check_templates, _check_claims):
         check(loaded)
     return loaded
 
@@ -105,25 +122,64 @@ def _check_settings(loaded: RecipeFile) -> None:
             raise loaded.file.error(["settings", name], f"`{name}` has the wrong default.", f"{error}.") from error
 
 
+def _check_folders(loaded: RecipeFile) -> None:
+    recipe, error = loaded.recipe, loaded.file.error
+    taken = {*LAUNCH_NAMES, *DERIVED_NAMES, OVERLAID, PLUGIN, *recipe.all_settings()}
+    for table, name in (*(("inputs", name) for name in recipe.inputs), *(("steps", name) for name in recipe.steps)):
+        if name in taken or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+            fix = "use lower-case letters, digits and `_`, and a name that no setting or placeholder has."
+            raise error([table, name], f"`{name}` cannot name a folder.", fix)
+        taken.add(name)
+    folders = [*[MODEL] * bool(recipe.model), *recipe.inputs]
+    for name, step in recipe.steps.items():
+        if not (step.run or step.start_from):
+            raise error(["steps", name], f"the step `{name}` does nothing.", "give it `run` or `start_from`.")
+        if step.run and not recipe.docker_image:
+            raise error(["steps", name], "a step's commands run in the recipe's image.", "set `docker_image`.")
+        for source in (source for source in step.start_from if source not in folders):
+            cause = f"`{source}` is not the model, an input or an earlier step."
+            raise error(["steps", name, "start_from"], cause, suggest(source, folders))
+        if any(not pattern or pattern.startswith("/") or ".." in pattern or "**" in pattern for pattern in step.makes):
+            cause = "`makes` holds the names of files inside the step's folder."
+            raise error(["steps", name, "makes"], cause, "leave out the folder; `*` and `?` may stand in a name.")
+        folders.append(name)
+        known = {"rank", "nodes", *recipe.all_settings(), *folders}
+        _check_texts(loaded, ["steps", name], step.templates, step.env, known)
+
+
 def _check_templates(loaded: RecipeFile) -> None:
     recipe, error = loaded.recipe, loaded.file.error
-    values = dict.fromkeys(LAUNCH_NAMES, 0) | {name: each.default for name, each in recipe.all_settings().items()}
-    templates: list[tuple[KeyPath, str]] = [(["args", index], text) for index, text in enumerate(recipe.args)]
+    values: dict[str, Scalar] = dict.fromkeys([*LAUNCH_NAMES, *DERIVED_NAMES, *recipe.inputs, *recipe.steps], 0)
+    values |= {name: each.default for name, each in recipe.all_settings().items()}
+    for index, text in enumerate(recipe.args):
+        _check_texts(loaded, ["args", index], [text], {}, values)
     for variable, text in recipe.env.items():
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable):
-            raise error(["env", variable], f"`{variable}` cannot name a variable.", "use letters, digits and `_`.")
-        templates.append((["env", variable], text))
-    for keys, text in templates:
-        for name in PLACEHOLDER.findall(text):
-            if name not in values:
-                raise error(keys, f"unknown placeholder `{{{name}}}`.", suggest(name, values))
-            if name == "model" and not recipe.model:
-                raise error(keys, "`{model}` is used, but the recipe has no model.", "set `model`.")
-    used = {name for _, text in templates for name in PLACEHOLDER.findall(text)}
+        _check_texts(loaded, ["env", variable], [], {variable: text}, values)
+    for name, setting in recipe.settings.items():
+        _check_texts(loaded, ["settings", name], [*setting.args, *setting.args_if_off], setting.env, values)
+    used = {name for text in recipe.templates for name in PLACEHOLDER.findall(text)}
+    used |= {name for name, each in recipe.settings.items() if each.args or each.env or each.args_if_off}
     for name in recipe.settings.keys() - used - Common.model_fields.keys():
         if meant := nearest(name, Common.model_fields, 0.75):
             raise error(["settings", name], f"nothing uses the setting `{name}`.", f"did you mean `{meant}`?")
+    counts = [recipe.settings[name].kind if name in recipe.settings else None for name in ("parallel", "drafts")]
+    if "decode_rows" in used - recipe.settings.keys() and counts != ["int", "int"]:
+        cause = "`{decode_rows}` is parallel x (drafts + 1)."
+        raise error(["settings"], cause, "declare the settings `parallel` and `drafts`, as whole numbers.")
     loaded.arguments(values)
+
+
+def _check_texts(
+    loaded: RecipeFile, keys: KeyPath, texts: Sequence[str], env: Mapping[str, str], known: Collection[str]
+) -> None:
+    error = loaded.file.error
+    for variable in (variable for variable in env if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable)):
+        raise error(keys, f"`{variable}` cannot name a variable.", "use letters, digits and `_`.")
+    for name in (name for text in (*texts, *env.values()) for name in PLACEHOLDER.findall(text)):
+        if name == MODEL and not loaded.recipe.model:
+            raise error(keys, "`{model}` is used, but the recipe has no model.", "set `model`.")
+        if name not in known:
+            raise error(keys, f"unknown placeholder `{{{name}}}`.", suggest(name, known))
 
 
 def _check_claims(loaded: RecipeFile) -> None:

@@ -9,6 +9,10 @@ from pydantic import Field, model_validator
 from sparkgap.recipes.words import HUB_ID, REVISION, Word, matching
 from sparkgap.value import Value
 
+# The folders that sparkgap names itself.
+MODEL, OVERLAY, OVERLAID, PLUGIN = "model", "overlay", "overlaid", "plugin"
+LAST_SHARD = "last"
+
 
 class Input(Value):
     """Files of a hub repository, or one small file from the web. `{name}` is the folder that holds them."""

@@ -35,7 +35,7 @@ class Recipe(Value):
     model: Annotated[str, matching(f"{FOLDER}|{HUB_ID}|", "a hub id or an absolute folder")] = ""
     model_revision: Annotated[str, matching(f"{REVISION}|", "a commit id, tag or branch")] = ""
     model_files: list[str] = []
-    worker_files: list[Word] = []
+    worker_shards: list[str] = []
     inputs: dict[str, Input] = {}
     steps: dict[str, Step] = {}
     plugin: bool = False
@@ -78,7 +78,7 @@ class Recipe(Value):
         switched = [word for each in self.settings.values() for word in (*each.args, *each.args_if_off)]
         switched += [text for each in self.settings.values() for text in each.env.values()]
         of_steps = [text for step in self.steps.values() for text in step.templates]
-        return [*self.args, *self.env.values(), *switched, *of_steps, *self.worker_files]
+        return [*self.args, *self.env.values(), *switched, *of_steps]
 
     def _kept_names(self) -> set[str]:
         declared = self.settings.keys() & Extras.model_fields.keys()

@@ -9,7 +9,7 @@ import yaml
 
 from sparkgap.errors import SparkgapError
 from sparkgap.tomlfile import PASTED, KeyPath, TomlFile
-from sparkgap.tomlfile import _read_text as read_text
+from sparkgap.tomlfile import read_text
 
 # Aliases let a few lines stand for billions of values, or for themselves.
 LIMIT_VALUES = 5000

@@ -1,0 +1,91 @@
+"""Fetches hub files by ranges, inside the hub client's process.
+
+The library's own download refuses files over 50 GB without Xet, and Xet was seen to take 13 GB of memory. This one
+takes a few megabytes whatever the size, hashes as it goes, resumes, and writes in order so that a copy can follow it.
+"""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants, errors, get_session, hf_hub_url
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+from sparkgap.node import Refusal
+from sparkgap.node import files as stored
+from sparkgap.node.arrival import CHUNK_BYTES, Arrival, arriving
+
+FILES_AT_ONCE = 4
+RANGE_BYTES = 4 * 2**30
+WAITS_S = (0, 1, 3, 10)  # between tries that bring no byte
+
+Send = Callable[..., None]
+
+
+def download(send: Send, model: str, revision: str, folder: str, files: list[dict[str, Any]]) -> None:
+    pool = ThreadPoolExecutor(FILES_AT_ONCE)
+    # The largest first, so that the last minutes are not spent on one stream.
+    largest_first = sorted(files, key=lambda file: -file["size"])
+    urls = [hf_hub_url(model, file["name"], revision=revision) for file in largest_first]
+    tasks = [pool.submit(_fetch, send, url, folder, file) for url, file in zip(urls, largest_first, strict=True)]
+    damaged = [name for task in as_completed(tasks) if (name := task.result())]
+    if damaged:
+        raise Refusal(
+            f"{min(damaged)} of {model} came from the hub damaged, twice.",
+            detail="It does not have the hash that the hub gives for it. The other files are kept.",
+            fix="try again later, or check the proxy or mirror on the way.",
+        )
+
+
+def _fetch(send: Send, url: str, folder: str, file: dict[str, Any]) -> str:
+    """Returns the file's name if it stays damaged. The first try may have resumed from bytes that were."""
+    stored.clear_away(folder, file["name"], file["blob"])
+    for _ in range(2):
+        with arriving(folder, file, resume=True) as arrival:
+            send(began=file["name"])
+            send(bytes=arrival.done)
+            _complete(send, url, arrival)
+            if arrival.finish(file["blob"]):
+                stored.stamp(Path(folder, file["name"]), file["blob"])
+                send(whole=file["name"])
+                return ""
+        send(bytes=-file["size"])
+    return str(file["name"])
+
+
+def _complete(send: Send, url: str, arrival: Arrival) -> None:
+    waits = list(WAITS_S)
+    while before := arrival.left:
+        try:
+            _get_range(send, url, arrival)
+        except Exception as error:
+            waits = list(WAITS_S) if arrival.left < before else waits
+            if not waits or not _may_pass(error):
+                raise
+            time.sleep(waits.pop(0))
+
+
+def _may_pass(error: Exception) -> bool:
+    if isinstance(error, errors.HfHubHTTPError):
+        return error.response.status_code in (408, 429, 500, 502, 503, 504)
+    # The HTTP library's own errors are no OSError; a full disk and HF_HUB_OFFLINE are.
+    return not isinstance(error, OSError)
+
+
+def _get_range(send: Send, url: str, arrival: Arrival) -> None:
+    start = arrival.done
+    wanted = {"Range": f"bytes={start}-{start + min(arrival.left, RANGE_BYTES) - 1}", "Accept-Encoding": "identity"}
+    timeout_s = max(constants.HF_HUB_DOWNLOAD_TIMEOUT, 30)
+    with get_session().stream("GET", url, headers=build_hf_headers() | wanted, timeout=timeout_s) as reply:
+        if reply.status_code >= 400:
+            reply.read()
+            hf_raise_for_status(reply)
+        skip = 0 if reply.status_code == 206 else start  # A mirror may ignore the range.
+        for data in reply.iter_bytes(CHUNK_BYTES):
+            new, skip = data[skip : skip + arrival.left], max(skip - len(data), 0)
+            arrival.write(new)
+            send(bytes=len(new))
+    if arrival.done == start:
+        raise EOFError(f"{url} ends before the size that the hub gives for it.")

@@ -1,0 +1,143 @@
+"""`init`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from sparkgap.cli import options
+from sparkgap.cli.options import say, table
+from sparkgap.errors import SparkgapError
+
+if TYPE_CHECKING:
+    from sparkgap.cluster.fabric import End, Fabric
+    from sparkgap.cluster.facts import Facts
+    from sparkgap.recipes.setting import Extras, Scalar
+
+
+def init(
+    workers: Annotated[list[str] | None, typer.Argument(help="SSH targets, in rank order", show_default=False)] = None,
+    assignments: options.Set = None,
+    env_file: Annotated[Path | None, typer.Option(metavar="FILE", help="Import the TensorFold scripts' .env")] = None,
+    yes: options.Yes = False,
+    as_json: options.Json = False,
+) -> None:
+    """Check this machine and its workers, find the link between them, and save them with any settings."""
+    from sparkgap import config
+    from sparkgap.checks.fabric import judge
+    from sparkgap.cluster import netplan
+    from sparkgap.cluster.node import HEAD
+    from sparkgap.recipes import env_file as env_files
+    from sparkgap.recipes import loading
+    from sparkgap.recipes.setting import Extras, render
+
+    imported = env_files.read(env_file.expanduser()) if env_file else env_files.Imported()
+    given = [*(f"{name}={render(value)}" for name, value in imported.shared.items()), *(assignments or [])]
+    shared, own = _sorted_settings([*given, *([f"workers={','.join(workers)}"] if workers else [])])
+    settings = config.choose(loading.load(loading.DEFAULT), config.Request.of(loading.DEFAULT, shared))
+    saved = {name: settings[name].value for name in [*config.parse_assignments(shared), "workers"]}
+    hosts = [HEAD, *filter(None, str(saved["workers"]).split(","))]
+    facts = options.run(_read_facts(hosts))
+    fabric = _fabric(hosts, facts, Extras.model_validate({key: settings[key].value for key in ("fabric", "max_rails")}))
+    config.save(saved)
+    for recipe, values in [(env_files.RECIPE, imported.own), *own.items()]:
+        if values:
+            config.save(values, recipe)
+    findings = list(judge(fabric, facts, stock_nccl=False))
+    files = netplan.files(facts) if findings else []
+    if as_json:
+        nodes = [_node(rank, host, facts[rank], fabric.ends[rank]) for rank, host in enumerate(hosts)]
+        summary: dict[str, Any] = {
+            "config": str(config.config_path()),
+            "nodes": nodes,
+            "fabric": fabric.shape,
+            "netplan": files,
+        }
+        summary |= {"imported": imported.shared | imported.own, "ignored": imported.ignored}
+        options.print_json(summary | {"findings": [finding.model_dump() for finding in findings]})
+        return
+    parts = [_table(hosts, facts, fabric), *(f"Warning: {finding.as_error()}" for finding in findings)]
+    parts += [_netplan_advice(hosts, files), _import_report(imported.shared | imported.own, imported.ignored)]
+    say("\n\n".join([*filter(None, parts), f"Saved in {config.config_path()}. Next: sparkgap up"]))
+
+
+def _sorted_settings(assignments: list[str]) -> tuple[list[str], dict[str, dict[str, "Scalar"]]]:
+    """Those that every recipe can take, and those that belong to the catalog's Spark recipes, by recipe."""
+    from sparkgap import config
+    from sparkgap.recipes import loading
+
+    shared, own = [], {name: dict[str, "Scalar"]() for name in loading.catalog_names()}
+    for name, text in config.parse_assignments(assignments).items():
+        general = name in loading.load(loading.DEFAULT).recipe.all_settings()
+        takers = [] if general else [each for each in map(loading.load, own) if name in each.recipe.settings]
+        refusals = []
+        for loaded in takers:
+            try:
+                chosen = config.choose(loaded, config.Request(recipe=loaded.name, given={name: text}))
+                own[loaded.name][name] = chosen[name].value
+            except SparkgapError as error:
+                refusals.append(error)
+        if refusals and len(refusals) == len(takers):
+            raise refusals[0]
+        shared += [] if takers else [f"{name}={text}"]
+    return shared, own
+
+
+async def _read_facts(hosts: list[str]) -> list["Facts"]:
+    from sparkgap.cluster import ssh
+    from sparkgap.cluster.node import connect
+    from sparkgap.deploy.survey import read_cluster
+
+    try:
+        async with connect(hosts) as nodes:
+            return await read_cluster(nodes)
+    finally:
+        ssh.hang_up(hosts[1:])
+
+
+def _fabric(hosts: list[str], facts: list["Facts"], extras: "Extras") -> "Fabric":
+    from sparkgap.cluster import fabric, netplan
+
+    try:
+        return fabric.derive(facts, extras)
+    except SparkgapError as error:
+        error.detail = f"{error.detail}\n{_netplan_advice(hosts, netplan.files(facts))}".strip()
+        raise
+
+
+def _node(rank: int, host: str, facts: "Facts", end: "End") -> dict[str, Any]:
+    rails = [rail.model_dump(mode="json") for rail in end.rails]
+    about = facts.model_dump(include={"hostname", "gpus", "total_bytes", "available_bytes"})
+    return {"rank": rank, "host": host, "link": end.interface.model_dump(mode="json"), "rails": rails} | about
+
+
+def _table(hosts: list[str], facts: list["Facts"], fabric: "Fabric") -> str:
+    from sparkgap.value import gib
+
+    rows = [["RANK", "HOST", "GPU", "MEMORY AVAILABLE", "LINK"]]
+    for rank, (node, end) in enumerate(zip(facts, fabric.ends, strict=True)):
+        memory = f"{gib(node.available_bytes)} of {gib(node.total_bytes)}"
+        kind = f"RDMA on {end.devices}, GID index {end.gid_index}, MTU {end.interface.mtu}" if end.rails else "TCP"
+        way = f"{end.interface.name} {end.interface.address} ({kind})" if len(hosts) > 1 else "-"
+        rows.append([str(rank), hosts[rank] if rank else node.hostname, ", ".join(node.gpus) or "none", memory, way])
+    return table(rows)
+
+
+def _netplan_advice(hosts: list[str], files: list[str]) -> str:
+    from sparkgap.cluster import netplan
+    from sparkgap.cluster.node import describe
+
+    if not files:
+        return ""
+    texts = [f"# {netplan.PATH} on the {describe(rank, hosts[rank])}\n{text}" for rank, text in enumerate(files)]
+    first = "To set up the link, save these as root with mode 600, in place of any others for the same ports."
+    return "\n".join(
+        [f"{first}\nThen run `sudo netplan apply` on each node, and `sparkgap init` again.\n", *texts]
+    ).strip()
+
+
+def _import_report(taken: dict[str, "Scalar"], ignored: dict[str, str]) -> str:
+    from sparkgap.recipes.setting import render
+
+    lines = [f"Imported: {', '.join(f'{name}={render(value)}' for name, value in taken.items())}"] if taken else []
+    return "\n".join([*lines, *(f"Not imported: {name}: {reason}" for name, reason in ignored.items())])

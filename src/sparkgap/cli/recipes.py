@@ -1,0 +1,70 @@
+"""`recipes`."""
+
+from typing import TYPE_CHECKING, Any
+
+from sparkgap.cli import options
+from sparkgap.cli.options import say, table
+
+if TYPE_CHECKING:
+    from sparkgap.recipes.loading import RecipeFile
+
+
+def recipes(recipe: options.Recipe = None, assignments: options.Set = None, as_json: options.Json = False) -> None:
+    """List the catalog, or show one recipe with its settings."""
+    from sparkgap.recipes import loading
+
+    names = [recipe] if recipe else loading.catalog_names()
+    entries = [_entry(loading.load(name), assignments or []) for name in names]
+    if as_json:
+        options.print_json({"recipes": entries})
+    elif recipe:
+        _show(entries[0])
+    else:
+        rows = [[each["name"], each["engine"], str(each["nodes"]), each["description"]] for each in entries]
+        say(table([["NAME", "ENGINE", "NODES", "DESCRIPTION"], *rows]))
+
+
+def _entry(loaded: "RecipeFile", assignments: list[str]) -> dict[str, Any]:
+    from sparkgap import config
+
+    recipe, chosen = loaded.recipe, config.choose(loaded, config.Request.of(loaded.source, assignments))
+    settings = {
+        name: {"type": setting.kind, "default": setting.default, "choices": setting.choices, "help": setting.help}
+        | chosen[name].model_dump()
+        for name, setting in recipe.all_settings().items()
+    }
+    return {
+        "name": loaded.name,
+        "title": recipe.name,
+        "description": recipe.description or loaded.opening_comment,
+        "engine": recipe.engine,
+        "nodes": recipe.nodes,
+        "model": recipe.model,
+        "revision": recipe.model_revision,
+        "image": recipe.docker_image,
+        "source": recipe.source,
+        "run_on": recipe.run_on,
+        "file": str(loaded.file.path),
+        "settings": settings,
+        "published": [speed.model_dump() for speed in recipe.published],
+        "findings": [finding.model_dump() for finding in loaded.obstacles],
+    }
+
+
+def _show(entry: dict[str, Any]) -> None:
+    from sparkgap.recipes.setting import render
+
+    about = [
+        [key.replace("_", " "), str(value)]
+        for key, value in entry.items()
+        if value and not isinstance(value, list | dict)
+    ]
+    for speed in entry["published"]:
+        load = f"{speed['tokens']:,} tokens" if speed["kind"] == "prefill" else f"{speed['streams']} at once"
+        about.append(["published", f"{speed['kind']}, {load}: {speed['tok_s']:g} tok/s ({speed['source']})"])
+    about += [[each["severity"], f"{each['message']} Fix: {each['fix']}"] for each in entry["findings"]]
+    rows = [["SETTING", "VALUE", "FROM", "MEANING"]]
+    for name, each in entry["settings"].items():
+        choices = f" [{' | '.join(map(render, each['choices']))}]" if each["choices"] else ""
+        rows.append([name, render(each["value"]), each["origin"], each["help"] + choices])
+    say(f"{table(about)}\n\n{table(rows)}")

@@ -1,0 +1,115 @@
+"""Works out, from the nodes' facts, how the ranks reach each other: one interface each, and its RDMA rails."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from ipaddress import IPv4Address
+from typing import Literal
+
+from sparkgap.cluster import link
+from sparkgap.cluster.facts import Facts, Interface
+from sparkgap.cluster.link import Link
+from sparkgap.errors import SparkgapError
+from sparkgap.recipes.setting import Extras
+
+Shape = Literal["single", "tcp", "pair", "switch", "ring"]
+
+
+@dataclass(frozen=True)
+class End:
+    """One node's side."""
+
+    interface: Interface
+    rails: Sequence[Interface] = ()
+
+    @property
+    def devices(self) -> str:
+        return ",".join(rail.device for rail in self.rails)
+
+    @property
+    def gid_index(self) -> int | None:
+        return self.rails[0].gid_index if self.rails else None
+
+    @property
+    def env(self) -> dict[str, str]:
+        """An empty index would be read as 0, so what is unknown is left out."""
+        variables = {"NCCL_IB_HCA": self.devices} if self.rails else {}
+        return variables | ({} if self.gid_index is None else {"NCCL_IB_GID_INDEX": str(self.gid_index)})
+
+
+@dataclass(frozen=True)
+class Fabric:
+    shape: Shape
+    ends: list[End]
+    # Why each rail that could be expected is not used.
+    dropped: Sequence[str] = ()
+
+    @property
+    def rails(self) -> list[Link]:
+        return [list(rail) for rail in zip(*(end.rails for end in self.ends), strict=True)]
+
+
+def derive(nodes: Sequence[Facts], extras: Extras) -> Fabric:
+    if len(nodes) == 1:
+        return Fabric("single", [End(link.LOOPBACK)])
+    candidates = link.with_rdma(nodes)
+    first = _named(nodes, extras.fabric) if extras.fabric else min(candidates, key=_flaws, default=None)
+    if first is None or first not in candidates:
+        shape: Shape = "ring" if not candidates and _is_ring(nodes) else "tcp"
+        return Fabric(shape, [End(end) for end in first or link.choose(nodes)])
+    twin, dropped = _twin(nodes, first, candidates) if extras.max_rails > 1 else (None, [])
+    rails = [first, twin] if twin else [first]
+    ends = [End(end, [rail[rank] for rail in rails]) for rank, end in enumerate(first)]
+    return Fabric("pair" if len(nodes) == 2 else "switch", ends, dropped)
+
+
+def _flaws(rail: Link) -> tuple[bool, bool]:
+    return not all(end.answers for end in rail), any(end.gid_index is None for end in rail)
+
+
+def _named(nodes: Sequence[Facts], setting: str) -> Link:
+    addresses = [IPv4Address(word) for word in setting.replace(",", " ").split()]
+    inside = [each for each in link.shared(nodes) if any(one in each[0].address.network for one in addresses)]
+    if not inside:
+        raise SparkgapError(
+            f"The `fabric` setting names {setting}, and not every node has an address on that subnet.",
+            detail=link.listing(nodes),
+            fix="correct it, or empty it with `sparkgap init --set fabric=` to have the link found at every start.",
+        )
+    return max(inside, key=lambda each: any(end.address.ip in addresses for end in each))
+
+
+def _twin(nodes: Sequence[Facts], first: Link, candidates: list[Link]) -> tuple[Link | None, list[str]]:
+    """The same sockets as they appear in the other PCI domain, or why they cannot be used."""
+    ports = [
+        next((port for port in node.rdma_ports if port.socket == end.socket and port.device != end.device), None)
+        for node, end in zip(nodes, first, strict=True)
+    ]
+    twin, reasons = [], []
+    for node, end, port in zip(nodes, first, ports, strict=True):
+        if not (port and port.socket):
+            return None, []
+        found = next((each for each in node.interfaces if each.name == port.name), None)
+        if flaw := _why_not(found, end) if port.up else "is down":
+            reasons.append(f"{node.hostname}: {port.name} {flaw}.")
+        twin += [found] if found else []
+    if not reasons and twin not in candidates:
+        reasons.append(f"These are not on one subnet: {', '.join(f'{end.name} {end.address}' for end in twin)}.")
+    return None if reasons else twin, reasons
+
+
+def _why_not(twin: Interface | None, first: Interface) -> str:
+    if twin is None:
+        return "has no IPv4 address"
+    if first.answers and not twin.answers:
+        return "does not answer a full-sized ping from the head"
+    if twin.gid_index != first.gid_index:  # NCCL takes one index for all of a process's devices.
+        return f"has its RoCE v2 address at GID index {twin.gid_index}, and {first.name} at {first.gid_index}"
+    return ""
+
+
+def _is_ring(nodes: Sequence[Facts]) -> bool:
+    """Each node has cables of its own to two others, and no subnet joins them all."""
+    subnets = [{each.address.network for each in node.interfaces if each.rdma} for node in nodes]
+    joined = [pair for pair in itertools.combinations(range(len(nodes)), 2) if subnets[pair[0]] & subnets[pair[1]]]
+    return all(sum(rank in pair for pair in joined) == 2 for rank in range(len(nodes)))

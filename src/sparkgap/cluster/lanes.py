@@ -1,0 +1,38 @@
+"""Connections for copies to a worker. One SSH stream is bound by one core, so there are several, on each rail."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import AsyncIterator, Sequence
+
+from sparkgap.cluster import ssh
+from sparkgap.cluster.node import Node
+
+LANES = 4
+
+
+class Lanes:
+    def __init__(self, rank: int, host: str, addresses: Sequence[str]) -> None:
+        self._rank, self._host, self._addresses = rank, host, addresses
+        self._free: asyncio.LifoQueue[Node] = asyncio.LifoQueue()
+        self._all: list[Node] = []
+        self._opening = asyncio.Lock()
+
+    @contextlib.asynccontextmanager
+    async def one(self) -> AsyncIterator[Node]:
+        async with self._opening:
+            if not self._all:
+                routes = await asyncio.gather(*(ssh.route(self._host, address) for address in self._addresses))
+                # sshd may listen on the management port alone.
+                usable = itertools.cycle([route for route in routes if route] or [ssh.OWN_CONNECTION])
+                self._all = [Node(self._rank, self._host, next(usable)) for _ in range(LANES)]
+                for lane in self._all:
+                    self._free.put_nowait(lane)
+        lane = await self._free.get()
+        try:
+            yield lane
+        finally:
+            self._free.put_nowait(lane)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(lane.close() for lane in self._all))

@@ -1,0 +1,50 @@
+"""From a wish to nodes that could start it: survey, checks, the user's consent, preparation."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from sparkgap.checks.examine import examine, examine_engine
+from sparkgap.checks.finding import Severity
+from sparkgap.checks.preparation import LIVE_SERVER
+from sparkgap.cluster.node import Node
+from sparkgap.deploy.prepare import prepare
+from sparkgap.deploy.progress import Progress
+from sparkgap.deploy.survey import Wish, survey
+from sparkgap.plan import Plan, Survey, make_plan
+from sparkgap.supplies.jobs import Job, jobs
+
+# Raises if the user does not want these jobs done.
+Consent = Callable[[Survey, Sequence[Job]], None]
+# Nodes that could not start a launch just now can still get ready for one, though never beside a live server.
+WHEN_ONLY_PREPARING: dict[str, Severity] = {"memory-available": "info", "cannot-listen": "info", LIVE_SERVER: "error"}
+
+
+@dataclass(frozen=True)
+class Checked:
+    survey: Survey
+    plan: Plan
+    nodes: Sequence[Node]
+
+    async def prepare(self, progress: Progress, consent: Consent) -> list[Job]:
+        work = jobs(self.survey, self.plan)
+        consent(self.survey, work)
+        if self.plan.revision and self.plan.revision != self.plan.recipe.model_revision:
+            model = self.plan.recipe.model
+            progress.note(f"The recipe does not pin {model}; this machine keeps to {self.plan.revision}.")
+
+        async def check_engine() -> None:
+            (await examine_engine(self.survey, self.plan, self.nodes)).require(progress.note)
+
+        await prepare(self.survey, self.plan, work, self.nodes, progress, check_engine)
+        return work
+
+
+async def check(wish: Wish, nodes: Sequence[Node], progress: Progress, *, to_start: bool) -> Checked:
+    with progress.step("Check the machine" if len(nodes) == 1 else f"Check {len(nodes)} nodes"):
+        found = await survey(wish, nodes, dry=False)
+        plan = make_plan(found)
+        verdict = await examine(found, plan, nodes)
+        if not to_start:
+            verdict = verdict.regraded(WHEN_ONLY_PREPARING)
+        verdict.require(progress.note)
+    return Checked(found, plan, nodes)

@@ -1,0 +1,79 @@
+"""Resolves every source of files that a launch names, and says where each node may keep it."""
+
+import glob
+import re
+from fnmatch import fnmatch
+from pathlib import Path
+
+from sparkgap.checkpoint import hub
+from sparkgap.checkpoint.files import Checkpoint, ModelFile, from_file, from_folder
+from sparkgap.cluster.facts import Facts
+from sparkgap.cluster.node import together
+from sparkgap.errors import HubUnreachable, SparkgapError
+from sparkgap.recipes.preparation import LAST_SHARD, MODEL, OVERLAY
+from sparkgap.recipes.recipe import Recipe
+from sparkgap.recipes.setting import Extras
+from sparkgap.supplies.survey import Holding
+
+
+async def resolve(recipe: Recipe, extras: Extras, *, dry: bool) -> tuple[dict[str, Checkpoint], list[str]]:
+    """The sources by name, and what a dry run could not find out about them."""
+    found: dict[str, Checkpoint] = {}
+    on_hub = {name: (each.hub, each.revision, each.files) for name, each in recipe.inputs.items() if each.hub}
+    if recipe.model.startswith("/"):
+        found[MODEL] = from_folder(recipe.model, recipe.model_files)
+    elif recipe.model:
+        on_hub = {MODEL: (recipe.model, recipe.model_revision, recipe.model_files)} | on_hub
+    if extras.overlay.startswith("/"):
+        found[OVERLAY] = from_file(Path(extras.overlay))
+    elif extras.overlay:
+        repository, _, rest = extras.overlay.partition("@")
+        revision, _, name = rest.partition("/")
+        on_hub[OVERLAY] = repository, revision, [glob.escape(name)]
+    unchecked: list[str] = []
+    listed = await together(_listed(*each, dry=dry, unchecked=unchecked) for each in on_hub.values())
+    found |= dict(zip(on_hub, listed, strict=True))
+    for name, each in recipe.inputs.items():
+        _require_named_files(found.get(name), each.files)
+    return found, sorted(unchecked)
+
+
+async def _listed(model: str, revision: str, patterns: list[str], *, dry: bool, unchecked: list[str]) -> Checkpoint:
+    try:
+        return await hub.resolve(model, revision or "main", patterns, remember=not dry)
+    except SparkgapError as error:
+        # A proxy that refuses looks like a hub that refuses, and a dry run is useful either way.
+        if not dry:
+            raise
+        why = "the hub cannot be reached." if isinstance(error, HubUnreachable) else error.cause
+        unchecked.append(f"the files of {model}: {why}")
+        return Checkpoint(model=model, revision=revision or "main")
+
+
+def _require_named_files(source: Checkpoint | None, patterns: list[str]) -> None:
+    for pattern in patterns:
+        if source and source.files and not any(fnmatch(file.name, pattern) for file in source.files):
+            cause = f"{source.model} has no file {pattern} at {source.revision}."
+            raise SparkgapError(cause, fix="correct that input's `files` or `revision`.")
+
+
+def places(recipe: Recipe, extras: Extras, name: str, source: Checkpoint, rank: int, facts: Facts) -> list[Holding]:
+    """Where a node may have a source; the last is where it gets it otherwise."""
+    files = _for_worker(source.files, recipe.worker_shards) if rank and name == MODEL else source.files
+    if not source.on_hub:
+        folders = [str(Path(source.model)), *([source.copy_folder(facts.cache_folder)] if rank else [])]
+        return [Holding(folder, files) for folder in folders]
+    if rank and extras.share and not (name in recipe.inputs and recipe.inputs[name].local):
+        return [Holding(source.snapshot(extras.share.rstrip("/")), files, shared=True)]
+    return [Holding(source.snapshot(facts.hub_cache), files)]
+
+
+def _for_worker(files: list[ModelFile], patterns: list[str]) -> list[ModelFile]:
+    def is_read(name: str) -> bool:
+        if not patterns or not (numbered := re.search(r"-(\d+)-of-(\d+)\.safetensors$", name)):
+            return True
+        return (LAST_SHARD in patterns and int(numbered[1]) == int(numbered[2])) or any(
+            fnmatch(name, p) for p in patterns
+        )
+
+    return [file for file in files if is_read(file.name)]

@@ -1,0 +1,126 @@
+"""A file on its way to this machine. It appears under its name only when it is whole and has the right hash."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+if TYPE_CHECKING:
+    from hashlib import _Hash
+
+CHUNK_BYTES = 2**20
+FLUSH_BYTES = 128 * 2**20
+
+
+def new_digest(blob: str, size: int) -> "_Hash":
+    """The hub names large files by SHA-256, and small ones as git does."""
+    return hashlib.sha1(b"blob %d\0" % size) if len(blob) == 40 else hashlib.sha256()
+
+
+def drop_from_memory(file: BinaryIO) -> None:
+    """On a Spark, CUDA cannot take memory back from the page cache."""
+    with contextlib.suppress(OSError):  # Some filesystems offer neither.
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def settle(file: BinaryIO) -> None:
+    file.flush()
+    os.fdatasync(file.fileno())
+    drop_from_memory(file)
+
+
+def chunks(file: BinaryIO, size: int) -> Iterator[bytes]:
+    """The next `size` bytes, or as many as there are, leaving none in the page cache."""
+    done = 0
+    while data := file.read(min(size - done, CHUNK_BYTES)):
+        yield data
+        if (done := done + len(data)) % FLUSH_BYTES == 0:
+            drop_from_memory(file)
+    drop_from_memory(file)
+
+
+def target_of(folder: str, name: str, blob: str) -> Path:
+    """With a `blob` hash, `folder` is a hub snapshot: the bytes go among its blobs, with a link to them."""
+    return Path(folder).parent.parent / "blobs" / blob if blob else Path(folder, name)
+
+
+def partial_of(target: Path) -> Path:
+    return target.with_name(f"{target.name}.sparkgap-partial")
+
+
+def link_blob(folder: str, name: str, blob: str) -> None:
+    path = Path(folder, name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    path.symlink_to(os.path.relpath(target_of(folder, name, blob), path.parent))
+
+
+class Arrival:
+    def __init__(self, folder: str, file: dict[str, Any], partial: BinaryIO) -> None:
+        self._folder, self._file, self._partial = folder, file, partial
+        self._digest, self.done, self._settled = new_digest(file["blob"], file["size"]), 0, 0
+
+    @property
+    def left(self) -> int:
+        return int(self._file["size"] - self.done)
+
+    def resume(self) -> None:
+        self._partial.seek(0)
+        for data in chunks(self._partial, self._file["size"]):
+            self._digest.update(data)
+            self.done += len(data)
+
+    def write(self, data: bytes) -> None:
+        self._digest.update(data)
+        self._partial.write(data)
+        self._partial.flush()  # A copy to a worker may be reading behind us.
+        self.done += len(data)
+        if self.done - self._settled >= FLUSH_BYTES:
+            settle(self._partial)
+            self._settled = self.done
+
+    def finish(self, digest: str) -> bool:
+        """Put the file in its place if it has this hash, and else throw it away."""
+        name, blob, modified = (self._file[key] for key in ("name", "blob", "modified"))
+        target = target_of(self._folder, name, blob)
+        if self._digest.hexdigest() != digest:
+            partial_of(target).unlink()
+            return False
+        settle(self._partial)
+        if modified is not None:
+            os.utime(self._partial.fileno(), (modified, modified))
+        partial_of(target).replace(target)
+        if blob:
+            link_blob(self._folder, name, blob)
+        return True
+
+
+@contextlib.contextmanager
+def arriving(folder: str, file: dict[str, Any], *, resume: bool) -> Iterator[Arrival]:
+    path = partial_of(target_of(folder, file["name"], file["blob"]))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        with path.open("a+b") as partial:
+            fcntl.flock(partial, fcntl.LOCK_EX)
+            if not _still_named(partial, path):
+                continue  # Whoever had the lock has finished it, or thrown it away.
+            if not resume or os.fstat(partial.fileno()).st_size > file["size"]:
+                partial.truncate(0)
+            arrival = Arrival(folder, file, partial)
+            arrival.resume()
+            try:
+                yield arrival
+            finally:
+                if not resume and _still_named(partial, path):
+                    path.unlink()
+            return
+
+
+def _still_named(file: BinaryIO, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except FileNotFoundError:
+        return False

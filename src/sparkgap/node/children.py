@@ -1,0 +1,36 @@
+"""Long work that must not outlast the head's interest in it."""
+
+import os
+import select
+import signal
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Callable
+
+from sparkgap.node import Refusal
+
+Progress = Callable[[str], None]
+
+
+def run(progress: Progress, command: list[str], failure: Refusal) -> None:
+    """Relay a long command's output, and end it if the head hangs up."""
+    tail: deque[str] = deque(maxlen=8)
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
+    ) as child:
+        assert child.stdout
+        try:
+            while sys.stdin not in select.select([sys.stdin, child.stdout], [], [])[0]:
+                if not (data := os.read(child.stdout.fileno(), 2**16)):
+                    child.wait()
+                    break
+                if lines := [line[:400] for line in data.decode(errors="replace").splitlines() if line.strip()]:
+                    tail.extend(lines)
+                    progress(lines[-1])
+        finally:
+            if child.poll() is None:
+                os.killpg(child.pid, signal.SIGKILL)
+    if child.returncode:
+        failure.detail = "\n".join(tail)
+        raise failure

@@ -1,0 +1,43 @@
+"""Container images on this machine."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from sparkgap.node import Refusal, children, containers
+
+STORE_FOLDER = {"docker": "{{.DockerRootDir}}", "podman": "{{.Store.GraphRoot}}"}
+
+
+def inspect(runtime: str, image: str) -> dict[str, Any] | None:
+    """An image's id differs between stores, so it is known by its layers and by how it starts."""
+    found, text = containers.ask(runtime, "image", "inspect", image)
+    if not found:
+        return None
+    about = json.loads(text)[0]
+    config = about.get("Config") or {}
+    traits = [config.get(key) or None for key in ("Env", "Entrypoint", "Cmd", "WorkingDir")]
+    fingerprint = hashlib.sha256(json.dumps([about["RootFS"].get("Layers"), traits]).encode()).hexdigest()
+    return {"fingerprint": fingerprint, "labels": config.get("Labels") or {}, "size": about.get("Size") or 0}
+
+
+def store_folder(runtime: str) -> str:
+    answered, folder = containers.ask(runtime, "info", "--format", STORE_FOLDER[runtime])
+    return folder if answered and folder.startswith("/") else ""
+
+
+def pull(progress: children.Progress, runtime: str, image: str) -> None:
+    fix = f"check `docker_image` in the recipe, and `{runtime} login` if the image is private."
+    children.run(progress, [runtime, "pull", image], Refusal(f"could not pull {image}.", fix=fix))
+
+
+def build(progress: children.Progress, runtime: str, image: str, dockerfile: str) -> None:
+    command = [runtime, "build", "--tag", image, "--file", dockerfile, str(Path(dockerfile).parent)]
+    children.run(progress, command, Refusal(f"could not build {dockerfile}.", fix="correct it, and try again."))
+
+
+def tag(runtime: str, image: str, name: str) -> None:
+    done, complaint = containers.ask(runtime, "tag", image, name)
+    if not done:
+        raise Refusal(f"could not name {image} {name}.", detail=complaint)
