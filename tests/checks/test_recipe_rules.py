@@ -1,12 +1,14 @@
+import asyncio
 import json
 import re
+from dataclasses import replace
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from sparkgap.checkpoint.contents import Contents, Group
-from sparkgap.checks.examine import examine_case
+from sparkgap.checks.examine import examine, examine_case
 from sparkgap.checks.options import QUANTITIES
 from sparkgap.recipes.loading import catalog_names
 from tests.bed.head import CHECKOUT
@@ -156,9 +158,14 @@ def test_no_public_recipe_gives_a_false_error(desk, shared):
     paths = [path for path in sorted((shared / "data/recipes").iterdir()) if path.suffix != ".tsv"]
     assert len(paths) == 34
     for path in paths:
+        if "llama-cpp" in path.name or "tensorfold" in path.name:  # runtimes that are not imported
+            assert desk.check(path, "--sparks", 8, status=1)["findings"][0]["id"] == "recipe-invalid"
+            continue
         case = desk.case(path)
-        verdict = examine_case(desk.case(path, checkpoint_of(shared, case.recipe.model)))
-        assert not verdict.errors, path.name
+        case = replace(case, contents=checkpoint_of(shared, case.recipe.model) or Contents())
+        errors = asyncio.run(examine(case.survey, case.plan, [])).errors + examine_case(case).errors
+        # Those that need a mod or a build of their launcher's truly cannot start.
+        assert set(errors) <= set(case.survey.loaded.obstacles), path.name
 
 
 def test_a_recipe_that_says_it_is_blocked_is_a_warning(desk, shared):

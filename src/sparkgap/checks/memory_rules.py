@@ -125,6 +125,8 @@ def _ways(case: Case, memory: MemoryPlan) -> Iterator[str]:
     elif short < memory.kv_bytes and (share := fraction_bytes(case)):
         total = min(site.facts.total_bytes for site in case.survey.sites)
         yield f"a memory fraction of {int(100 * (share - short) / total) / 100}"
+    if _fits(case, now):
+        return  # Only its pool is too large, which more nodes would not change.
     on_disk = replace(now, engram_on_disk=True)
     with_disk = " with Engram on disk" if memory.engram_bytes and not now.engram_on_disk else ""
     if with_disk and _fits(case, on_disk):

@@ -52,7 +52,7 @@ def _memory_table(memory: MemoryPlan) -> str:
         rows.append(("Engram", memory.engram_bytes, "in memory"))
     elif memory.engram_on_disk:
         rows.append(("Engram", 0, "on disk"))
-    rows.append(("KV cache", memory.kv_bytes, f"about {memory.kv_tokens:,} tokens" if memory.kv_tokens else ""))
+    rows.append(("KV cache", memory.kv_bytes, f"up to {memory.kv_tokens:,} tokens" if memory.kv_tokens else ""))
     rows.append(("Workspace", memory.workspace_bytes, "an estimate"))
     if memory.available_bytes is not None and memory.headroom_bytes is not None:
         rows.append(("Guard's floor", memory.floor_bytes, ""))
