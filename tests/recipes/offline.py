@@ -1,0 +1,38 @@
+"""Plans for stock Sparks, made in this process with the hub out of reach."""
+
+import asyncio
+import json
+from unittest.mock import patch
+
+from sparkgap.checkpoint import hub
+from sparkgap.config import Request
+from sparkgap.deploy.survey import Wish, imagine
+from sparkgap.errors import HubUnreachable
+from sparkgap.plan import make_plan
+
+
+def plan_of(recipe, *assignments):
+    wish = Wish.of(Request.of(str(recipe), list(assignments)))
+    # Asking the hub's real client would cost a process each time.
+    with patch.object(hub, "resolve", side_effect=HubUnreachable("The hub cannot be reached.")):
+        return make_plan(asyncio.run(imagine(wish, wish.loaded.recipe.nodes)))
+
+
+def flags_of(words):
+    """Each flag with its values, JSON and numbers parsed. Words before the first flag are left out."""
+    flags, values = {}, []
+    for word in words:
+        if word.startswith("-") and not word[1:2].isdigit():
+            flag, equals, value = word.partition("=")
+            assert flag not in flags, f"{flag} is given twice"
+            values = flags[flag] = [_parsed(value)] if equals else []
+        else:
+            values.append(_parsed(word))
+    return flags
+
+
+def _parsed(word):
+    try:
+        return json.loads(word)
+    except ValueError:
+        return word
