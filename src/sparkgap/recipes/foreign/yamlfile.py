@@ -8,8 +8,7 @@ from pathlib import Path
 import yaml
 
 from sparkgap.errors import SparkgapError
-from sparkgap.tomlfile import PASTED, KeyPath, TomlFile
-from sparkgap.tomlfile import read_text
+from sparkgap.tomlfile import PASTED, KeyPath, TomlFile, read_text
 
 # Aliases let a few lines stand for billions of values, or for themselves.
 LIMIT_VALUES = 5000
