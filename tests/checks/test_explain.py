@@ -48,17 +48,39 @@ def test_a_healthy_boot_has_no_error_despite_its_tracebacks(shared):
 
 def test_the_error_lines_that_owners_reported_are_known(shared):
     reported = re.findall(r"^  - `([^`]+)`", (shared / "reference/failures.md").read_text(), re.M)
-    # Model output, the kernel's log, other launchers' own messages, and fragments too short to tell by.
-    elsewhere = ("DSML", "Xid", "image mismatch", "Host key", "rsync error", "Model distribution", "ibv_modify_qp")
-    elsewhere += ("Unterminated string", "swa_topk_lens")
-    lines = [line for line in reported if not any(word in line for word in elsewhere)]
-    assert len(lines) > 30
+    # Markup in a reply is for `verify`, and a log may hold it rightly, in a prompt.
+    lines = [line.replace("Xid", "NVRM: Xid (PCI:000f:01:00): 13") for line in reported if "DSML" not in line]
+    assert len(lines) > 40
     assert [line for line in lines if not explain([(0, line)]).findings] == []
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("ImportError: cannot import name 'prepare_w4a16_mxfp4_native_weights' from 'b12x.moe'", "missing-symbol"),
+        ("ValueError: Duplicate layer name: language_model.model.layers.0.attn.swa_cache", "drafter-built-twice"),
+        (
+            "torch.AcceleratorError: CUDA error: operation not permitted when stream is capturing",
+            "sync-in-graph-capture",
+        ),
+        (
+            "tvm.error.InternalError: Unsupported sparse-MLA prefill configuration: topk=512",
+            "attention-shape-unsupported",
+        ),
+    ],
+)
+def test_failures_of_a_young_stack_are_known(line, name):
+    assert [finding.id for finding in explain([(0, line)]).findings] == [name]
+
+
+def test_an_import_that_the_engine_does_without_is_no_error():
+    line = "WARNING 09-11 09:13:44 [utils.py:1] Skipping kernels: ImportError: cannot import name 'x' from 'y'"
+    assert explain([(0, line)]).first_error is None
 
 
 def test_no_entry_is_hidden_by_an_earlier_one():
     for name, known in known_errors().items():
-        assert {explain([(0, f"x{sign}x")]).findings[0].id for sign in known.signs} == {name}
+        assert {explain([(0, f"OSError: {sign}x")]).findings[0].id for sign in known.signs} == {name}
 
 
 def test_a_ranks_own_error_is_blamed_before_an_earlier_echo_and_nothing_is_guessed():

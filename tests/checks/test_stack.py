@@ -220,7 +220,7 @@ def build_image(folder, name, files):
     subprocess.run(["podman", "build", "--quiet", "--pull=never", "-t", name, folder], check=True, capture_output=True)
 
 
-@pytest.mark.xdist_group("containers")
+@pytest.mark.engine
 def test_a_real_image_is_probed_inside_and_remembered_by_its_id(tmp_path, store):
     build_image(tmp_path / "old", image := "localhost/engine:1", ENGINE | TEXT_ONLY)
     refused = ({"engine-older-than-model": "error"}, [])

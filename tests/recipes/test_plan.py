@@ -80,7 +80,7 @@ def test_every_problem_is_found_in_one_run(survey):
     trouble = {"available_bytes": 96 * 2**30, "largest_processes": ["old-vllm (pid 7, 21.0 GiB)"], "runtime": ""}
     trouble |= {"runtime_complaint": "docker: permission denied"}
     worker = replace(found.sites[1], facts=stock_spark(1).model_copy(update=trouble))
-    docker, memory = map(str, preflight.problems(replace(found, sites=[found.sites[0], worker])))
+    docker, memory = (str(f.as_error()) for f in preflight.findings(replace(found, sites=[found.sites[0], worker])))
     assert "usermod" in docker
     assert memory.startswith("worker spark-2: 96.0 GiB of memory available, 112 needed.\n  Held by: old-vllm")
 

@@ -86,21 +86,10 @@ async def _collective(survey: Survey, plan: Plan, nodes: Sequence[Node]) -> list
         return []
     if not all(site.facts.engine_present for site in survey.sites):
         return ["a collective: not every node has the engine yet; `sparkgap prepare` gives it to them."]
-    ends = _control_ends(survey, plan)
+    ends = [end.interface for end in survey.fabric.ends]
     seat = {"world": len(nodes), "head": str(ends[0].address.ip), "port": plan.rendezvous_port, "wait_s": MEET_S}
     answers = await together(_take_part(node, plan.ranks[node.rank], ends[node.rank], seat) for node in nodes)
     return list(judge_collective(survey, [node.name for node in nodes], answers))
-
-
-def _control_ends(survey: Survey, plan: Plan) -> list[Interface]:
-    """The interfaces that the ranks are told to use, or those that they would be."""
-    named = [
-        end
-        for site, rank in zip(survey.sites, plan.ranks, strict=True)
-        for end in site.facts.interfaces
-        if end.name == rank.env.get("GLOO_SOCKET_IFNAME")
-    ]
-    return named if len(named) == len(plan.ranks) else link.choose([site.facts for site in survey.sites])
 
 
 async def _take_part(node: Node, rank: Rank, end: Interface, seat: Mapping[str, Any]) -> Any:

@@ -28,6 +28,7 @@ MOST_PROCESSES = 1000
 class Known(Value):
     role: Literal["cause", "echo", "warning"] = "cause"
     signs: list[str]
+    only_raised: bool = False
     message: str
     fix: str
 
@@ -52,7 +53,7 @@ def _signs() -> list[tuple[str, str]]:
 
 def _recognise(text: str) -> str | None:
     for sign, name in _signs():
-        if sign in text:
+        if sign in text and (not known_errors()[name].only_raised or EXCEPTION.match(text)):
             return name
     return None
 

@@ -20,10 +20,6 @@ def findings(survey: Survey) -> list[Finding]:
     ]
 
 
-def problems(survey: Survey) -> list[SparkgapError]:
-    return [problem for _, problem in _problems(survey)]
-
-
 def _problems(survey: Survey) -> Iterator[tuple[str, SparkgapError]]:
     common = Common.of(survey.settings)
     if error := survey.sites[0].facts.port_errors.get(common.port):
@@ -35,11 +31,6 @@ def _problems(survey: Survey) -> Iterator[tuple[str, SparkgapError]]:
         emptied = site.facts.model_copy(update={"available_bytes": site.facts.total_bytes})
         if short := memory_problem(common, name, emptied if site.facts.has_ranks else site.facts):
             yield "memory-available", short
-
-
-def require_none(found: list[SparkgapError]) -> None:
-    if found:
-        raise found[0] if len(found) == 1 else SparkgapError("\n".join(map(str, found)))
 
 
 def memory_problem(common: Common, name: str, memory: Memory) -> SparkgapError | None:

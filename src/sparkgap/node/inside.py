@@ -12,7 +12,9 @@ from sparkgap.node import containers
 from sparkgap.node.runs import SECRET
 
 # The program comes on standard input, so the image needs no mount. The answer is a JSON object.
-BOOTSTRAP = """import importlib, json, sys, tempfile
+# It ends itself in time, even if the head hangs up and nobody waits for it.
+BOOTSTRAP = """import faulthandler, importlib, json, sys, tempfile
+faulthandler.dump_traceback_later(float(sys.argv[4]), exit=True)
 program = tempfile.NamedTemporaryFile()
 program.write(sys.stdin.buffer.read())
 program.flush()
@@ -42,7 +44,7 @@ def in_image(runtime: str, image: str, options: list[str], function: str, timeou
 
 def under(python: list[str], variables: dict[str, str], function: str, timeout_s: float, **arguments: object) -> Any:
     """`function` is `module:name`."""
-    command = [*python, "-c", BOOTSTRAP, *function.split(":"), json.dumps(arguments)]
+    command = [*python, "-c", BOOTSTRAP, *function.split(":"), json.dumps(arguments), str(timeout_s + 5)]
     program, env = Path(sys.path[0]).read_bytes(), plain_environment() | variables
     try:
         done = subprocess.run(command, input=program, env=env, cwd="/", capture_output=True, timeout=timeout_s)

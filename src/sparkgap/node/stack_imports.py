@@ -50,7 +50,8 @@ def missing_names(packages: Packages, engine: str) -> Iterator[dict[str, Any]]:
 def needed_names(tree: ast.Module) -> Iterator[Need]:
     """Each dotted name that a file cannot do without."""
     places = list(_places(tree))
-    aliases, optional = _aliases(tree), _asked_about(tree)
+    nodes = [at.node for at in places]
+    aliases, optional = _aliases(nodes), _asked_about(nodes)
     calls = [(dotted(at.node.func).rpartition(".")[2], at.guarded) for at in places if isinstance(at.node, ast.Call)]
     only_tried = {name for name, guarded in calls if guarded} - {name for name, guarded in calls if not guarded}
     # Where a file tries an import, it also knows when to use what that gave.
@@ -73,10 +74,10 @@ def _places(tree: ast.Module) -> Iterator[Place]:
     while waiting:
         yield (at := waiting.pop())
         node = at.node
-        if isinstance(node, FUNCTIONS):  # A `try` around a definition does not cover its calls.
-            waiting += (
-                Place(child, at.guarded and bool(at.function or at.conditional), node.name) for child in node.body
-            )
+        if isinstance(node, FUNCTIONS):
+            # A `try` around a definition does not cover its calls.
+            covered = at.guarded and bool(at.function or at.conditional)
+            waiting += (Place(child, covered, node.name) for child in (node.args, *node.body))
         elif not dotted(node):
             conditional = at.conditional or isinstance(node, ast.If | ast.Match | ast.ExceptHandler | ast.Lambda)
             guarded = _guarded_children(node)
@@ -106,10 +107,10 @@ def _imported(node: ast.AST) -> list[str]:
     return []
 
 
-def _aliases(tree: ast.Module) -> dict[str, str]:
+def _aliases(nodes: list[ast.AST]) -> dict[str, str]:
     """What each name stands for that only imports bind, and all to the same thing."""
     bindings: set[tuple[str, str]] = set()
-    for node in ast.walk(tree):
+    for node in nodes:
         if isinstance(node, ast.Import | ast.ImportFrom):
             for alias, whole in zip(node.names, _imported(node) or [""] * len(node.names), strict=True):
                 name = alias.asname or alias.name.partition(".")[0]
@@ -122,10 +123,10 @@ def _aliases(tree: ast.Module) -> dict[str, str]:
     return {name: whole for name, whole in bindings if whole and counts[name] == 1}
 
 
-def _asked_about(tree: ast.Module) -> set[str]:
+def _asked_about(nodes: list[ast.AST]) -> set[str]:
     """Names that the file looks for before it uses them, or supplies itself."""
     names = set()
-    for node in ast.walk(tree):
+    for node in nodes:
         if isinstance(node, ast.Call) and dotted(node.func).endswith(("hasattr", "getattr", "setattr", "find_spec")):
             names |= {str(word.value).rpartition(".")[2] for word in node.args if isinstance(word, ast.Constant)}
         elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and dotted(node)[:5] != "self.":
