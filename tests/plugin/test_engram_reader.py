@@ -105,7 +105,7 @@ def test_short_read_fails_loudly(disk, ahead):
 
 def test_io_error_fails_loudly(disk, monkeypatch):
     monkeypatch.setattr(aio.Queue, "run", lambda queue, count: np.full(count, -errno.EIO))
-    with pytest.raises(Refusal, match="Input/output error. Check the disk"):
+    with pytest.raises(Refusal, match=r"Input/output error\. Check the disk"):
         read(Reader(disk.tables, SHARES[0]), disk.some_rows(SHARES[0], tokens=1))
 
 

@@ -77,7 +77,7 @@ class Reader:
         assert expected
         known, rows = expected.result()
         source = np.searchsorted(known, keys[places]).clip(max=len(known) - 1)
-        found = known[source] == keys[places]
+        found: NDArray[np.bool_] = known[source] == keys[places]
         _copy_rows(rows, source[found], out, places[found])
         return places[~found]
 

@@ -1,0 +1,33 @@
+"""An extension of vLLM's worker for serving.py: how evenly the routers spread a prompt over the experts."""
+
+import statistics
+from typing import Any
+
+import torch
+
+ROWS_TOGETHER = 4
+
+
+class RouteCounter:
+    def watch_routes(self: Any) -> None:
+        """Only steps outside CUDA graphs are seen, such as a long prompt's."""
+        self.routes = []
+
+        def watched(select: Any) -> Any:
+            def select_and_keep(*args: Any, **kwargs: Any) -> Any:
+                weights, ids = select(*args, **kwargs)
+                self.routes.append(ids.cpu())
+                return weights, ids
+
+            return select_and_keep
+
+        for layer in self.get_model().language_model.model.layers:
+            layer.ffn.experts.router.select_experts = watched(layer.ffn.experts.router.select_experts)
+
+    def route_spread(self: Any) -> dict[str, float]:
+        """Means over the layers: distinct experts in the whole prompt, and among four of its rows."""
+        groups = [ids[rows] for ids in self.routes for rows in torch.randperm(len(ids)).split(ROWS_TOGETHER)]
+        return {
+            "experts_in_prompt": statistics.mean(len(ids.unique()) for ids in self.routes),
+            "experts_in_four_rows": statistics.mean(len(ids.unique()) for ids in groups if len(ids) == ROWS_TOGETHER),
+        }

@@ -1,0 +1,112 @@
+"""Boots vLLM in this process and saves its logits for fixed tokens.
+
+python -m tests.plugin.inside.logits OUT RUN[,RUN...] --model FOLDER [engine flags]
+"""
+
+import contextlib
+import os
+import sys
+import uuid
+from unittest import mock
+
+import torch
+from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from sparkgap_vllm.engram.reader import Reader
+
+# With chunks of 256 tokens: prompts for a piecewise graph, for each kind of kernel, and of several chunks.
+PROMPT_LENGTHS = (5, 7, 30, 60, *range(70, 500, 24))
+DECODE_PROMPT, DECODE_STEPS, TRACED_PROMPT = 40, 48, 100
+
+
+def tokens(count, seed):
+    return torch.randint(1000, 40_000, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def generate(engine, model, prompt, reply):
+    """The logits of each step. The reply is forced, so that all models see the same tokens."""
+    seen, compute = [], model.compute_logits
+
+    def record(hidden_states):
+        seen.append((logits := compute(hidden_states)).float().cpu())
+        logits[:, reply[min(len(seen), len(reply)) - 1]] = 1e4
+        return logits
+
+    with mock.patch.object(model, "compute_logits", record):
+        sampling = SamplingParams(temperature=0, max_tokens=len(reply), ignore_eos=True, detokenize=False)
+        engine.add_request(uuid.uuid4().hex, {"prompt_token_ids": prompt}, sampling)
+        outputs = []
+        while engine.has_unfinished_requests():
+            outputs += engine.step()
+    assert list(outputs[-1].outputs[0].token_ids) == reply
+    return torch.cat(seen)
+
+
+def measure(engine, model):
+    prefill = [generate(engine, model, tokens(length, length), [1000])[-1] for length in PROMPT_LENGTHS]
+    decode = generate(engine, model, tokens(DECODE_PROMPT, 0), tokens(DECODE_STEPS + 1, 1))[1 : DECODE_STEPS + 1]
+    return {"prefill": torch.stack(prefill), "decode": decode}
+
+
+def trace(engine, model):
+    """Each part's output in one eager prefill, to show where two models part."""
+    outputs = {}
+
+    def keeping(name):
+        return lambda module, inputs, out: outputs.update({name: out.flatten(1).float().cpu()})
+
+    with contextlib.ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if name.endswith((".engram", ".attn", ".ffn")) and ".layers." in name:
+                hooks.enter_context(module.register_forward_hook(keeping(name.partition(".layers.")[2])))
+        generate(engine, model, tokens(TRACED_PROMPT, 0), [1000])
+    return outputs
+
+
+def swap_wo_a_slices(model):
+    for layer in model.language_model.model.layers:
+        storage = layer.attn.wo_a.quant_method.linear._storage
+        for tensor in (storage.suh, storage.svh, storage.trellises[0].panels):
+            slices = tensor.view(storage.parts, -1)
+            slices[:2] = slices[:2].flip(0)
+
+
+@contextlib.contextmanager
+def swapped_slices(model):
+    swap_wo_a_slices(model)
+    torch.accelerator.synchronize()
+    yield
+    swap_wo_a_slices(model)
+    torch.accelerator.synchronize()
+
+
+def wrong_row_offset(model, read=Reader.read):
+    return mock.patch.object(Reader, "read", lambda reader, rows, out: read(reader, rows + 1, out))
+
+
+def stale_rows(model, read=Reader.read):
+    """What a read inside the graph would do: nothing, in a decode step."""
+    return mock.patch.object(Reader, "read", lambda reader, rows, out: len(rows) > 1 and read(reader, rows, out))
+
+
+FAULTS = {fault.__name__: fault for fault in (swapped_slices, wrong_row_offset, stale_rows)}
+
+
+def main(out, runs, *flags):
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    arguments = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(flags)
+    engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(arguments))
+    (model,) = engine.apply_model(lambda model: model)
+    results = {"graphs": engine.vllm_config.compilation_config.cudagraph_mode.name}
+    with torch.inference_mode():
+        for run in runs.split(","):
+            with FAULTS.get(run, contextlib.nullcontext)(model):
+                results[run] = trace(engine, model) if run == "trace" else measure(engine, model)
+            torch.save(results, out)  # A later run that fails keeps the earlier ones.
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
+    sys.stdout.flush()
+    os._exit(0)  # vLLM's own clean-up fails on a torch older than it asks for.
