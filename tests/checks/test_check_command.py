@@ -43,6 +43,12 @@ def test_a_missing_shard_or_folder_is_an_error_that_hides_no_other(desk, tmp_pat
         assert answer["memory"]["weights_bytes_per_rank"] is None
 
 
+def test_an_absent_pack_is_one_finding_for_a_recipe_that_prepares_from_it(desk):
+    assert ids(desk.check("deepseek-v4.1-flash", "--sparks", 2, "--set=pack=/absent", status=1)) == [
+        "model-unavailable"
+    ]
+
+
 def test_a_file_that_only_some_other_program_reads_stops_nothing(desk, tmp_path):
     (folder := tmp_path / "own").mkdir()
     (folder / "model.safetensors").write_bytes(b"a format of its own")
@@ -126,9 +132,12 @@ def test_what_only_sounds_secret_stays():
 
 def test_the_manual_lists_every_finding():
     modules = ["recipe_rules", "model_rules", "draft_rules", "memory_rules", "inquiry", "examine"]
+    modules += ["fabric", "preparation"]
     source = "".join((CHECKOUT / f"src/sparkgap/checks/{name}.py").read_text() for name in modules)
     given_ids = set(
-        re.findall(r'(?:id=|Finding\.of\(|_stopped\(|"(?:missing|damaged|config)": )"([a-z0-9-]+)"', source)
+        re.findall(
+            r'(?:id=|LIVE_SERVER = |Finding\.of\(|_stopped\(|"(?:missing|damaged|config)": )"([a-z0-9-]+)"', source
+        )
     )
     assert given_ids == set(
         re.findall(r"(?m)^\| `([a-z0-9]+-[a-z0-9-]+)` \|", (CHECKOUT / "docs/checks.md").read_text())

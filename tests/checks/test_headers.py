@@ -144,9 +144,15 @@ def test_a_hub_model_is_read_by_small_ranges_and_only_once(hub):
         read(checkpoint, dry=True)
     contents = read(checkpoint)
     assert (contents.config, contents.groups[0].size) == ({"model_type": "llama"}, 2**21)
-    assert not server.downloads and 0 < sum(count for _, count in server.ranges) < 200
+    assert 0 < server.sent.total() < 200
     server.ranges.clear()
     assert read(checkpoint, dry=True) == contents and not server.ranges
+
+
+def test_a_mirror_that_ignores_ranges_gives_the_same(hub):
+    server, checkpoint = hub
+    server.ignores_ranges = True
+    assert read(checkpoint).groups[0].size == 2**21
 
 
 def test_a_gated_model_is_found_before_any_download(hub):

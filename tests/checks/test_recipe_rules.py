@@ -159,7 +159,7 @@ def test_no_public_recipe_gives_a_false_error(desk, shared):
     assert len(paths) == 34
     for path in paths:
         if "llama-cpp" in path.name or "tensorfold" in path.name:  # runtimes that are not imported
-            assert desk.check(path, "--sparks", 8, status=1)["findings"][0]["id"] == "recipe-invalid"
+            assert "cannot be imported" in desk.check(path, "--sparks", 8, status=1)["findings"][0]["message"]
             continue
         case = desk.case(path)
         case = replace(case, contents=checkpoint_of(shared, case.recipe.model) or Contents())

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from sparkgap.checkpoint.files import from_folder
 from sparkgap.checks.examine import Verdict, examine, judge
 from sparkgap.checks.finding import Finding
 from sparkgap.cluster import ssh
@@ -15,6 +16,7 @@ from sparkgap.deploy import state
 from sparkgap.deploy.survey import Wish, imagine, survey
 from sparkgap.errors import NodeError, SparkgapError, UsageError
 from sparkgap.plan import Plan, Survey, make_plan
+from sparkgap.recipes.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -38,16 +40,16 @@ async def inquire(
         raise
     except SparkgapError as error:
         return Inquiry(_stopped("recipe-invalid", error) + Verdict(unchecked=["the rest: it needs the recipe."]))
+    verdict = _model_folder(wish.loaded.recipe)
+    if verdict.errors:
+        if wish.loaded.recipe.steps or wish.extras.overlay:  # What they make is named after the model's files.
+            return Inquiry(verdict + Verdict(unchecked=["the rest: it needs the model."]))
+        wish = _without_model(wish)
     async with contextlib.AsyncExitStack() as cleanup:
-        nodes, verdict = await _nodes(wish, sparks, cleanup)
+        nodes, reached = await _nodes(wish, sparks, cleanup)
+        verdict += reached
         try:
-            try:
-                found = await _survey(wish, nodes)
-            except NodeError:
-                raise
-            except SparkgapError as error:
-                verdict += _stopped("model-unavailable", error)
-                found = await _survey(_without_model(wish), nodes)
+            found = await _survey(wish, nodes)
             plan = make_plan(found)
         except SparkgapError as error:
             return Inquiry(verdict + _stopped("no-plan", error) + Verdict(unchecked=["the rest: it needs a plan."]))
@@ -57,6 +59,15 @@ async def inquire(
 
             verdict += judge(found, *await measure(found, plan, nodes))
     return Inquiry(verdict, found, plan, imagined=not nodes)
+
+
+def _model_folder(recipe: Recipe) -> Verdict:
+    try:
+        if recipe.model.startswith("/"):
+            from_folder(recipe.model, recipe.model_files)
+    except SparkgapError as error:
+        return _stopped("model-unavailable", error)
+    return Verdict()
 
 
 async def _nodes(wish: Wish, sparks: int | None, cleanup: contextlib.AsyncExitStack) -> tuple[list[Node], Verdict]:
