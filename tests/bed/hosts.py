@@ -52,7 +52,7 @@ class Host:
         (self.home / ".ssh/authorized_keys").write_text(authorized_key)
         others = "".join(line for line in Path("/etc/passwd").read_text().splitlines(True) if line[:5] != "root:")
         (self.disk / "passwd").write_text(f"root:*:0:0::/srv/{self.name}:/bin/sh\n{others}")
-        settings = [f"ListenAddress {self.address}", "HostKey /srv/host_key", "PidFile /srv/sshd.pid", "UsePAM no"]
+        settings = ["ListenAddress 0.0.0.0", "HostKey /srv/host_key", "PidFile /srv/sshd.pid", "UsePAM no"]
         settings += ["StrictModes no", "PasswordAuthentication no", "KbdInteractiveAuthentication no"]
         (self.disk / "sshd_config").write_text("\n".join([*settings, f"SetEnv PATH={PATH}"]) + "\n")
         script = [f"hostname {self.name}", f"mount --bind {shlex.quote(str(self.disk))} /srv"]

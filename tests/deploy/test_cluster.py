@@ -60,7 +60,7 @@ def test_a_hub_model_reaches_the_workers_cache_and_then_needs_no_hub(bed, cluste
     copy = bed.hosts[1].home / snapshot
     wanted = {name: content for name, content in FILES.items() if "onnx" not in name}
     assert {str(path.relative_to(copy)): path.read_bytes() for path in copy.rglob("*") if path.is_symlink()} == wanted
-    assert sorted(hub.downloads) == sorted(wanted)
+    assert hub.sent.keys() == wanted.keys()
 
     assert not re.search("Copy|Download", cluster.run("restart").stderr)
     words, env = received(cluster, 1)

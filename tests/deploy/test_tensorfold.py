@@ -1,0 +1,129 @@
+"""The catalog's TensorFold recipe from bare hosts to a reply: real sshd, registry and containers, stand-in programs."""
+
+import hashlib
+import io
+import json
+import re
+import tarfile
+import tomllib
+
+import numpy as np
+import pytest
+from safetensors.numpy import save
+
+from sparkgap.recipes.loading import CATALOG
+from tests.bed import containers, rails, standin_tensorfold
+from tests.bed.head import eventually
+from tests.bed.standin_hub import standin_hub
+
+pytestmark = pytest.mark.engine  # It takes as long as one.
+
+TEXT = (CATALOG / "deepseek-v4.1-flash.toml").read_text()
+RECIPE = tomllib.loads(TEXT)
+SHARDS = {f"model-0000{n}-of-00003.safetensors": {f"layers.{n}.w": np.full(2**18, n, np.float32)} for n in (1, 2, 3)}
+PACK = {name: save(tensors) for name, tensors in SHARDS.items()} | {
+    "config.json": b'{"standin_seconds": 1}',
+    "tokenizer.json": b'{"a": 0}',
+    "chat_template.jinja": b"one growing string",
+    "model.safetensors.index.json": json.dumps(
+        {"weight_map": {tensor: name for name, tensors in SHARDS.items() for tensor in tensors}}
+    ).encode(),
+}
+ENGRAM = {name: name.encode() * 40_000 for name in [*standin_tensorfold.ENGRAM, "model-00001-of-00048.safetensors"]}
+IMAGE_LINES = [
+    "ENV PATH=/opt/tensorfold/native/bin:/opt/tensorfold/bin:/usr/bin",
+    'ENTRYPOINT ["/usr/bin/env"]',
+    "LABEL tf.patches=7c9bf5d36350",
+]
+
+
+def kit_archive(commit):
+    shipped = dict.fromkeys(("aot/aot.json", "engram.json", "rope.json", "vision/torch_fmha_sm120.cubin"), b"{}")
+    listed = shipped | {name: name.encode() for name in standin_tensorfold.ROPE}
+    listed["vision/gate_bias_vl.safetensors"] = b"that of another pack"
+    manifest = "".join(f"{hashlib.sha256(content).hexdigest()}  {name}\n" for name, content in listed.items())
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
+        for name, content in (shipped | {"MANIFEST": manifest.encode(), "../README.md": b""}).items():
+            member = tarfile.TarInfo(f"deepseek-v4.1-tensorfold-tp2-2xgb10-{commit}/kit/{name}".replace("kit/../", ""))
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return packed.getvalue()
+
+
+def pointed_at(hub, image):
+    """The recipe with only its pins and sizes changed: no stand-in can have a real file's hash."""
+    inputs, text = RECIPE["inputs"], TEXT.replace(RECIPE["docker_image"], image)
+    archive = kit_archive(inputs["kit_archive"]["url"].rpartition("/")[2])
+    for name, content in {"kit_archive": archive, "template": b"in pieces"}.items():
+        hub.pages[path := inputs[name]["url"].removeprefix("https:/")] = content
+        text = text.replace(inputs[name]["url"], hub.url + path)
+    text = text.replace(inputs["kit_archive"]["sha256"], hashlib.sha256(archive).hexdigest())
+    hub.publish(RECIPE["model"], PACK, RECIPE["model_revision"])
+    hub.publish(inputs["engram"]["hub"], ENGRAM, inputs["engram"]["revision"])
+    return re.sub(r"(size_gb|image_gb|min_avail_gib) = [\d.]+", r"\1 = 0.01", text)
+
+
+@pytest.fixture(params=["podman", "docker"])
+def stores(request, bed):
+    if reason := containers.why_not():
+        pytest.skip(reason)
+    rails.cable_twins(bed, gids=[3, 5])
+    with containers.bare_runtimes(bed, request.param) as stores:
+        yield request.param, stores
+
+
+def files_under(folder):
+    return sorted(path.name for path in folder.rglob("*") if path.is_file())
+
+
+def served_weights(cluster):
+    return eventually(lambda: re.findall(r"serving weights (\w+)", cluster.run("logs").stdout))[-1]
+
+
+def test_from_bare_hosts_to_a_reply(bed, stores, cluster):
+    (runtime, stores), (head, worker) = stores, bed.hosts
+    cluster.env |= {"SPARKGAP_CONTAINER_RUNTIME": runtime, "SPARKGAP_HOST": "127.0.0.1", "HF_TOKEN": "hf_secret"}
+    programs = dict.fromkeys(standin_tensorfold.PROGRAMS, standin_tensorfold.__file__)
+    with bed.on_head(), standin_hub({}) as hub, containers.published(head, programs, IMAGE_LINES) as image:
+        cluster.env["HF_ENDPOINT"] = hub.url
+        (recipe := cluster.folder / "tensorfold.toml").write_text(pointed_at(hub, image))
+
+        killed = cluster.spawn("prepare", recipe)
+        eventually(lambda: killed.poll() is not None or any(cluster.folder.glob("home/**/.rank?of2.partial")), 200)
+        assert killed.poll() is None, killed.communicate()
+        killed.kill()
+        killed.communicate()
+        eventually(lambda: not containers.names(stores[0]))
+        sent = hub.sent.copy()
+        again = cluster.run("up", recipe, "--set=parallel=2", "--set=graphs=off", "--set=context=8192").stderr
+        assert not re.search("Pull|Fetch|Download Mia", again), again
+        assert all(hub.sent[name] == sent[name] for name in SHARDS)
+        reply = cluster.http("/v1/chat/completions", {"model": "DeepSeek-V4.1-Flash-1017", "messages": []})
+        assert json.loads(reply[2])["choices"][0]["message"]["content"] == "word"
+
+    # Each node has what it reads and no more, and the copies went over the rails.
+    on_worker, on_head = files_under(worker.home / ".cache"), files_under(cluster.folder / "home/cache/derived")
+    assert [name for name in on_worker if name.startswith(("model-", "rank"))] == [
+        "model-00003-of-00003.safetensors",
+        *standin_tensorfold.ENGRAM[2:],
+        f"rank1of2-{'0' * 20}.bin",
+    ]
+    assert [name for name in on_head if name.startswith("rank")] == [f"rank0of2-{'0' * 20}.bin"]
+    assert "model-00001-of-00048.safetensors" not in hub.sent
+    assert all(rails.received_bytes(worker, interface) > 2**19 for interface, *_ in rails.TWINS)
+    assert rails.received_bytes(worker, "fab0") < 2**21
+    assert "rank 1 has GID index 5 on rocep1s0f1,roceP2p1s0f1" in cluster.run("logs").stdout
+
+    # From here on there is neither a hub nor a registry.
+    stock, overlay = served_weights(cluster), cluster.folder / "overlay.safetensors"
+    overlay.write_bytes(save({"layers.2.w": np.zeros(2**18, np.float32)}))
+    assert "sparkgap down" in cluster.run("restart", f"--set=overlay={overlay}", status=1).stderr
+    cluster.run("down")
+    cluster.up(recipe, overlay=overlay, drafts="off")
+    assert served_weights(cluster) != stock
+    cluster.run("down")
+    assert cluster.json("prepare", recipe)["changed"] is False
+    cluster.up(recipe)
+    assert served_weights(cluster) == stock
+    cluster.run("down")
+    assert [containers.names(store) for store in stores] == [[], []]
