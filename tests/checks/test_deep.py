@@ -12,6 +12,7 @@ from sparkgap.node import gauges
 from tests.bed import engines
 from tests.checks.launches import launch, lay
 
+MEASURED = ("disk-reads", "link-speed", "collective")
 SPARK = {"device": "cuda", "small_us": 30, "gbyte_s": 22.5, "tflops": 85}
 
 
@@ -27,14 +28,16 @@ def test_disks_link_and_a_collective_are_measured_between_two_hosts(bed, cluster
     found = json.loads(
         cluster.run("check", cluster.recipe(engine="vllm", required_nodes=2, **keys), "--deep", "--json").stdout
     )
-    figures = [(each["id"], each["message"]) for each in found["findings"] if each["severity"] == "info"]
+    figures = [(each["id"], each["message"]) for each in found["findings"] if each["id"] in MEASURED]
     assert [name for name, _ in figures] == ["disk-reads", "disk-reads", "link-speed", "collective"], found
     assert ("over fab0" in figures[2][1], "Gloo" in figures[3][1]) == (True, True)
+    assert {each["severity"] for each in found["findings"] if each["id"] in MEASURED} == {"info"}
     bed.assert_nothing_runs()
 
 
 def test_reads_are_timed_where_a_folder_will_be_and_nothing_is_left(tmp_path):
-    assert gauges.time_reads(str(tmp_path / "not/yet"), 0.02)["per_s"] > 0
+    found = gauges.time_reads(str(tmp_path / "not/yet"), 0.02)
+    assert found["slow_us"] >= found["median_us"] > 0
     assert list(tmp_path.iterdir()) == []
 
 

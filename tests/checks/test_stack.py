@@ -203,6 +203,14 @@ def test_an_environment_is_probed_once_and_again_when_it_changes(tmp_path):
     assert "dry run" in on_this_machine(tmp_path, cached_only=True, **keys)[1][0]
 
 
+def test_up_stops_at_what_the_probe_finds_and_starts_nothing(tmp_path, head):
+    lay(tmp_path, {"bin/vllm": f"#!{sys.executable}\n"}).joinpath("bin/vllm").chmod(0o755)
+    env = {"PATH": f"{tmp_path}/bin", "PYTHONPATH": str(lay(tmp_path / "site", ENGINE | STALE))}
+    wish(tmp_path, required_nodes=1, env=env, args=["--moe-backend", "b12x"])
+    assert "it may now be prepare_new_weights" in head.run("up", tmp_path / "recipe.toml", status=1).stderr
+    assert not (head.state / "launches").exists()
+
+
 @pytest.fixture
 def store(monkeypatch):
     if reason := containers.why_not():

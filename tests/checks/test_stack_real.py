@@ -71,7 +71,10 @@ def overlooked(flags, seen):
 
 
 def test_no_flag_of_sglang_is_overlooked_and_it_has_no_b12x_backend():
-    engine = stack_scan.describe(Packages([str(sglang_source.source())]), "", [])["engines"]["sglang"]
+    engine = stack_scan.describe(Packages([str(sglang_source.source())]), "DeepseekV41ForCausalLM", [])["engines"][
+        "sglang"
+    ]
+    assert engine["model"]["known"]
     assert overlooked([*sglang_source.flags(), "--model-type"], engine["flags"]) == []
     assert set(engine["backends"]["moerunnerbackend"]) == set(sglang_source.flags()["--moe-runner-backend"]["choices"])
     assert "b12x" not in engine["backends"]["moerunnerbackend"]

@@ -51,7 +51,8 @@ async def _disk(node: Node, rank: Rank, survey: Survey) -> Outcome:
         return f"random reads of {folder} on the {node.name}: {found['why_not']}."
     return _figure(
         "disk-reads",
-        f"{node.name}: a random read of {folder} takes {found['median_us']:.0f} us; {found['per_s']:,.0f} a second.",
+        f"{node.name}: a random read of {folder} takes {found['median_us']:.0f} us, "
+        f"and one in a hundred over {found['slow_us']:.0f}.",
         bad=bool(rank.local_folders) and found["median_us"] > SLOW_READ_US,
         fix="put that folder on the node's own NVMe disk; prefill waits for these reads.",
     )

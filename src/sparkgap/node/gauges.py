@@ -15,21 +15,18 @@ from typing import Any
 
 from sparkgap.node import inside
 
-BLOCK, READERS = 4096, 16
+BLOCK = 4096
 SAMPLE_BYTES = 64 * 2**20
 STREAMS, PATIENCE_S = 4, 5
 _listeners: list[socket.socket] = []
 
 
 def time_reads(folder: str, seconds: float) -> dict[str, Any]:
-    """Random 4 KiB reads past the page cache: first one at a time, then many at once."""
+    """Random 4 KiB reads past the page cache, one at a time."""
     try:
         with _sample(Path(folder)) as path, open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", 0) as file:
-            alone = sorted(_reads(file.fileno(), seconds / 2))
-            began = time.perf_counter()
-            with ThreadPoolExecutor(READERS) as pool:
-                count = sum(map(len, pool.map(_reads, [file.fileno()] * READERS, [seconds / 2] * READERS)))
-            return {"median_us": alone[len(alone) // 2] * 1e6, "per_s": count / (time.perf_counter() - began)}
+            took = sorted(_reads(file.fileno(), seconds))
+            return {"median_us": took[len(took) // 2] * 1e6, "slow_us": took[len(took) * 99 // 100] * 1e6}
     except OSError as error:
         return {"why_not": error.strerror}
 

@@ -2,6 +2,7 @@
 
 import ast
 import difflib
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -129,7 +130,10 @@ def alike(name: str, others: set[str]) -> list[str]:
         by_word = difflib.SequenceMatcher(None, name.split("_"), other.split("_")).ratio()
         return max(by_word, difflib.SequenceMatcher(None, name, other).ratio() - 0.2)
 
-    return [other for other in sorted(sorted(others), key=likeness, reverse=True)[:3] if likeness(other) >= 0.6]
+    scores = {other: likeness(other) for other in others}
+    best = max([0.6, *scores.values()])
+    near = sorted(other for other, score in scores.items() if score >= max(0.6, best - 0.05))
+    return sorted(near, key=lambda other: -len(os.path.commonprefix([name, other])))[:3]  # noqa: RUF071 - not paths
 
 
 def _has_bytes(file: Path) -> bool:

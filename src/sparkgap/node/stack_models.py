@@ -19,7 +19,7 @@ def describe(packages: Packages, engine: str, architecture: str, parts: list[str
     extending = any(architecture in text or wrapper in text for text in plugins.values())
     files = _with_their_imports(packages, engine, defining)
     code = [own[path] for path in files] + (list(plugins.values()) if extending else [])
-    named = any(f'"{architecture}"' in text for path, text in own.items() if path.name == "registry.py")
+    named = any(f'"{architecture}"' in text for text in own.values())  # It may be served by another model's class.
     return {
         "known": bool(defining or extending or named),
         "files": sorted(packages.short(engine, path) for path in files),
