@@ -52,3 +52,19 @@ def test_ranks_run_in_real_containers_on_both_hosts(store, runtime, cluster):
     cluster.wait_for(phase="ready", restarts=1, within_s=90)
     cluster.run("down")
     assert containers.names(store) == []
+
+
+@pytest.mark.engine  # It takes as long as one.
+def test_a_dockerfile_is_built_once_on_the_head_and_reaches_the_worker(store, bed, cluster):
+    (dockerfile := cluster.folder / "mine/Dockerfile").parent.mkdir()
+    dockerfile.write_text(f"FROM {containers.IMAGE}\nENV BUILT=yes\n")
+    cluster.standin = ["/standin_engine.py"]
+    recipe = cluster.standin_recipe(required_nodes=2, docker_image="localhost/never-pulled:1")
+    cluster.env |= {"SPARKGAP_DOCKERFILE": str(dockerfile), "SPARKGAP_CONTAINER_RUNTIME": "podman"}
+    with containers.bare_runtimes(bed) as stores:
+        containers.make_image(stores[0], containers.IMAGE)
+        cluster.up(recipe)
+        eventually(lambda: "rank 1 env" in cluster.run("logs").stdout)
+        assert received(cluster, 1)[1]["BUILT"] == "yes"
+        cluster.run("down")
+        assert not cluster.json("prepare", recipe)["changed"]

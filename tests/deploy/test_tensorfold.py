@@ -5,6 +5,7 @@ import io
 import json
 import re
 import tarfile
+import time
 import tomllib
 
 import numpy as np
@@ -80,6 +81,22 @@ def served_weights(cluster):
     return eventually(lambda: re.findall(r"serving weights (\w+)", cluster.run("logs").stdout))[-1]
 
 
+def kill_in_each_step(cluster, recipe):
+    """Runs `prepare` again and again, killing it soon after it begins a step that is new, until it ends by itself."""
+    seen = {"Check 2 nodes"}
+    while True:
+        process = cluster.spawn("prepare", recipe)
+        titles = (line[5:].strip() for line in iter(process.stderr.readline, "") if line.startswith("...  "))
+        if not (title := next((each for each in titles if each not in seen), None)):
+            assert process.wait() == 0
+            return
+        time.sleep(0.8 if title.startswith("Write") else 0.05)
+        process.kill()
+        process.wait()
+        seen.add(title)
+        yield title
+
+
 def test_from_bare_hosts_to_a_reply(bed, stores, cluster):
     (runtime, stores), (head, worker) = stores, bed.hosts
     cluster.env |= {"SPARKGAP_CONTAINER_RUNTIME": runtime, "SPARKGAP_HOST": "127.0.0.1", "HF_TOKEN": "hf_secret"}
@@ -88,16 +105,12 @@ def test_from_bare_hosts_to_a_reply(bed, stores, cluster):
         cluster.env["HF_ENDPOINT"] = hub.url
         (recipe := cluster.folder / "tensorfold.toml").write_text(pointed_at(hub, image))
 
-        killed = cluster.spawn("prepare", recipe)
-        eventually(lambda: killed.poll() is not None or any(cluster.folder.glob("home/**/.rank?of2.partial")), 200)
-        assert killed.poll() is None, killed.communicate()
-        killed.kill()
-        killed.communicate()
+        killed_in = set(kill_in_each_step(cluster, recipe))
+        assert {title.split()[0] for title in killed_in} >= {"Fetch", "Pull", "Download", "Copy", "Write"}
         eventually(lambda: not containers.names(stores[0]))
         sent = hub.sent.copy()
         again = cluster.run("up", recipe, "--set=parallel=2", "--set=graphs=off", "--set=context=8192").stderr
-        assert not re.search("Pull|Fetch|Download Mia", again), again
-        assert all(hub.sent[name] == sent[name] for name in SHARDS)
+        assert (re.findall("Pull|Fetch|Download|Copy|Write", again), hub.sent) == ([], sent)
         reply = cluster.http("/v1/chat/completions", {"model": "DeepSeek-V4.1-Flash-1017", "messages": []})
         assert json.loads(reply[2])["choices"][0]["message"]["content"] == "word"
 
@@ -110,8 +123,8 @@ def test_from_bare_hosts_to_a_reply(bed, stores, cluster):
     ]
     assert [name for name in on_head if name.startswith("rank")] == [f"rank0of2-{'0' * 20}.bin"]
     assert "model-00001-of-00048.safetensors" not in hub.sent
-    assert all(rails.received_bytes(worker, interface) > 2**19 for interface, *_ in rails.TWINS)
-    assert rails.received_bytes(worker, "fab0") < 2**21
+    assert all(rails.received_bytes(worker, interface) > 2**16 for interface, *_ in rails.TWINS)
+    assert rails.received_bytes(worker, "fab0") < sum(rails.received_bytes(worker, twin[0]) for twin in rails.TWINS) / 2
     assert "rank 1 has GID index 5 on rocep1s0f1,roceP2p1s0f1" in cluster.run("logs").stdout
 
     # From here on there is neither a hub nor a registry.

@@ -82,6 +82,5 @@ async def _client(job: dict[str, Any], listeners: Listeners) -> Any:
                     listeners[kind](news)
         raise SparkgapError("The hub's client ended unexpectedly.", fix="try again; finished files are kept.")
     finally:
-        if process.returncode is None:
-            process.kill()
+        process.stdin.close()  # That ends it.
         await process.wait()

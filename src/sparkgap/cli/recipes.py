@@ -65,6 +65,6 @@ def _show(entry: dict[str, Any]) -> None:
     about += [[each["severity"], f"{each['message']} Fix: {each['fix']}"] for each in entry["findings"]]
     rows = [["SETTING", "VALUE", "FROM", "MEANING"]]
     for name, each in entry["settings"].items():
-        choices = f" [{' | '.join(map(render, each['choices']))}]" if each["choices"] else ""
+        choices = f" [{' | '.join(render(one) or '(empty)' for one in each['choices'])}]" if each["choices"] else ""
         rows.append([name, render(each["value"]), each["origin"], each["help"] + choices])
     say(f"{table(about)}\n\n{table(rows)}")

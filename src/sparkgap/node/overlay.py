@@ -1,6 +1,8 @@
 """Makes a model with some tensors replaced. Shards that hold none of them are links to the stock files."""
 
 import json
+import math
+import re
 import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,6 +38,10 @@ def _read(path: Path) -> Shard:
             start, end = entry["data_offsets"]
             if not 0 <= start <= end <= path.stat().st_size - 8 - length:
                 raise ValueError(f"it ends before the bytes of {name}")
+            if not (kind := re.fullmatch(r"BOOL|(?:BF|[CFIU])(4|6|8|16|32|64)(?:_E\dM\d\w*)?", entry["dtype"])):
+                raise ValueError(f"{name} has the unknown dtype {entry['dtype']}")
+            if math.prod(entry["shape"]) * int(kind[1] or 8) != 8 * (end - start):
+                raise ValueError(f"the size of {name} is not that of its shape")
             tensors[name] = Tensor(path, 8 + length + start, end - start, entry["dtype"], entry["shape"])
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         fix = "fetch it again, or name another."

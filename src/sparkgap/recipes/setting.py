@@ -63,7 +63,7 @@ class Setting(Value):
         """The value that `given` spells. A ValueError says what it should have been."""
         value = self._convert(render(given))
         if self.choices and value not in self.choices:
-            raise ValueError(f"it must be one of: {', '.join(map(render, self.choices))}")
+            raise ValueError(f"it must be one of: {', '.join(render(each) or '(empty)' for each in self.choices)}")
         if isinstance(value, int | float) and self.min is not None and value < self.min:
             raise ValueError(f"it must be at least {self.min:.10g}")
         if isinstance(value, int | float) and self.max is not None and value > self.max:

@@ -81,7 +81,9 @@ def _of_step(
 
 
 def source_key(source: Checkpoint) -> str:
-    return digest([(file.name, file.size, file.blob or file.modified or source.revision) for file in source.files])
+    """By content where the hub tells it, so that a new revision of the same files redoes nothing."""
+    files = [(file.name, file.size, file.blob or file.modified or source.revision) for file in source.files]
+    return digest(files or [source.model, source.revision])
 
 
 def plugin_files() -> list[Path]:

@@ -1,0 +1,74 @@
+"""The fabric, on real links between the bed's hosts. Their RDMA devices are a stand-in sysfs."""
+
+import json
+import os
+import signal
+
+import pytest
+import yaml
+
+from tests.bed import hosts, rails
+from tests.bed.awkward import received
+from tests.bed.head import eventually
+from tests.bed.hosts import run
+
+BOTH = "rocep1s0f1,roceP2p1s0f1"
+
+
+def planned(cluster, *more, nodes=2):
+    recipe = cluster.standin_recipe("{head}", "{rails}", required_nodes=nodes)
+    plan = cluster.json("up", recipe, "--dry-run", *more)
+    return [rank["env"] for rank in plan["ranks"]], {each["id"]: each for each in plan["findings"]}, plan
+
+
+def test_both_rails_are_found_though_ssh_goes_over_management_and_each_node_has_its_own_gid(bed, cluster):
+    rails.cable_twins(bed, gids=[3, 5])
+    envs, findings, plan = planned(cluster)
+    assert [(env["NCCL_IB_HCA"], env["NCCL_IB_GID_INDEX"]) for env in envs] == [(BOTH, "3"), (BOTH, "5")]
+    assert plan["ranks"][1]["argv"][-2:] == ["10.78.0.1", BOTH]
+    assert not [name for name in findings if name.startswith("fabric")]
+
+    # A restart by the supervisor reads the index again.
+    pid = cluster.up(str(cluster.folder / "standin.toml"))["ranks"][1]["pid"]
+    for twin, address in zip(rails.TWINS, ("10.78.0.2", "10.79.0.2"), strict=True):
+        rails.write_device(rails.sys_class(bed.hosts[1]), *twin, address, gid_index=7)
+    os.kill(pid, signal.SIGKILL)
+    cluster.wait_for(phase="ready", restarts=1)
+    eventually(lambda: received(cluster, 1)[1]["NCCL_IB_GID_INDEX"] == "7")
+
+
+def test_a_rail_that_is_down_or_silent_is_dropped_and_init_prints_netplan(bed, cluster):
+    rails.cable_twins(bed)
+    worker = bed.hosts[1]
+    run("ip", "-n", bed.tag, "link", "set", "worker1-78", "nomaster")
+    envs, findings, _ = planned(cluster)
+    assert [env["NCCL_IB_HCA"] for env in envs] == ["roceP2p1s0f1"] * 2
+    assert "enp1s0f1np1 does not answer" in findings["fabric-one-rail"]["evidence"]
+
+    run("ip", "-n", bed.tag, "link", "set", "worker1-78", "master", "rail78")
+    run("ip", "-n", worker.namespace, "link", "set", "enP2p1s0f1np1", "down")
+    run("ip", "-n", worker.namespace, "link", "set", "enp1s0f1np1", "mtu", 1500)
+    rails.write_device(rails.sys_class(worker), *rails.TWINS[1], state="1: DOWN")
+    envs, findings, _ = planned(cluster)
+    assert [env["NCCL_IB_HCA"] for env in envs] == ["rocep1s0f1"] * 2
+    assert findings["fabric-one-rail"]["evidence"] == "worker1: enP2p1s0f1np1 is down."
+    assert "enp1s0f1np1 has 1500" in findings["fabric-mtu"]["evidence"]
+
+    rails.write_device(rails.sys_class(worker), *rails.TWINS[1])
+    files = [yaml.safe_load(text)["network"]["ethernets"] for text in cluster.json("init")["netplan"]]
+    assert [{name: (port["addresses"], port["mtu"]) for name, port in file.items()} for file in files] == [
+        {"enp1s0f1np1": ([f"192.168.200.{n}/24"], 9000), "enP2p1s0f1np1": ([f"192.168.201.{n}/24"], 9000)}
+        for n in (1, 2)
+    ]
+
+
+def test_a_ring_is_recognised(tmp_path):
+    if reason := hosts.why_not():
+        pytest.skip(reason)
+    sockets = [("enp1s0f0np0", "rocep1s0f0", "0000:01:00.0"), rails.TWINS[0]]
+    with hosts.Bed(tmp_path / "bed", 4) as bed:
+        for index, host in enumerate(bed.hosts):
+            rails.cable(bed, [host, bed.hosts[(index + 1) % 4]], sockets, 80 + index)
+        found = json.loads(bed.head(tmp_path / "head").run("init", "--json").stdout)
+    assert (found["fabric"], found["netplan"]) == ("ring", [])
+    assert "patched" in found["findings"][0]["message"]

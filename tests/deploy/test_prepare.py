@@ -1,0 +1,161 @@
+"""Preparation that is interrupted or given bad files, on two hosts with real sshd and a stand-in hub."""
+
+import hashlib
+import os
+import random
+import re
+import threading
+
+import pytest
+
+from tests.bed.head import eventually
+from tests.bed.hosts import run
+from tests.bed.standin_hub import COMMIT, PIECE, standin_hub
+
+SIZE = 3 * 2**20
+FILES = {f"part{n}.bin.safetensors": b"\2\0\0\0\0\0\0\0{}" + random.Random(n).randbytes(SIZE - 10) for n in range(3)}
+FIRST, SECOND, THIRD = FILES
+SNAPSHOT = f"models--org--model/snapshots/{COMMIT}"
+
+
+@pytest.fixture
+def hub(bed, cluster):
+    with bed.on_head(), standin_hub(FILES) as hub:
+        cluster.env["HF_ENDPOINT"] = hub.url
+        yield hub
+
+
+@pytest.fixture
+def recipe(cluster):
+    """An input, so that no check reads the files as a model's."""
+    inputs = {"tables": {"hub": "org/model", "revision": COMMIT}}
+    return cluster.standin_recipe("{tables}", required_nodes=2, inputs=inputs)
+
+
+@pytest.fixture
+def snapshots(bed, cluster):
+    return [cluster.folder / "hub" / SNAPSHOT, bed.hosts[1].home / ".cache/huggingface/hub" / SNAPSHOT]
+
+
+def contents(snapshot):
+    return {path.name: path.read_bytes() for path in snapshot.glob("*")}
+
+
+def test_a_killed_prepare_goes_on_where_it_stopped(bed, cluster, hub, recipe, snapshots):
+    going_on = threading.Event()
+    hub.meddle = lambda name, offset, piece: piece if name != THIRD or offset < 2**21 or going_on.wait() else None
+    process = cluster.spawn("prepare", recipe)
+    # The copy has followed the download into a file that is not whole yet.
+    partial = snapshots[1].parents[1] / f"blobs/{hashlib.sha256(FILES[THIRD]).hexdigest()}.sparkgap-partial"
+    eventually(lambda: len(contents(snapshots[1])) == 2 and partial.exists() and partial.stat().st_size >= 2**20)
+    process.kill()
+    process.wait()
+    eventually(lambda: not partial.exists() and not any("hub_client" in line for line in bed.hosts[0].strays()))
+    assert [sorted(contents(snapshot)) for snapshot in snapshots] == [[FIRST, SECOND]] * 2
+
+    going_on.set()
+    hub.ranges.clear()
+    assert cluster.json("prepare", recipe)["changed"]
+    assert [contents(snapshot) for snapshot in snapshots] == [FILES] * 2
+    assert [(name, count <= 2**21) for name, count in hub.ranges] == [(THIRD, True)]
+
+
+def test_damage_from_the_hub_or_on_a_disk_costs_only_that_file(cluster, hub, recipe, snapshots):
+    hub.meddle = lambda name, offset, piece: piece[::-1] if (name, offset) == (SECOND, PIECE) else piece
+    assert f"{SECOND} of org/model came from the hub damaged" in cluster.run("prepare", recipe, status=1).stderr
+    assert SECOND not in contents(snapshots[0]) | contents(snapshots[1])
+
+    # Now only the first try is damaged, and the line drops once.
+    hub.sent.clear()
+    tricks = {(SECOND, 0): b"x" * PIECE, (SECOND, 6 * PIECE): None}
+    hub.meddle = lambda name, offset, piece: tricks.pop((name, offset), piece)
+    cluster.run("prepare", recipe)
+    assert (list(hub.sent), [contents(snapshot) for snapshot in snapshots]) == ([SECOND], [FILES] * 2)
+
+    hub.sent.clear()
+    for snapshot, name in zip(snapshots, (FIRST, THIRD), strict=True):
+        with (snapshot / name).open("r+b") as file:
+            file.write(b"rot")
+    assert cluster.run("prepare", recipe).stderr.count("does not have the hub's hash") == 2
+    assert (hub.sent, [contents(snapshot) for snapshot in snapshots]) == ({FIRST: SIZE}, [FILES] * 2)
+
+
+def test_a_full_disk_is_foreseen_and_survived(bed, cluster, hub, recipe):
+    caches = [cluster.folder / "hub", "/srv/worker1/.cache/huggingface"]
+
+    def resize(index, size):
+        run(*bed.hosts[index].enter, "mount", "-o", f"remount,size={size}", caches[index])
+
+    for host, cache in zip(bed.hosts, caches, strict=True):
+        run(*host.enter, "mkdir", "-p", cache)
+        run(*host.enter, "mount", "-t", "tmpfs", "-o", "size=7m", "tmpfs", cache)
+    foreseen = cluster.run("prepare", recipe, status=1).stderr
+    assert (len(re.findall(r"it needs .* more on disk", foreseen)), hub.sent) == (2, {})
+
+    cluster.env["SPARKGAP_WAIVE"] = "disk-space"
+    resize(1, "20m")
+    assert "head: the disk is full" in cluster.run("prepare", recipe, status=1).stderr
+    resize(0, "20m")
+    run(*bed.hosts[1].enter, "find", caches[1], "-mindepth", "1", "-delete")
+    resize(1, "7m")
+    hub.ranges.clear()
+    assert "worker worker1: its disk is full" in cluster.run("prepare", recipe, status=1).stderr
+    assert sum(count for _, count in hub.ranges) <= 3 * SIZE - 6 * 2**20
+    resize(1, "20m")
+    cluster.run("prepare", recipe)
+    sums = run(*bed.hosts[1].enter, "sha256sum", *(f"{caches[1]}/hub/{SNAPSHOT}/{name}" for name in FILES))
+    assert sums.split()[::2] == [hashlib.sha256(content).hexdigest() for content in FILES.values()]
+
+
+def test_a_share_is_used_for_all_but_what_must_be_local(bed, cluster, hub):
+    hub.publish("org/tables", {"rows": b"rows"})
+    inputs = {"tables": {"hub": "org/tables", "local": True}, "more": {"hub": "org/model"}}
+    recipe = cluster.standin_recipe("{tables}", "{more}", required_nodes=2, inputs=inputs)
+    cluster.env["SPARKGAP_SHARE"] = "/srv/share"
+    assert "it does not see /srv/share/" in cluster.run("prepare", recipe, status=1).stderr
+    run("cp", "--archive", cluster.folder / "hub", bed.hosts[1].disk / "share")
+    cluster.run("prepare", recipe)
+    assert os.listdir(bed.hosts[1].home / ".cache/huggingface/hub") == ["models--org--tables"]
+
+
+def test_the_plugin_reaches_a_worker_where_python_finds_its_entry_point(bed, cluster):
+    recipe = cluster.standin_recipe(required_nodes=2, plugin=True)
+    cluster.run("prepare", recipe)
+    worker = cluster.json("up", recipe, "--dry-run")["ranks"][1]
+    probe = (
+        "from importlib.metadata import entry_points as e; print(*(p.load() for p in e(group='vllm.general_plugins')))"
+    )
+    found = run(
+        *bed.hosts[1].enter, "env", f"PYTHONPATH={worker['env']['PYTHONPATH']}", "/usr/bin/python3", "-c", probe
+    )
+    assert (found.startswith("<function register"), worker["prepare"]) == (True, [])
+
+
+def test_a_pinned_file_that_is_gone_changed_or_out_of_reach_is_told_apart_before_any_download(head):
+    with standin_hub(FILES) as hub:
+        head.env |= {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(head.folder / "hub")}
+        inputs = {"kit": {"url": f"{hub.url}/kit.tar", "sha256": "0" * 64}, "tables": {"hub": "org/model"}}
+        recipe = head.standin_recipe("{kit}", "{tables}", inputs=inputs)
+        assert "is gone, or not public" in head.run("prepare", recipe, status=1).stderr
+        hub.pages["/kit.tar"] = b"another"
+        assert "not the file that the recipe pins" in head.run("prepare", recipe, status=1).stderr
+    assert ("cannot be reached" in head.run("prepare", recipe, status=1).stderr, hub.sent) == (True, {})
+
+
+def test_a_mirror_that_ignores_ranges_still_gives_the_right_file(head):
+    with standin_hub({FIRST: FILES[FIRST]}) as hub:
+        head.env |= {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(head.folder / "hub")}
+        tricks, hub.ignores_ranges = {6 * PIECE: None}, True
+        hub.meddle = lambda name, offset, piece: tricks.pop(offset, piece)
+        head.run("prepare", head.standin_recipe("{tables}", inputs={"tables": {"hub": "org/model"}}))
+    assert contents(head.folder / "hub" / SNAPSHOT) == {FIRST: FILES[FIRST]}
+    assert hub.sent[FIRST] == SIZE + 6 * PIECE
+
+
+def test_init_saves_a_scripts_env_file_for_the_recipe_that_replaces_them(cluster):
+    cluster.env.pop("SPARKGAP_WORKERS")
+    (path := cluster.folder / ".env").write_text("WORKER=worker1\nFABRIC_PEER=10.77.0.2\nCONTEXT=524288\nLOG_KEEP=3\n")
+    said = cluster.run("init", "--env-file", path, "--set", "parallel=8").stdout
+    assert "Not imported: LOG_KEEP" in said
+    settings = cluster.json("recipes", "deepseek-v4.1-flash")["recipes"][0]["settings"]
+    assert [settings[name]["value"] for name in ("workers", "context", "parallel")] == ["worker1", 524288, 8]

@@ -1,0 +1,55 @@
+import pytest
+
+from sparkgap.checks.fabric import judge
+from sparkgap.cluster.fabric import derive
+from sparkgap.cluster.facts import Interface, stock_spark
+from sparkgap.errors import SparkgapError
+from sparkgap.recipes.setting import Extras
+
+
+def sparks(count=2, twin=lambda rank: {}, first=lambda rank: {}):
+    """`first` and `twin` give the changes to each rail of a rank; None takes the rail's address away."""
+    nodes = []
+    for rank in range(count):
+        rails = zip(stock_spark(rank).interfaces, (first(rank), twin(rank)), strict=True)
+        kept = [Interface(**rail.model_dump() | change) for rail, change in rails if change is not None]
+        lan = Interface(name="enP7s7", address=f"10.0.0.{rank + 1}/24")
+        nodes.append(stock_spark(rank).model_copy(update={"interfaces": [lan, *kept]}))
+    return nodes
+
+
+def outcome(nodes, **settings):
+    fabric = derive(nodes, Extras(**settings))
+    return fabric.shape, [len(end.rails) for end in fabric.ends], [f.id for f in judge(fabric, nodes, stock_nccl=True)]
+
+
+def test_four_sparks_on_a_switch_use_both_rails():
+    assert outcome(sparks(4)) == ("switch", [2] * 4, [])
+    assert outcome(sparks(4), max_rails=1) == ("switch", [1] * 4, [])
+
+
+def test_twins_on_one_subnet_are_paired_with_each_other():
+    fabric = derive(sparks(twin=lambda rank: {"address": f"192.0.2.{rank + 11}/24"}), Extras())
+    assert [[end.name for end in rail] for rail in fabric.rails] == [["enp1s0f1np1"] * 2, ["enP2p1s0f1np1"] * 2]
+
+
+@pytest.mark.parametrize("flaw", [None, {"gid_index": 5}, {"address": "203.0.113.2/24"}, {"answers": False}])
+def test_a_twin_that_one_node_cannot_use_is_used_by_none(flaw):
+    assert outcome(sparks(twin=lambda rank: flaw if rank else {})) == ("pair", [1, 1], ["fabric-one-rail"])
+
+
+def test_an_unknown_gid_is_left_unset_and_not_empty():
+    nodes = sparks(first=lambda rank: {"gid_index": None}, twin=lambda rank: {"gid_index": None})
+    assert "NCCL_IB_GID_INDEX" not in derive(nodes, Extras()).ends[0].env
+    assert set(outcome(nodes)[2]) == {"fabric-gid"}
+
+
+def test_cabled_sparks_with_no_addresses_fall_back_to_tcp_with_a_warning():
+    assert outcome(sparks(first=lambda rank: None, twin=lambda rank: None)) == ("tcp", [0, 0], ["fabric-no-rdma"])
+
+
+def test_the_fabric_setting_chooses_the_subnet():
+    assert derive(sparks(), Extras(fabric="198.51.100.2")).ends[0].devices == "roceP2p1s0f1,rocep1s0f1"
+    assert outcome(sparks(), fabric="10.0.0.2")[0] == "tcp"
+    with pytest.raises(SparkgapError, match="not every node has an address"):
+        outcome(sparks(), fabric="172.16.0.2")
