@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from sparkgap.cluster.facts import Facts
     from sparkgap.recipes.setting import Extras, Scalar
 
+FOR_ONE_RECIPE = ("image", "dockerfile", "pack", "overlay")
+
 
 def init(
     workers: Annotated[list[str] | None, typer.Argument(help="SSH targets, in rank order", show_default=False)] = None,
@@ -65,11 +67,13 @@ def _sorted_settings(assignments: list[str]) -> tuple[list[str], dict[str, dict[
     """Those that every recipe can take, and those that belong to the catalog's Spark recipes, by recipe."""
     from sparkgap import config
     from sparkgap.recipes import loading
+    from sparkgap.recipes.default import default_recipe
 
     shared, own = [], {name: dict[str, "Scalar"]() for name in loading.catalog_names()}
     for name, text in config.parse_assignments(assignments).items():
         general = name in loading.load(loading.DEFAULT).recipe.all_settings()
         takers = [] if general else [each for each in map(loading.load, own) if name in each.recipe.settings]
+        takers += [loading.load(default_recipe(assignments))] if name in FOR_ONE_RECIPE else []
         refusals = []
         for loaded in takers:
             try:
