@@ -32,6 +32,8 @@ def choose(pack: Pack, layer: Any, prefix: str) -> Any:
     if f"{matrices[0]}.scale" in pack.tensors:
         native = DeepseekV4FP8Config(weight_block_size=Exl3Config.weight_block_size)
         return native.get_quant_method(layer, prefix)
+    if f"{matrices[0]}.weight" not in pack.tensors:
+        raise Refusal(f"the checkpoint lacks {matrices[0]}. Use a complete one; DSpark needs its `mtp` tensors.")
     return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
 
 

@@ -1,7 +1,7 @@
 """Streams a checkpoint into a model that vLLM has built, holding only a little of it at a time."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -24,15 +24,16 @@ T = TypeVar("T")
 def load(model: Any, pack: Pack) -> set[str]:
     """Loads all of `pack.tensors`, and returns the names of the parameters that got a value."""
     destinations, packed = _take_destinations(model)
+    try:
+        loaded = set(model.load_weights(_others(pack, packed)))
+    except KeyError as error:
+        raise Refusal(f"the model has no place for {error}. Use the config.json that came with it.") from error
     reads = ((piece.trellis.nbytes, piece.read) for piece, _ in destinations)
     for (_, deliver), matrix in zip(destinations, _read_ahead(reads), strict=True):
         deliver(matrix)
     if destinations:
         log.info("sparkgap: loaded %d EXL3 matrices.", len(destinations))
-    try:
-        return set(model.load_weights(_others(pack, packed)))
-    except KeyError as error:
-        raise Refusal(f"the model has no place for {error}. Use the config.json that came with it.") from None
+    return loaded
 
 
 def check_complete(model: Any, loaded: set[str]) -> None:
@@ -66,23 +67,26 @@ def _take_destinations(model: Any) -> tuple[list[Destination], set[str]]:
 def _others(pack: Pack, packed: set[str]) -> Iterator[tuple[str, torch.Tensor]]:
     """What goes through vLLM's own loading code."""
     plain: dict[str, Stored] = {}
+    unpacked = []
     for name, tensor in pack.tensors.items():
         matrix, _, suffix = name.rpartition(".")
         if suffix not in SUFFIXES or not pack.is_exl3(matrix):
             plain[name] = tensor
         elif suffix == "trellis" and matrix not in packed:
-            # vLLM builds the compressors and the index keys' projection unquantized.
-            yield f"{matrix}.weight", reference.bf16_weight(pack.piece(matrix).read())
+            unpacked.append(matrix)
     yield from _read_plain(plain)
+    for matrix in unpacked:  # vLLM builds the compressors and the index keys' projection unquantized.
+        yield f"{matrix}.weight", reference.bf16_weight(pack.piece(matrix).read())
 
 
 def _read_plain(tensors: Mapping[str, Stored]) -> Iterator[tuple[str, torch.Tensor]]:
-    small: Sequence[str] = [name for name, tensor in tensors.items() if tensor.nbytes < MAP_FROM_BYTES]
-    yield from zip(small, _read_ahead((tensors[name].nbytes, tensors[name].read) for name in small), strict=True)
+    """The largest come first, while nothing else is held."""
     for name, tensor in tensors.items():
         if tensor.nbytes >= MAP_FROM_BYTES:
             with tensor.mapped() as unread:
                 yield name, unread
+    small = {name: tensor for name, tensor in tensors.items() if tensor.nbytes < MAP_FROM_BYTES}
+    yield from zip(small, _read_ahead((tensor.nbytes, tensor.read) for tensor in small.values()), strict=True)
 
 
 def _read_ahead(reads: Iterable[tuple[int, Callable[[], T]]]) -> Iterator[T]:

@@ -49,7 +49,14 @@ class Ranks:
         meeting = self.folder / uuid.uuid4().hex
         for rank in range(2):
             self.begin(rank, function, argv, meeting, rank=rank, ranks=2, **where)
-        return [process.result() for process in self.processes]
+        return self.both_results()
+
+    def both_results(self):
+        try:
+            first = self.processes[0].result()
+        finally:  # or a later test would get this answer
+            second = self.processes[1].result()
+        return first, second
 
 
 @pytest.fixture(scope="module")
@@ -78,8 +85,8 @@ def exl3(models):
 @pytest.fixture(scope="module")
 def described(ranks, models, exl3):
     ranks.begin(1, "layers:describe", [models / "decoded", *TABLES_ON_DEVICE, *DSPARK])
-    hopper = ranks.one("layers:describe", [*exl3, *DSPARK], gpu=HOPPER)
-    stock = ranks.processes[1].result()
+    ranks.begin(0, "layers:describe", [*exl3, *DSPARK], gpu=HOPPER)
+    hopper, stock = ranks.both_results()
     first, second = ranks.two("layers:describe", [*exl3, *DSPARK], gpu=GB10)
     return {"stock": stock, "Hopper": hopper, "first GB10": first, "second GB10": second}
 
@@ -142,16 +149,17 @@ def test_nothing_stays_rebound_for_the_next_model(ranks, models, exl3):
     assert ranks.one("loading:load", [models / "decoded", *TABLES_ON_DEVICE]) == ["DeepseekV4GroupedWoA", "Engram"]
 
 
-@pytest.mark.parametrize("pack", ["exl3-2.9bpw-39shard", "exl3-2.9bpw-43shard"])
-def test_every_tensor_of_the_published_packs_has_a_destination(ranks, shared, tmp_path, pack):
-    real = checkpoints.real_config(shared)
-    files.write_description(tmp_path / "model", real["text_config"], Form.EXL3, vision=real["vision_config"])
+def test_every_tensor_of_the_published_packs_has_a_destination(ranks, shared, tmp_path):
+    real, packs = checkpoints.real_config(shared), []
     checkpoints.write_sparse_tables(tmp_path / "engram", real["text_config"])
-    offsets = checkpoints.write_sparse(tmp_path / "model/all.safetensors", checkpoints.inventory(shared, pack))
-    used = ranks.one("loading:tensors_used", [*plugin(tmp_path / "model", engram=tmp_path / "engram"), *DSPARK])
-    unused = [name for name, offset in offsets.items() if offset not in used]
-    # A codebook's marker says all that it has to say by its name.
-    assert len(offsets) == 192_495 and unused == [name for name in offsets if name.endswith(".mul1")]
+    for process, pack in enumerate(["exl3-2.9bpw-39shard", "exl3-2.9bpw-43shard"]):
+        files.write_description(model := tmp_path / pack, real["text_config"], Form.EXL3, vision=real["vision_config"])
+        packs.append(checkpoints.write_sparse(model / "all.safetensors", checkpoints.inventory(shared, pack)))
+        ranks.begin(process, "loading:tensors_used", [*plugin(model, engram=tmp_path / "engram"), *DSPARK])
+    for offsets, used in zip(packs, ranks.both_results(), strict=True):
+        unused = [name for name, offset in offsets.items() if offset not in used]
+        # A codebook's marker says all that it has to say by its name.
+        assert len(offsets) == 192_495 and unused == [name for name in offsets if name.endswith(".mul1")]
 
 
 def test_loading_real_widths_takes_under_two_gib_and_leaves_no_page_cache(ranks, tmp_path):
@@ -174,6 +182,7 @@ def test_loading_real_widths_takes_under_two_gib_and_leaves_no_page_cache(ranks,
         (["--model-loader-extra-config", '{"engram": "/absent"}'], "/absent is not a folder with safetensors"),
         (["--enable-lora"], "does not support --enable-lora with EXL3"),
         (["--hf-overrides", '{"q_lora_rank": 256}'], "wq_a is 256 x 128 .* asks for 256 x 256"),
+        (["--hf-overrides", '{"num_hidden_layers": 7}'], "lacks layers.6.attn.wq_a"),
         (["--hf-overrides", '{"n_routed_experts": 16}'], r"lacks layers.0.ffn.experts.8.w1.trellis"),
     ],
 )

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from sparkgap_vllm.direct import Bytes, aligned_bytes
@@ -12,6 +11,7 @@ from sparkgap_vllm.engram.aio import Queue
 from sparkgap_vllm.engram.tables import Table
 
 Integers = NDArray[np.int64]
+Rows = NDArray[np.void]  # NumPy moves a row much sooner as one item than as so many bytes.
 
 ROUND_ROWS = 2048  # sent to the disk together, as two reads each
 MAX_EXPECTED_ROWS = 8192 * 24  # a large chunk of a prompt on one of two ranks: 52 MB
@@ -38,16 +38,20 @@ class Reader:
         slot = (-(-int(self._widths.max()) // self._sector) + 1) * self._sector  # a row may lie across two sectors
         buffer = aligned_bytes(2 * ROUND_ROWS * slot)
         self._slots = slot * np.arange(2 * ROUND_ROWS).reshape(-1, 2)
-        self._windows = [sliding_window_view(buffer, width) for width in self._widths]
+        # Item n of a window is the bytes from n on.
+        self._windows: list[Rows] = [
+            np.ndarray(len(buffer) - width + 1, f"V{width}", buffer.data, strides=(1,)) for width in self._widths
+        ]
+        self._row, self._parts = np.dtype(f"V{self.row_bytes}"), np.dtype([("", part.dtype) for part in self._windows])
         self._queue = Queue(2 * ROUND_ROWS)
         self._queue.requests["address"] = buffer.ctypes.data + self._slots.ravel()
         self._background = ThreadPoolExecutor(1, "sparkgap-engram")
-        self._expected: Future[tuple[Integers, Bytes]] | None = None
+        self._expected: Future[tuple[Integers, Rows]] | None = None
 
     def read(self, rows: NDArray[np.integer], out: Bytes) -> None:
         """`rows` is [tokens, tables, columns]. `out` is contiguous, and gets each row's values and then its scales."""
-        keys, flat = self._keys(rows), out.reshape(-1, self.row_bytes)
-        flat[keys == NOT_HELD] = 0
+        keys, flat = self._keys(rows), out.reshape(-1).view(self._row)
+        flat[keys == NOT_HELD] = bytes(self.row_bytes)
         places = np.flatnonzero(keys != NOT_HELD)
         if self._expected:
             places = self._use_expected(keys, places, flat)
@@ -71,7 +75,7 @@ class Reader:
         keys: Integers = np.where(is_held, rows + self._table_keys, NOT_HELD).ravel()
         return keys
 
-    def _use_expected(self, keys: Integers, places: Integers, out: Bytes) -> Integers:
+    def _use_expected(self, keys: Integers, places: Integers, out: Rows) -> Integers:
         """Fills the places whose rows have come already, and returns the others."""
         expected, self._expected = self._expected, None
         assert expected
@@ -81,14 +85,14 @@ class Reader:
         _copy_rows(rows, source[found], out, places[found])
         return places[~found]
 
-    def _fetch_distinct(self, keys: Integers) -> tuple[Integers, Bytes]:
+    def _fetch_distinct(self, keys: Integers) -> tuple[Integers, Rows]:
         keys = np.unique(keys)
-        rows = np.empty((len(keys), self.row_bytes), np.uint8)
+        rows = np.empty(len(keys), self._row)
         for first in range(0, len(keys), ROUND_ROWS):
             rows[first : first + ROUND_ROWS] = self._fetch(keys[first : first + ROUND_ROWS])
         return keys, rows
 
-    def _fetch(self, keys: Integers) -> Bytes:
+    def _fetch(self, keys: Integers) -> Rows:
         """One round. The arrays are [rows, 2], for the values and the scales."""
         table, row = keys >> ROW_BITS, keys & (2**ROW_BITS - 1)
         offsets = self._starts[table] + row[:, None] * self._widths
@@ -105,11 +109,13 @@ class Reader:
             raise self._files[table[at]][part].failure(int(offsets[at, part]), max(-int(results[at, part]), 0))
         for file in self.cached_files:
             file.drop_cache()
-        starts = self._slots[: len(keys)] + leads
-        return np.concatenate([window[starts[:, part]] for part, window in enumerate(self._windows)], axis=1)
+        rows, starts = np.empty(len(keys), self._parts), self._slots[: len(keys)] + leads
+        for part, window in enumerate(self._windows):
+            rows[f"f{part}"] = window[starts[:, part]]
+        return rows.view(self._row)
 
 
-def _copy_rows(rows: Bytes, source: Integers, out: Bytes, places: Integers) -> None:
+def _copy_rows(rows: Rows, source: Integers, out: Rows, places: Integers) -> None:
     """In bands, because indexing makes a copy of all that it moves."""
     for first in range(0, len(places), ROUND_ROWS):
         out[places[first : first + ROUND_ROWS]] = rows[source[first : first + ROUND_ROWS]]

@@ -1,4 +1,4 @@
-"""The weights of a DeepSeek-V4.1. Each part adds about as much to the residual stream as the others."""
+"""The weights of a DeepSeek-V4.1. Every part moves the logits, and rounding does not move them much."""
 
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -9,12 +9,13 @@ from sparkgap_vllm.synthetic.sizes import VISION, Config
 from sparkgap_vllm.synthetic.tensors import Lookup, Plain, Projection, Weight
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
-ATTENTION_GAIN = 2.0  # makes up for its averaging over tokens
+# With these nearer to 1, one near tie in a router sets off others in later layers and tokens.
+EMBEDDING_SPREAD, ROUTED_GAIN = 3.0, 0.5
 
 
 def weights(config: Config) -> Iterator[Weight]:
     c = SimpleNamespace(**config)
-    yield Plain("embed.weight", (c.vocab_size, c.hidden_size))
+    yield Plain("embed.weight", (c.vocab_size, c.hidden_size), spread=EMBEDDING_SPREAD)
     for layer in range(c.num_hidden_layers):
         yield from _block(c, f"layers.{layer}", c.n_routed_experts, expert_bits=2 if layer == 4 else 3)
         yield from _long_range(c, layer)
@@ -45,9 +46,9 @@ def _block(c: SimpleNamespace, name: str, experts: int, expert_bits: float) -> I
     yield _dense(f"{name}.ffn.gate", c.hidden_size, experts, F16)
     yield Plain(f"{name}.ffn.gate.bias", (experts,), F32, spread=0.02, dtype_in_exl3=F16)
     yield Plain(f"{name}.ffn.gate.bias_vl", (experts,), F32, spread=0.02)
-    yield from _expert(c, f"{name}.ffn.shared_experts", (5, 4, 5), torch.float8_e4m3fn)
+    yield from _expert(c, f"{name}.ffn.shared_experts", (5, 4, 5), torch.float8_e4m3fn, gain=1.0)
     for expert in range(experts):
-        yield from _expert(c, f"{name}.ffn.experts.{expert}", (expert_bits,) * 3, torch.int8)
+        yield from _expert(c, f"{name}.ffn.experts.{expert}", (expert_bits,) * 3, torch.int8, ROUTED_GAIN)
 
 
 def _attention(c: SimpleNamespace, name: str) -> Iterator[Weight]:
@@ -59,13 +60,15 @@ def _attention(c: SimpleNamespace, name: str) -> Iterator[Weight]:
     yield Projection(f"{name}.wkv", c.hidden_size, c.head_dim, 6)
     yield Projection(f"{name}.wq_b", c.q_lora_rank, heads, 5)
     yield Projection(f"{name}.wo_a", heads // c.o_groups, groups, 5, slices=c.o_groups)
-    yield Projection(f"{name}.wo_b", groups, c.hidden_size, 5, gain=ATTENTION_GAIN)
+    yield Projection(f"{name}.wo_b", groups, c.hidden_size, 5)
 
 
-def _expert(c: SimpleNamespace, name: str, bits: tuple[float, ...], native: torch.dtype) -> Iterator[Weight]:
+def _expert(
+    c: SimpleNamespace, name: str, bits: tuple[float, ...], native: torch.dtype, gain: float
+) -> Iterator[Weight]:
     yield Projection(f"{name}.w1", c.hidden_size, c.moe_intermediate_size, bits[0], native)
     yield Projection(f"{name}.w3", c.hidden_size, c.moe_intermediate_size, bits[1], native)
-    yield Projection(f"{name}.w2", c.moe_intermediate_size, c.hidden_size, bits[2], native)
+    yield Projection(f"{name}.w2", c.moe_intermediate_size, c.hidden_size, bits[2], native, gain)
 
 
 def _long_range(c: SimpleNamespace, layer: int) -> Iterator[Weight]:
