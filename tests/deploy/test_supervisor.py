@@ -1,5 +1,6 @@
 """Faults on one machine, with the stand-in engine."""
 
+import json
 import os
 import shutil
 import signal
@@ -111,3 +112,13 @@ def test_logs_follow_into_the_next_launch(head):
     assert any("rank 0 extra" in line for line in logs.stdout)
     head.run("down")
     assert eventually(lambda: logs.poll() is not None)
+
+
+def test_a_supervisor_of_an_earlier_release_is_replaced_by_a_restart(head):
+    before = head.up(head.standin_recipe())["supervisor_pid"]
+    # Such a one would not read the new order. It is known by a plan that lacks this release's keys.
+    (path,) = head.state.glob("launches/*/plan.json")
+    plan = json.loads(path.read_text())
+    del plan["recipe"]["steps"]
+    path.write_text(json.dumps(plan))
+    assert head.json("restart")["supervisor_pid"] not in (before, None)

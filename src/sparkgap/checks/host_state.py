@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from sparkgap.checks.finding import Finding, Severity
 from sparkgap.cluster.node import Node, describe
 from sparkgap.plan import Plan, Rank, Site, Survey
+from sparkgap.recipes.preparation import MODEL
 from sparkgap.value import Value
 
 CACHE_VARIABLES = ("_CACHE_DIR", "_CACHE_ROOT", "_KERNEL_CACHE", "_WORKSPACE_BASE", "XDG_CACHE_HOME")
@@ -80,7 +81,7 @@ async def read_host(survey: Survey, plan: Plan, node: Node) -> Host:
         has_gpu=bool(site.facts.gpus),
         runtime=site.facts.runtime,
         local=[*rank.local_folders, *_compile_caches(site, rank)],
-        written=_download_folders(survey, site, rank),
+        written=_download_folders(survey, site),
     )
     return Host(survey, rank, HostState.model_validate(state))
 
@@ -94,10 +95,8 @@ def _compile_caches(site: Site, rank: Rank) -> list[str]:
     return named or [os.path.dirname(site.facts.cache_folder)]
 
 
-def _download_folders(survey: Survey, site: Site, rank: Rank) -> list[str]:
+def _download_folders(survey: Survey, site: Site) -> list[str]:
     if not (survey.checkpoint and survey.checkpoint.on_hub):
         return [site.model_folder] if site.missing else []
     snapshot = survey.checkpoint.snapshot(site.facts.hub_cache)
-    repository = os.path.dirname(os.path.dirname(snapshot))
-    locks = f"{site.facts.hub_cache}/.locks/{os.path.basename(repository)}"  # Only the head runs the hub's client.
-    return [snapshot, f"{repository}/blobs", *([] if rank.rank else [locks])]
+    return [] if site.holdings[MODEL].shared else [snapshot, f"{os.path.dirname(os.path.dirname(snapshot))}/blobs"]

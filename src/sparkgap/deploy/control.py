@@ -58,6 +58,9 @@ async def up(
         with supervisor_on_standby() as hand_over:
             earlier = state.read_order()
             if plan := await _prepared(wish, progress, should_replace, consent):
+                if state.has_older_supervisor():
+                    progress.note("An earlier release of sparkgap runs this server, so it is stopped first.")
+                    await _stop(progress)
                 same = earlier is not None and earlier.plan.identity == plan.identity
                 orphans = state.read().phase == "ready" and not state.read().supervisor_pid
                 hand_over(state.place_order(plan, adopt=orphans and same and not should_replace(plan, plan)))

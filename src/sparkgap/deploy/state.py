@@ -135,6 +135,13 @@ def launch_plan(launch: str) -> Plan | None:
     return store.load(launch_folder(launch) / "plan.json", Plan)
 
 
+def has_older_supervisor() -> bool:
+    """One that knows fewer keys than this release could not read its orders. The plan that it wrote shows that."""
+    current = read()
+    plan = launch_plan(current.launch) if current.supervisor_pid else None
+    return plan is not None and plan.model_dump(exclude_unset=True) != plan.model_dump()
+
+
 def new_launch(plan: Plan) -> str:
     earlier = launches()
     # The number orders launches whatever the clock does.
