@@ -40,21 +40,23 @@ class Staging:
         self.reader.read(rows, self._on_host[:tokens].numpy())
         self._on_device[:tokens].copy_(self._on_host[:tokens], non_blocking=True)
         if batch.has_prefill:
-            self._expect_next_chunk(batch, requests, lookback)
+            self._expect_next_chunks(batch, requests, lookback)
 
-    def _expect_next_chunk(self, batch: Any, requests: Any, lookback: torch.Tensor) -> None:
-        """Lets the disk work on the rest of a prompt while the GPU works on this part of it."""
-        count = batch.num_reqs
-        done = batch.num_computed_prefill_tokens_np[:count] + batch.num_scheduled_tokens[:count]
-        left = np.where(batch.is_prefilling_np[:count], batch.prefill_len_np[:count] - done, 0)
-        if left[request := left.argmax()] <= 0:
-            return
-        history = min(lookback.shape[1], done[request])
-        span = slice(done[request] - history, done[request] + min(left[request], len(self._on_host)))
-        ids = requests.all_token_ids.gpu[batch.idx_mapping_np[request], span].clone()
-        positions = torch.arange(len(ids), device=ids.device)
-        starts = len(ids) * torch.arange(2, dtype=torch.int32, device=ids.device)
-        self.reader.expect(self._rows(ids, positions, starts, lookback)[history:])
+    def _expect_next_chunks(self, batch: Any, requests: Any, lookback: torch.Tensor) -> None:
+        """Lets the disk work on a prompt's next chunk, guessed to be as long as this one, while the GPU works."""
+        chunks = []
+        for request in np.flatnonzero(batch.is_prefilling_np[: batch.num_reqs]):
+            length = batch.num_scheduled_tokens[request]
+            first = batch.num_computed_prefill_tokens_np[request] + length
+            if (end := min(first + length, batch.prefill_len_np[request])) > first:
+                # Hashed as a sequence of its own, which begins with the tokens that its n-grams reach back to.
+                history = min(lookback.shape[1], first)
+                ids = requests.all_token_ids.gpu[batch.idx_mapping_np[request], first - history : end].clone()
+                positions = torch.arange(len(ids), device=ids.device)
+                starts = len(ids) * torch.arange(2, dtype=torch.int32, device=ids.device)
+                chunks.append(self._rows(ids, positions, starts, lookback)[history:])
+        if chunks:
+            self.reader.expect(np.concatenate(chunks))
 
     def _rows(
         self, ids: torch.Tensor, positions: torch.Tensor, starts: torch.Tensor, lookback: torch.Tensor

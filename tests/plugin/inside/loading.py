@@ -47,7 +47,8 @@ def tensors_used(argv, meeting):
 
     def read(stored, columns=None):
         used.add(stored.offset)
-        return torch.empty(stored.shape, dtype=stored.dtype, device="meta")
+        unread = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
+        return unread[:, columns] if columns else unread
 
     def place(storage, expert, part, matrix):
         assert matrix.spec == storage.specs[expert][part]
