@@ -57,8 +57,7 @@ def test_a_rail_that_is_down_or_silent_is_dropped_and_init_prints_netplan(bed, c
     rails.write_device(rails.sys_class(worker), *rails.TWINS[1])
     files = [yaml.safe_load(text)["network"]["ethernets"] for text in cluster.json("init")["netplan"]]
     assert [{name: (port["addresses"], port["mtu"]) for name, port in file.items()} for file in files] == [
-        {"enp1s0f1np1": ([f"192.168.200.{n}/24"], 9000), "enP2p1s0f1np1": ([f"192.168.201.{n}/24"], 9000)}
-        for n in (1, 2)
+        {"enp1s0f1np1": ([f"10.78.0.{n}/24"], 9000), "enP2p1s0f1np1": ([f"10.79.0.{n}/24"], 9000)} for n in (1, 2)
     ]
 
 

@@ -7,6 +7,7 @@ import re
 import threading
 
 import pytest
+from huggingface_hub import snapshot_download
 
 from tests.bed.head import eventually
 from tests.bed.hosts import run
@@ -159,3 +160,29 @@ def test_init_saves_a_scripts_env_file_for_the_recipe_that_replaces_them(cluster
     assert "Not imported: LOG_KEEP" in said
     settings = cluster.json("recipes", "deepseek-v4.1-flash")["recipes"][0]["settings"]
     assert [settings[name]["value"] for name in ("workers", "context", "parallel")] == ["worker1", 524288, 8]
+
+
+def test_an_edited_file_is_kept_and_a_cache_from_another_tool_is_the_same_offline(head):
+    head.env["HF_HUB_CACHE"] = str(head.folder / "hub")
+    snapshot, steps = head.folder / "hub" / SNAPSHOT, {"copy": {"start_from": ["tables"]}}
+    recipe = head.standin_recipe("{copy}", inputs={"tables": {"hub": "org/model", "revision": COMMIT}}, steps=steps)
+    with standin_hub({"a.txt": b"same", "b.txt": b"same"}) as hub:
+        snapshot_download("org/model", cache_dir=head.folder / "hub", endpoint=hub.url)
+        head.env |= {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "1"}
+        assert head.json("prepare", recipe)["changed"]
+        del head.env["HF_HUB_OFFLINE"]
+        assert not head.json("prepare", recipe)["changed"]
+
+        (snapshot / "a.txt").unlink()
+        (snapshot / "a.txt").write_text("my own edit")
+        assert "sparkgap-replaced" in head.run("prepare", recipe).stderr
+    assert contents(snapshot) == {"a.txt": b"same", "b.txt": b"same"}
+    assert list(contents(snapshot.parents[1] / "sparkgap-replaced").values()) == [b"my own edit"]
+
+
+def test_a_worker_that_shares_the_heads_cache_loses_nothing(bed, cluster, hub, recipe):
+    shared = bed.hosts[1].home / ".cache/huggingface/hub"
+    cluster.env["HF_HUB_CACHE"], hub.bytes_per_s = str(shared), 10 * SIZE
+    cluster.run("prepare", recipe)
+    assert contents(shared / SNAPSHOT) == FILES
+    assert sorted(os.listdir(shared / "models--org--model")) == ["blobs", "snapshots"]

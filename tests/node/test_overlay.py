@@ -34,7 +34,7 @@ def test_only_the_named_tensors_change_and_the_stock_files_do_not(tmp_path, monk
     assert safe_open(out / "a.safetensors", "np").metadata() == {"format": "pt"}
     assert (out / "b.safetensors").readlink() == tmp_path / "b.safetensors"
     assert (tmp_path / "a.safetensors").read_bytes() == save(SHARDS["a.safetensors"], {"format": "pt"})
-    assert derived.made([str(out)])
+    assert derived.made({str(out): ""})
 
 
 def test_a_worker_with_some_shards_takes_what_concerns_them(tmp_path):

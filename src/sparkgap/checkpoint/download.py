@@ -4,6 +4,7 @@ The library's own download refuses files over 50 GB without Xet, and Xet was see
 takes a few megabytes whatever the size, hashes as it goes, resumes, and writes in order so that a copy can follow it.
 """
 
+import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -41,7 +42,6 @@ def download(send: Send, model: str, revision: str, folder: str, files: list[dic
 
 def _fetch(send: Send, url: str, folder: str, file: dict[str, Any]) -> str:
     """Returns the file's name if it stays damaged. The first try may have resumed from bytes that were."""
-    stored.clear_away(folder, file["name"], file["blob"])
     for _ in range(2):
         with arriving(folder, file, resume=True) as arrival:
             send(began=file["name"])
@@ -64,7 +64,19 @@ def _complete(send: Send, url: str, arrival: Arrival) -> None:
             waits = list(WAITS_S) if arrival.left < before else waits
             if not waits or not _may_pass(error):
                 raise
-            time.sleep(waits.pop(0))
+            wait_s = max(waits.pop(0), _asked_wait_s(error))
+            if wait_s > WAITS_S[-1]:
+                send(waiting=f"the hub asks for a pause of {wait_s} s")
+            time.sleep(wait_s)
+
+
+def _asked_wait_s(error: Exception) -> int:
+    """The hub counts requests in windows of five minutes, and says when the next begins."""
+    if not (isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 429):
+        return 0
+    headers = error.response.headers
+    said = re.search(r"(?:^|\bt=)(\d{1,6})\b", f"{headers.get('Retry-After', '')} {headers.get('RateLimit', '')}")
+    return min(int(said[1]) + 1, 330) if said else 100
 
 
 def _may_pass(error: Exception) -> bool:

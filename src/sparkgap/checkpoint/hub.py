@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +16,7 @@ from sparkgap.errors import HubUnreachable, SparkgapError
 from sparkgap.node.disk import hub_cache, own_folder
 
 Listeners = Mapping[str, Callable[[Any], None]]
+BESIDE_WEIGHTS = (".json", ".txt", ".md", ".jinja", ".model", ".py")
 OFFLINE_FIX = "check the network and HF_HUB_OFFLINE, then try again; what has arrived is kept."
 
 
@@ -32,7 +35,7 @@ async def resolve(model: str, revision: str, patterns: Sequence[str], *, remembe
             if remember:
                 store.save(_kept(model, revision), listing)
         except (HubUnreachable, TimeoutError) as error:
-            if not (listing := _from_cache(model, revision)):
+            if not (listing := _from_cache(model, revision, patterns)):
                 fix = f"check the network and HF_HUB_OFFLINE; the first start of {model} needs the hub."
                 detail = error.detail if isinstance(error, HubUnreachable) else "It gave no answer in time."
                 raise HubUnreachable("The hub cannot be reached.", detail=detail, fix=fix) from error
@@ -41,17 +44,33 @@ async def resolve(model: str, revision: str, patterns: Sequence[str], *, remembe
     return listing.model_copy(update={"files": files})
 
 
-def _from_cache(model: str, revision: str) -> Checkpoint | None:
-    """What another tool downloaded."""
+def _from_cache(model: str, revision: str, patterns: Sequence[str]) -> Checkpoint | None:
+    """What another tool downloaded, unless it plainly stopped half way."""
     snapshot = Path(Checkpoint(model=model, revision=revision).snapshot(str(hub_cache())))
     if (reference := hub_cache() / f"models--{model.replace('/', '--')}" / "refs" / revision).is_file():
         snapshot = snapshot.with_name(reference.read_text().strip())
-    files = [ModelFile(name=file.name, size=file.size) for file in list_folder(snapshot)]
-    return Checkpoint(model=model, revision=snapshot.name, files=files) if files else None
+    files = [
+        ModelFile(name=each.name, size=each.size, blob=_blob(snapshot / each.name)) for each in list_folder(snapshot)
+    ]
+    names = [file.name for file in files]
+    lacks_weights = not patterns and "config.json" in names and all(name.endswith(BESIDE_WEIGHTS) for name in names)
+    if (
+        lacks_weights
+        or not wanted(files, patterns)
+        or any("*" not in each and not wanted(files, [each]) for each in patterns)
+    ):
+        return None
+    return Checkpoint(model=model, revision=snapshot.name, files=files)
+
+
+def _blob(path: Path) -> str:
+    """The cache names a file's bytes by their hash."""
+    found = re.fullmatch(r"(?:\.\./)+blobs/([0-9a-f]{40}|[0-9a-f]{64})", os.readlink(path) if path.is_symlink() else "")
+    return found[1] if found else ""
 
 
 async def download(checkpoint: Checkpoint, files: Sequence[ModelFile], folder: str, listeners: Listeners) -> None:
-    """The listeners hear of `bytes`, and of each file that `began` and that is `whole`."""
+    """The listeners hear of `bytes`, of `waiting`, and of each file that `began` and that is `whole`."""
     job = {"model": checkpoint.model, "revision": checkpoint.revision, "folder": folder}
     await _client({"download": job | {"files": [file.model_dump() for file in files]}}, listeners)
 

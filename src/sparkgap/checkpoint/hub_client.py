@@ -43,12 +43,14 @@ def _report(error: BaseException, model: str, revision: str) -> None:
     if isinstance(error, errors.GatedRepoError):
         cause, fix = f"{model} is gated.", "accept its terms on its hub page, then run `hf auth login`."
     elif isinstance(error, errors.RevisionNotFoundError):
-        cause, fix = f"{model} has no revision {revision}.", "correct `model_revision` in the recipe."
+        cause, fix = f"{model} has no revision {revision}.", "correct it where the recipe or a setting names it."
     elif isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
         cause = f"The hub has no model {model} at {revision}, or will not show it to you."
-        fix = "correct `model` and `model_revision`, or run `hf auth login` if it is private."
+        fix = "correct its name and revision, or run `hf auth login` if it is private."
+    elif isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 429:
+        return _send(offline="It limits your requests for up to five minutes; `hf auth login` raises the limit.")
     elif isinstance(error, errors.HFValidationError):
-        cause, fix = f"{model} is not a hub id.", "correct `model` in the recipe."
+        cause, fix = f"{model} is not a hub id.", "correct it where the recipe or a setting names it."
     elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         cause, fix = f"head: the disk is full, storing {model}.", "make room and try again; what has arrived is kept."
     elif isinstance(error, OSError) and (error.filename or error.errno in (errno.EIO, errno.EROFS, errno.EFBIG)):

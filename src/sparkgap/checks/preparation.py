@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from sparkgap.checks.finding import Finding
+from sparkgap.checks.host_state import is_spark
 from sparkgap.cluster.node import describe
 from sparkgap.plan import Plan, Survey
 from sparkgap.recipes.recipe import Recipe
@@ -43,12 +44,15 @@ def _disks(survey: Survey, node: int, work: Sequence[Job]) -> Iterator[Finding]:
 
 
 def _live_server(survey: Survey, node: int, work: Sequence[Job]) -> Iterator[Finding]:
-    facts, steps = survey.sites[node].facts, any(job.in_container for job in work)
-    if facts.has_ranks and (steps or sum(job.size for job in work) > HEAVY_BYTES):
+    site, runs_code = survey.sites[node], any(job.in_container or job.kind == "build" for job in work)
+    fetches_much = any(job.gives_engine for job in work) or sum(job.size for job in work) > HEAVY_BYTES
+    if site.facts.has_ranks and (runs_code or fetches_much):
         yield Finding(
             id=LIVE_SERVER,
-            severity="error" if steps or facts.available_bytes < TIGHT_BYTES else "warning",
-            message=f"{describe(node, survey.sites[node].host)}: a server is running, "
+            severity="error"
+            if runs_code or (is_spark(site) and site.facts.available_bytes < TIGHT_BYTES)
+            else "warning",
+            message=f"{describe(node, site.host)}: a server is running, "
             "and heavy work beside it can take its last memory.",
             evidence=f"Still to do: {'; '.join(job.summary for job in work)}.",
             fix="run `sparkgap down` first.",

@@ -14,7 +14,7 @@ def recipes(recipe: options.Recipe = None, assignments: options.Set = None, as_j
     from sparkgap.recipes import loading
 
     names = [recipe] if recipe else loading.catalog_names()
-    entries = [_entry(loading.load(name), assignments or []) for name in names]
+    entries = [_entry(loading.load(name), assignments or [], shown=bool(recipe)) for name in names]
     if as_json:
         options.print_json({"recipes": entries})
     elif recipe:
@@ -24,10 +24,12 @@ def recipes(recipe: options.Recipe = None, assignments: options.Set = None, as_j
         say(table([["NAME", "ENGINE", "NODES", "DESCRIPTION"], *rows]))
 
 
-def _entry(loaded: "RecipeFile", assignments: list[str]) -> dict[str, Any]:
+def _entry(loaded: "RecipeFile", assignments: list[str], *, shown: bool) -> dict[str, Any]:
     from sparkgap import config
+    from sparkgap.recipes.swaps import swapped
 
     recipe, chosen = loaded.recipe, config.choose(loaded, config.Request.of(loaded.source, assignments))
+    recipe = swapped(recipe, recipe.extras({name: each.value for name, each in chosen.items()})) if shown else recipe
     settings = {
         name: {"type": setting.kind, "default": setting.default, "choices": setting.choices, "help": setting.help}
         | chosen[name].model_dump()
@@ -45,6 +47,7 @@ def _entry(loaded: "RecipeFile", assignments: list[str]) -> dict[str, Any]:
         "source": recipe.source,
         "run_on": recipe.run_on,
         "file": str(loaded.file.path),
+        "inputs": {name: each.url or f"{each.hub}@{each.revision or 'main'}" for name, each in recipe.inputs.items()},
         "settings": settings,
         "published": [speed.model_dump() for speed in recipe.published],
         "findings": [finding.model_dump() for finding in loaded.obstacles],
@@ -59,6 +62,7 @@ def _show(entry: dict[str, Any]) -> None:
         for key, value in entry.items()
         if value and not isinstance(value, list | dict)
     ]
+    about += [[name.replace("_", " "), pin] for name, pin in entry["inputs"].items()]
     for speed in entry["published"]:
         load = f"{speed['tokens']:,} tokens" if speed["kind"] == "prefill" else f"{speed['streams']} at once"
         about.append(["published", f"{speed['kind']}, {load}: {speed['tok_s']:g} tok/s ({speed['source']})"])

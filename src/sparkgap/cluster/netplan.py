@@ -1,7 +1,7 @@
 """The netplan file that gives a node's cabled RDMA ports their addresses. Writing it needs root, so the user does."""
 
 from collections.abc import Sequence
-from ipaddress import IPv4Network
+from ipaddress import IPv4Interface, IPv4Network
 
 from sparkgap.cluster.facts import Facts, RdmaPort
 
@@ -19,15 +19,28 @@ def files(nodes: Sequence[Facts]) -> list[str]:
     """One text a node, or none at all unless every node has one cable."""
     if len(nodes) == 1 or not all(twins := [_twins(node) for node in nodes]):
         return []
-    taken = [each.address.network for node in nodes for each in node.interfaces if not each.rdma]
+    taken = [each.address.network for node in nodes for each in node.interfaces]
     private = (IPv4Network(f"{start}.{third}.0/24") for start in ("192.168", "10.200") for third in range(200, 250))
-    free = [subnet for subnet in private if not any(subnet.overlaps(other) for other in taken)]
-    return [_text(rank, ports, free) for rank, ports in enumerate(twins)]
+    free = (subnet for subnet in private if not any(subnet.overlaps(other) for other in taken))
+    rails = [_addresses(nodes, ports, next(free)) for ports in zip(*twins, strict=False)]
+    return [_text(ports, [rail[rank] for rail in rails]) for rank, ports in enumerate(twins)]
 
 
-def _text(rank: int, ports: list[RdmaPort], subnets: list[IPv4Network]) -> str:
+def _addresses(nodes: Sequence[Facts], ports: Sequence[RdmaPort], free: IPv4Network) -> list[IPv4Interface]:
+    """One rail's. Those that it has stay as they are, since SSH and the saved settings may rely on them."""
+    own = [
+        next((each.address for each in node.interfaces if each.name == port.name), None)
+        for node, port in zip(nodes, ports, strict=True)
+    ]
+    subnet = next((each.network for each in own if each and each.network.num_addresses >= len(nodes) + 2), free)
+    used = {each.address.ip for node in nodes for each in node.interfaces}
+    unused = (IPv4Interface((host, subnet.prefixlen)) for host in subnet.hosts() if host not in used)
+    return [each if each and each.network == subnet else next(unused) for each in own]
+
+
+def _text(ports: list[RdmaPort], addresses: list[IPv4Interface]) -> str:
     lines = ["network:", "  version: 2", "  ethernets:"]
-    for port, subnet in zip(ports, subnets, strict=False):
-        lines += [f"    {port.name}:", f"      addresses: [{subnet[rank + 1]}/24]", f"      mtu: {MTU}"]
+    for port, address in zip(ports, addresses, strict=False):
+        lines += [f"    {port.name}:", f"      addresses: [{address}]", f"      mtu: {MTU}"]
         lines += ["      dhcp4: false", "      link-local: []"]
     return "\n".join(lines) + "\n"

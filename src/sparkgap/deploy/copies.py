@@ -5,7 +5,7 @@ import contextlib
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -59,9 +59,12 @@ async def _copy(feed: Feed, file: ModelFile, lanes: Lanes, folder: str, step: St
     # A first copy that followed a download may have followed one that went wrong.
     for until_whole in (False, True):
         await feed.wait(file.name, until_whole=until_whole)
-        async with lanes.one() as lane, contextlib.aclosing(_bytes_of(feed, file, step)) as payload:
-            if await lane.call("receive_file", timeout_s=None, payload=payload, folder=folder, **file.model_dump()):
-                return
+        async with lanes.one() as lane:
+            # Opened first: a worker that shares this cache makes a partial file of the same name.
+            with await feed.open(file) as source:
+                payload = _bytes_of(source, feed, file, step)
+                if await lane.call("receive_file", timeout_s=None, payload=payload, folder=folder, **file.model_dump()):
+                    return
         step.advance(-file.size)
     stored.doubt(Path(feed.folder, file.name))
     raise SparkgapError(
@@ -70,22 +73,20 @@ async def _copy(feed: Feed, file: ModelFile, lanes: Lanes, folder: str, step: St
     )
 
 
-async def _bytes_of(feed: Feed, file: ModelFile, step: Step) -> AsyncGenerator[bytes]:
-    digest = None if file.blob else hashlib.sha256()
-    with await feed.open(file) as source:
-        dropped = 0
-        while left := file.size - source.tell():
-            was_whole = feed.is_whole(file.name)
-            if data := await asyncio.to_thread(_read, source, min(left, 4 * CHUNK_BYTES), digest):
-                yield data
-                step.advance(len(data))
-            elif was_whole:
-                raise SparkgapError(f"{feed.folder}/{file.name} shrank while it was being copied.", fix="try again.")
-            else:
-                await asyncio.sleep(GROWTH_POLL_S)
-            if source.tell() - dropped >= FLUSH_BYTES:
-                os.posix_fadvise(source.fileno(), 0, dropped := source.tell(), os.POSIX_FADV_DONTNEED)
-        drop_from_memory(source)
+async def _bytes_of(source: BinaryIO, feed: Feed, file: ModelFile, step: Step) -> AsyncIterator[bytes]:
+    digest, dropped = None if file.blob else hashlib.sha256(), 0
+    while left := file.size - source.tell():
+        was_whole = feed.is_whole(file.name)
+        if data := await asyncio.to_thread(_read, source, min(left, 4 * CHUNK_BYTES), digest):
+            yield data
+            step.advance(len(data))
+        elif was_whole:
+            raise SparkgapError(f"{feed.folder}/{file.name} shrank while it was being copied.", fix="try again.")
+        else:
+            await asyncio.sleep(GROWTH_POLL_S)
+        if source.tell() - dropped >= FLUSH_BYTES:
+            os.posix_fadvise(source.fileno(), 0, dropped := source.tell(), os.POSIX_FADV_DONTNEED)
+    drop_from_memory(source)
     if digest:
         yield digest.hexdigest().encode()
 

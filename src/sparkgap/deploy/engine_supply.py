@@ -1,6 +1,7 @@
 """Gives a node the engine: an environment that it builds, or the image, which only the head pulls."""
 
 import asyncio
+import contextlib
 import os
 import tempfile
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from sparkgap.cluster import ssh
 from sparkgap.cluster.lanes import Lanes
 from sparkgap.cluster.node import Node, together
 from sparkgap.deploy.progress import Progress
-from sparkgap.errors import SparkgapError
+from sparkgap.errors import NodeError, SparkgapError
 from sparkgap.plan import Plan, Survey
 from sparkgap.supplies import images
 
@@ -35,7 +36,7 @@ async def obtain_image(survey: Survey, node: Node, progress: Progress) -> None:
         await node.call("pull_image", timeout_s=None, on_progress=step.say, **which)
     labels = (await node.call("image", runtime=which["runtime"], image=which["image"]))["labels"]
     for finding in wrong_labels(recipe, labels):
-        if finding.id not in survey.extras.waive:
+        if finding.id not in survey.extras.waived:
             raise finding.as_error()
 
 
@@ -47,20 +48,27 @@ async def send_image(survey: Survey, head: Node, worker: Node, lanes: Lanes, pro
         found = await node.call("image", runtime=runtime, image=image)
         return str(found["fingerprint"]) if found else None
 
-    with progress.step(f"Copy the image to {worker.name}"):
-        wanted = await fingerprint(head, ours, reference)
+    with progress.step(f"Copy the image to {worker.name}") as step:
+        wanted, complaint = await fingerprint(head, ours, reference), ""
         if await fingerprint(worker, theirs, reference) == wanted:
             await worker.call("tag_image", runtime=theirs, image=reference, name=name)
         elif await fingerprint(worker, theirs, name) != wanted:
             await head.call("tag_image", runtime=ours, image=reference, name=name)
             async with lanes.one() as lane:
                 complaint = await _pipe([ours, "save", name], ssh.command(lane.host, [theirs, "load"], lane.route))
-            if await fingerprint(worker, theirs, name) != wanted:
-                raise SparkgapError(
-                    f"{worker.name}: the copy of {reference} did not arrive with the head's layers.",
-                    detail=complaint,
-                    fix=f"check the free space there and try again, or run `{theirs} pull {reference}` there.",
-                )
+            if await fingerprint(worker, theirs, name) != wanted and not survey.extras.dockerfile:
+                # Some Docker releases save an image without the layers that it shares with another.
+                with contextlib.suppress(NodeError):
+                    await worker.call(
+                        "pull_image", timeout_s=None, on_progress=step.say, runtime=theirs, image=reference
+                    )
+                    await worker.call("tag_image", runtime=theirs, image=reference, name=name)
+        if await fingerprint(worker, theirs, name) != wanted:
+            raise SparkgapError(
+                f"{worker.name}: {reference} could not be brought there with the head's layers.",
+                detail=complaint,
+                fix="check the free space there, and try again.",
+            )
 
 
 async def _pipe(source: Sequence[str], sink: Sequence[str]) -> str:

@@ -11,9 +11,10 @@ from sparkgap.recipes.preparation import MODEL, OVERLAID, OVERLAY, Input, Step
 from sparkgap.supplies.products import PLUGIN_SOURCE, Product, plugin_files
 
 
-async def make(survey: Survey, plan: Plan, product: Product, rank: int, node: Node, shown: Shown) -> None:
+async def make(survey: Survey, plan: Plan, product: Product, rank: int, node: Node, shown: Shown, image: str) -> None:
+    arguments: dict[str, Any]
     if isinstance(product.how, Step):
-        call, arguments = "run_step", _step(survey, plan, product, product.how, rank, node.rank)
+        call, arguments = "run_step", _step(survey, plan, product, product.how, rank, node.rank) | {"image": image}
     elif isinstance(product.how, Input):
         call, arguments = "fetch", {"url": product.how.url, "name": product.how.file_name, "sha256": product.how.sha256}
     elif product.name == OVERLAID:
@@ -28,7 +29,7 @@ def _step(survey: Survey, plan: Plan, product: Product, step: Step, rank: int, n
     values = survey.settings | {"rank": rank, "nodes": len(survey.sites)} | survey.placeholders(rank, node)
     holdings = survey.sites[node].holdings
     filled = {
-        # A product's files are in its own record.
+        # No names stand for all that a product has.
         "start_from": [
             (survey.folder(name, rank, node), [file.name for file in holdings[name].files] if name in holdings else [])
             for name in product.links_into

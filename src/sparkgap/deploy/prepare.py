@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
+from pathlib import Path
 
 from sparkgap.checkpoint import hub
 from sparkgap.checkpoint.files import ModelFile
@@ -11,9 +12,11 @@ from sparkgap.cluster.node import Node, connected, together
 from sparkgap.deploy import copies, engine_supply, making
 from sparkgap.deploy.progress import Progress
 from sparkgap.errors import SparkgapError
+from sparkgap.node.arrival import REPLACED
 from sparkgap.plan import Plan, Survey
 from sparkgap.recipes.preparation import MODEL, Step
 from sparkgap.supplies.jobs import Job
+from sparkgap.supplies.products import Product
 
 
 async def prepare(
@@ -69,8 +72,8 @@ class _Preparation:
             case "pull" | "build":
                 await engine_supply.obtain_image(self.survey, node, self.progress)
             case "send image":
-                async with self._own_connection(0) as head:
-                    await engine_supply.send_image(self.survey, head, node, self.lanes[job.node], self.progress)
+                async with self._own_connection(0) as head, self._own_connection(job.node) as own:
+                    await engine_supply.send_image(self.survey, head, own, self.lanes[job.node], self.progress)
             case "download":
                 await self._download(job.name)
             case "copy":
@@ -89,6 +92,8 @@ class _Preparation:
 
     async def _damaged(self, name: str, rank: int, on_good: Callable[[str], None]) -> list[ModelFile]:
         holding, damaged = self.survey.sites[rank].holdings[name], []
+        for altered in holding.altered:
+            self._tell_of_replacing(rank, holding.folder, altered)
         if not holding.unverified:
             return []
         title = f"Verify {self._called(name)} on the {self.nodes[rank].name}"
@@ -98,16 +103,27 @@ class _Preparation:
                     if await node.call("verify_file", timeout_s=None, folder=holding.folder, **file.model_dump()):
                         on_good(file.name)
                     else:
-                        self.progress.note(f"{node.name}: {file.name} does not have the hub's hash, and is replaced.")
+                        self._tell_of_replacing(rank, holding.folder, file.name)
                         damaged.append(file)
                     step.advance(file.size)
         return damaged
+
+    def _tell_of_replacing(self, rank: int, folder: str, name: str) -> None:
+        self.progress.note(
+            f"{self.nodes[rank].name}: {name} does not have the hub's hash. When the hub's file is here, this "
+            f"one moves to {Path(folder).parents[1] / REPLACED}. To serve edited files, use --set pack=FOLDER."
+        )
 
     async def _download(self, name: str) -> None:
         source, feed = self.survey.sources[name], self.feeds[name]
         if files := [*self.survey.sites[0].holdings[name].missing, *await self._damaged(name, 0, feed.finished)]:
             with self.progress.step(f"Download {source.model}", sum(file.size for file in files)) as step:
-                listeners: hub.Listeners = {"bytes": step.advance, "began": feed.began, "whole": feed.finished}
+                listeners: hub.Listeners = {
+                    "bytes": step.advance,
+                    "waiting": step.say,
+                    "began": feed.began,
+                    "whole": feed.finished,
+                }
                 await hub.download(source, files, feed.folder, listeners)
 
     async def _copy(self, name: str, node: Node) -> None:
@@ -132,18 +148,25 @@ class _Preparation:
         title = f"{product.title}{f' for rank {job.rank}' * product.per_rank} on the {node.name}"
         async with self.one_step[node.rank], self._own_connection(node.rank) as own:
             with self.progress.step(title) as step:
-                await making.make(self.survey, self.plan, product, job.rank, own, step)
+                await making.make(self.survey, self.plan, product, job.rank, own, step, await self._image(product))
+
+    async def _image(self, product: Product) -> str:
+        """The fingerprint of the head's image, if the product depends on it."""
+        if not product.by_image:
+            return ""
+        runtime, image = self.survey.sites[0].facts.runtime, self.plan.recipe.docker_image
+        return str((await self.nodes[0].call("image", runtime=runtime, image=image))["fingerprint"])
 
     async def _deliver(self, job: Job, node: Node) -> None:
         head, ours = self.nodes[0], self.survey.folder(job.name, job.rank, 0)
         theirs = self.survey.folder(job.name, job.rank, node.rank)
-        if await node.call("made", folders=[theirs]):
+        record = await head.call("product_record", folder=ours)
+        if await node.call("made", folders={theirs: record["image"]}):
             return  # The two share that folder.
-        listed = await head.call("product_files", folder=ours)
-        absent = set(await node.call("missing_files", folder=theirs, files=listed))
-        files = [ModelFile.model_validate(file) for file in listed if file["name"] in absent]
+        absent = set(await node.call("expect_product", timeout_s=None, folder=theirs, record=record))
+        files = [ModelFile.model_validate(file) for file in record["files"] if file["name"] in absent]
         await self._send(job.name, copies.Feed(ours), files, node, theirs)
-        await node.call("record_product", folder=theirs, listed=listed)
+        await node.call("finish_product", folder=theirs, record=record)
         made = self.survey.products[job.rank]
         if made[job.name].per_rank and not any(job.name in product.needs for product in made.values()):
             await head.call("remove_product", timeout_s=None, folder=ours)  # Only that worker ever reads it.

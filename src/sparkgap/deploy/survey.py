@@ -148,19 +148,24 @@ async def _site(wish: Wish, node: Node, facts: Facts, found: dict[str, Checkpoin
 
 async def _looked_at(node: Node, place: Holding) -> Holding:
     seen = await node.call("holding", folder=place.folder, files=[file.model_dump() for file in place.files])
-    missing, unverified = (
-        [file for file in place.files if file.name in seen[key]] for key in ("missing", "unverified")
-    )
     # The head verifies what it shares.
+    names = {"missing": set(seen["missing"]), "unverified": set() if place.shared else set(seen["unverified"])}
+    missing, unverified = ([file for file in place.files if file.name in each] for each in names.values())
     return replace(
-        place, missing=missing, unverified=[] if place.shared else unverified, begun_bytes=seen["begun_bytes"]
+        place, missing=missing, unverified=unverified, altered=seen["altered"], begun_bytes=seen["begun_bytes"]
     )
 
 
 async def _with_products(found: Survey, node: Node) -> Site:
     # The head makes the workers' products too.
     ranks = [node.rank] if node.rank else range(len(found.sites))
-    folders = sorted({found.folder(name, rank, node.rank) for rank in ranks for name in found.products[rank]})
+    # An image may have been rebuilt under its old name, and what the old one made is then stale.
+    image = found.sites[0].facts.images.get(found.loaded.recipe.docker_image)
+    folders = {
+        found.folder(name, rank, node.rank): image.fingerprint if image and product.by_image else ""
+        for rank in ranks
+        for name, product in found.products[rank].items()
+    }
     return replace(found.sites[node.rank], made=frozenset(await node.call("made", folders=folders) if folders else []))
 
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 CHUNK_BYTES = 2**20
 FLUSH_BYTES = 128 * 2**20
+REPLACED = "sparkgap-replaced"  # beside a hub repository's blobs
 
 
 def new_digest(blob: str, size: int) -> "_Hash":
@@ -51,11 +52,29 @@ def partial_of(target: Path) -> Path:
     return target.with_name(f"{target.name}.sparkgap-partial")
 
 
+def has_hash(path: Path, blob: str) -> bool:
+    digest = new_digest(blob, size := path.stat().st_size)
+    with path.open("rb") as file:
+        for data in chunks(file, size):
+            digest.update(data)
+    return digest.hexdigest() == blob
+
+
+def _keep_if_other(path: Path, folder: str, name: str, blob: str) -> None:
+    """A file that is not the hub's may be someone's edit, so it is moved aside and not overwritten."""
+    if path.is_file() and not path.is_symlink() and not has_hash(path, blob):
+        aside = Path(folder).parent.parent / REPLACED / f"{path.stat().st_mtime_ns}-{Path(name).name}"
+        aside.parent.mkdir(exist_ok=True)
+        path.rename(aside)
+
+
 def link_blob(folder: str, name: str, blob: str) -> None:
     path = Path(folder, name)
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.unlink(missing_ok=True)
-    path.symlink_to(os.path.relpath(target_of(folder, name, blob), path.parent))
+    _keep_if_other(path, folder, name, blob)
+    link = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    link.symlink_to(os.path.relpath(target_of(folder, name, blob), path.parent))
+    link.replace(path)
 
 
 class Arrival:
@@ -92,6 +111,8 @@ class Arrival:
         settle(self._partial)
         if modified is not None:
             os.utime(self._partial.fileno(), (modified, modified))
+        if blob:
+            _keep_if_other(target, self._folder, name, blob)
         partial_of(target).replace(target)
         if blob:
             link_blob(self._folder, name, blob)

@@ -16,29 +16,50 @@ from sparkgap.node.disk import read_json, write_whole
 # Smaller files are copied, so that a step can change or replace them.
 LINK_FROM_BYTES = 32 * 2**20
 
+Record = dict[str, Any]
+
 
 def _record(folder: str) -> Path:
     return Path(f"{folder}.json")
 
 
-def contents(folder: str) -> list[dict[str, Any]]:
-    return list(read_json(_record(folder)).get("files", []))
+def read_record(folder: str) -> Record:
+    return read_json(_record(folder))
 
 
-def made(folders: list[str]) -> list[str]:
-    return [folder for folder in folders if _is_made(folder)]
+def made(folders: dict[str, str]) -> list[str]:
+    """Each folder comes with the image that must have made it, if that matters."""
+    return [folder for folder, image in folders.items() if _is_made(folder, image)]
 
 
-def _is_made(folder: str) -> bool:
-    record = read_json(_record(folder))
+def _is_made(folder: str, image: str) -> bool:
+    record = read_record(folder)
+    if record.get("format") != 1 or image not in ("", record["image"]) or not os.path.isdir(folder):
+        return False
     # A link's target is checked as the source that it is, and may have been fetched again since.
-    own = [file for file in record.get("files", []) if not Path(folder, file["name"]).is_symlink()]
-    return record.get("format") == 1 and os.path.isdir(folder) and not files.missing(folder, own)
+    return not files.missing(folder, [file for file in record["files"] if not Path(folder, file["name"]).is_symlink()])
 
 
-def record(folder: str, listed: list[dict[str, Any]]) -> None:
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    write_whole(_record(folder), json.dumps({"format": 1, "files": listed}))
+def expect(folder: str, record: Record) -> list[str]:
+    """Get ready for a copy of the head's folder, and say which of its files are still to come."""
+    _record(folder).unlink(missing_ok=True)
+    absent = files.missing(folder, record["files"])
+    kept = {file["name"] for file in record["files"]} - set(absent)
+    for path in _entries(Path(folder)):
+        if path.is_symlink() or (path.is_file() and str(path.relative_to(folder)) not in kept):
+            path.unlink()
+    return absent
+
+
+def finish(folder: str, record: Record) -> None:
+    """Give a copy what its files' bytes do not carry."""
+    for name in ("", *record["folders"]):
+        Path(folder, name).mkdir(parents=True, exist_ok=True)
+    for name in record["programs"]:
+        Path(folder, name).chmod(0o755)
+    for name, target in record["links"].items():
+        Path(folder, name).symlink_to(target)
+    write_whole(_record(folder), json.dumps(record))
 
 
 def remove(folder: str) -> None:
@@ -47,7 +68,7 @@ def remove(folder: str) -> None:
 
 
 @contextlib.contextmanager
-def making(folder: str) -> Iterator[Path]:
+def making(folder: str, image: str = "") -> Iterator[Path]:
     """An empty folder to fill, which then takes this one's place."""
     partial = Path(f"{folder}.partial")
     partial.parent.mkdir(parents=True, exist_ok=True)
@@ -57,19 +78,42 @@ def making(folder: str) -> Iterator[Path]:
         partial.mkdir()
         try:
             yield partial
-            listed = [_settled(path, partial) for path in sorted(partial.rglob("*")) if path.is_file()]
+            record = _described(partial, folder) | {"image": image}
             remove(folder)
             partial.rename(folder)
-            record(folder, listed)
+            write_whole(_record(folder), json.dumps(record))
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
 
-def _settled(path: Path, folder: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        settle(file)
-    found = path.stat()
-    return {"name": str(path.relative_to(folder)), "size": found.st_size, "modified": int(found.st_mtime), "blob": ""}
+def _entries(folder: Path) -> list[Path]:
+    return sorted(Path(parent, name) for parent, folders, names in os.walk(folder) for name in (*folders, *names))
+
+
+def _described(partial: Path, folder: str) -> Record:
+    """A link to a file elsewhere counts as that file, since a worker may not have the other folder."""
+    record: Record = {"format": 1, "files": [], "folders": [], "programs": [], "links": {}}
+    for path in _entries(partial):
+        name = str(path.relative_to(partial))
+        if path.is_symlink() and path.readlink().is_relative_to(folder):  # The folder has another path on a worker.
+            inside = os.path.relpath(path.readlink(), Path(folder, name).parent)
+            path.unlink()
+            path.symlink_to(inside)
+        if path.is_symlink() and (not path.readlink().is_absolute() or not path.is_file()):
+            record["links"][name] = os.readlink(path)
+        elif path.is_dir():
+            record["folders"].append(name)
+        elif path.is_file():
+            with path.open("rb") as file:
+                settle(file)
+            found = path.stat()
+            record["files"].append({"name": name, "size": found.st_size, "modified": int(found.st_mtime), "blob": ""})
+            record["programs"] += [name] if found.st_mode & 0o100 else []
+    return record
+
+
+def file_names(folder: str) -> list[str]:
+    return [str(path.relative_to(folder)) for path in _entries(Path(folder)) if path.is_file()]
 
 
 def take_over(source: str, names: list[str], target: Path) -> None:
@@ -82,6 +126,7 @@ def take_over(source: str, names: list[str], target: Path) -> None:
             path.symlink_to(original)
         else:
             shutil.copyfile(original, path)
+            path.chmod(0o644 | original.stat().st_mode & 0o111)
 
 
 def gather(folder: str, source: str, names: list[str], texts: dict[str, str]) -> None:

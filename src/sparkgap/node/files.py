@@ -2,17 +2,14 @@
 
 import hashlib
 import json
-import os
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from sparkgap.node import Refusal
-from sparkgap.node.arrival import CHUNK_BYTES, arriving, chunks, link_blob, new_digest, partial_of, target_of
+from sparkgap.node.arrival import CHUNK_BYTES, arriving, has_hash, link_blob, partial_of, target_of
 from sparkgap.node.disk import own_folder, read_json, write_whole
 
 HEX_DIGITS = 64
-# A small file that differs from the hub's may be someone's edit.
-KEEP_DAMAGED_BYTES = 64 * 2**20
 
 File = dict[str, Any]
 
@@ -31,9 +28,11 @@ def missing(folder: str, files: list[File]) -> list[str]:
 
 
 def holding(folder: str, files: list[File]) -> dict[str, Any]:
-    found: dict[str, Any] = {"missing": [], "unverified": [], "begun_bytes": 0}
+    found: dict[str, Any] = {"missing": [], "unverified": [], "altered": [], "begun_bytes": 0}
     for file in files:
         path, target = Path(folder, file["name"]), target_of(folder, file["name"], file["blob"])
+        if file["blob"] and path.exists() and not _fits(path, file):
+            found["altered"].append(file["name"])
         if _fits(path, file):
             found["unverified"] += [file["name"]] if file["blob"] and not _is_stamped(path, file["blob"]) else []
         elif _fits(target, file):  # Another revision brought it.
@@ -71,11 +70,7 @@ def verify(folder: str, name: str, size: int, modified: int | None, blob: str) -
     linked = _fits(path, {"size": size, "modified": modified})
     found = path if linked else target_of(folder, name, blob)
     if not _is_stamped(found, blob):
-        digest = new_digest(blob, size)
-        with found.open("rb") as file:
-            for data in chunks(file, size):
-                digest.update(data)
-        if digest.hexdigest() != blob:
+        if not has_hash(found, blob):
             return False
         stamp(found, blob)
     if not linked:
@@ -83,20 +78,8 @@ def verify(folder: str, name: str, size: int, modified: int | None, blob: str) -
     return True
 
 
-def clear_away(folder: str, name: str, blob: str) -> None:
-    """Make room for a hub file in place of a wrong one."""
-    for path in (Path(folder, name), target_of(folder, name, blob)):
-        if path.is_file() and not path.is_symlink() and path.stat().st_size <= KEEP_DAMAGED_BYTES:
-            aside = own_folder("cache") / "replaced" / f"{int(path.stat().st_mtime)}-{os.path.basename(name)}"
-            aside.parent.mkdir(parents=True, exist_ok=True)
-            aside.write_bytes(path.read_bytes())
-        path.unlink(missing_ok=True)
-
-
 def receive(stream: BinaryIO, folder: str, name: str, size: int, modified: int | None, blob: str) -> bool:
     """Whether the file came undamaged. One that has no hash from the hub is followed by its SHA-256."""
-    if blob:
-        clear_away(folder, name, blob)
     with arriving(folder, {"name": name, "size": size, "modified": modified, "blob": blob}, resume=False) as arrival:
         while arrival.left:
             if not (data := stream.read(min(arrival.left, CHUNK_BYTES))):

@@ -7,7 +7,7 @@ from typing import Any
 
 from sparkgap.node import Refusal, children, containers
 
-STORE_FOLDER = {"docker": "{{.DockerRootDir}}", "podman": "{{.Store.GraphRoot}}"}
+STORE_FOLDER = {"docker": "{{.DockerRootDir}}\n{{.DriverStatus}}", "podman": "{{.Store.GraphRoot}}"}
 
 
 def inspect(runtime: str, image: str) -> dict[str, Any] | None:
@@ -24,6 +24,9 @@ def inspect(runtime: str, image: str) -> dict[str, Any] | None:
 
 def store_folder(runtime: str) -> str:
     answered, folder = containers.ask(runtime, "info", "--format", STORE_FOLDER[runtime])
+    folder, _, driver = folder.partition("\n")
+    if "containerd.snapshotter" in driver:  # From Docker 29 on, a new installation leaves its images to containerd.
+        return "/var/lib/containerd"
     return folder if answered and folder.startswith("/") else ""
 
 

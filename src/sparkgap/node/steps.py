@@ -1,6 +1,7 @@
 """Runs a recipe's step: commands in a container that has no network, and can write only the step's own folder."""
 
 import contextlib
+import fnmatch
 import os
 from pathlib import Path
 from typing import Any
@@ -9,16 +10,20 @@ from sparkgap.node import Refusal, children, containers, derived
 from sparkgap.node.arrival import drop_from_memory
 
 
-def run(progress: children.Progress, folder: str, title: str, step: dict[str, Any], container: dict[str, Any]) -> None:
-    with derived.making(folder) as partial:
+def run(
+    progress: children.Progress, folder: str, title: str, image: str, step: dict[str, Any], container: dict[str, Any]
+) -> None:
+    """`image` is the fingerprint to record."""
+    with derived.making(folder, image) as partial:
         for source, names in step["start_from"]:
-            derived.take_over(source, names or [file["name"] for file in derived.contents(source)], partial)
+            derived.take_over(source, names or derived.file_names(source), partial)
         try:
             for argv in step["run"]:
                 _in_container(progress, title, argv, step["env"], f"{partial}:{folder}", **container)
         finally:
             _forget_reads(step["reads"])
-        if absent := [pattern for pattern in step["makes"] if not any(partial.glob(pattern))]:
+        made = [str(path.relative_to(partial)) for path in partial.rglob("*")]
+        if absent := [pattern for pattern in step["makes"] if not fnmatch.filter(made, pattern)]:
             raise Refusal(
                 f"the step `{title}` ended without making {', '.join(absent)}.",
                 fix="its image may not be the one that the recipe was written for; see the `image` setting.",

@@ -139,7 +139,9 @@ def _check_folders(loaded: RecipeFile) -> None:
         for source in (source for source in step.start_from if source not in folders):
             cause = f"`{source}` is not the model, an input or an earlier step."
             raise error(["steps", name, "start_from"], cause, suggest(source, folders))
-        if any(not pattern or pattern.startswith("/") or ".." in pattern or "**" in pattern for pattern in step.makes):
+        if any(
+            pattern.startswith(("/", "../", *(f"{{{each}}}" for each in (*folders, name)))) for pattern in step.makes
+        ):
             cause = "`makes` holds the names of files inside the step's folder."
             raise error(["steps", name, "makes"], cause, "leave out the folder; `*` and `?` may stand in a name.")
         folders.append(name)

@@ -4,7 +4,7 @@ from pathlib import PurePosixPath
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from sparkgap.recipes.words import HUB_ID, REVISION, Word, matching
 from sparkgap.value import Value
@@ -38,13 +38,19 @@ class Input(Value):
         return name.lstrip(".") or "file"
 
 
+def _command(words: object) -> object:
+    if not (isinstance(words, list) and words):
+        raise ValueError('it must be a list of commands, each a list of words: [["python3", "make.py"]]')
+    return words
+
+
 class Step(Value):
     """Commands that fill one folder, `{name}`, in the recipe's image with no network."""
 
     title: str = ""
     where: Literal["head", "each"] = "head"
     start_from: list[str] = []
-    run: list[Annotated[list[Word], Field(min_length=1)]] = []
+    run: list[Annotated[list[Word], BeforeValidator(_command)]] = []
     env: dict[str, Word] = {}
     makes: list[str] = []
     size_gb: Annotated[float, Field(ge=0, le=1e6)] = 0

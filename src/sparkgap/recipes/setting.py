@@ -169,6 +169,10 @@ class Extras(Value):
     max_rails: int = _about(2, "The most RDMA rails to use", min=1, max=2)
     waive: str = _about("", "Ids of findings that are not to stop a launch, comma-separated")
 
+    @property
+    def waived(self) -> list[str]:
+        return self.waive.lower().replace(",", " ").split()
+
 
 def is_loopback(host: str) -> bool:
     try:

@@ -28,7 +28,6 @@ def swapped(recipe: Recipe, extras: Extras) -> Recipe:
 def _built_name(dockerfile: Path) -> str:
     """Another text or place is another image."""
     if not dockerfile.is_file() or dockerfile.stat().st_size > MOST_DOCKERFILE_BYTES:
-        raise SparkgapError(
-            f"`dockerfile`: {dockerfile} is not a file of at most 1 MiB.", fix="give the path of the Dockerfile itself."
-        )
+        flaw = "is larger than 1 MiB" if dockerfile.is_file() else "is no file"
+        raise SparkgapError(f"`dockerfile`: {dockerfile} {flaw}.", fix="give the path of the Dockerfile itself.")
     return f"localhost/sparkgap-built:{hashlib.sha256(bytes(dockerfile) + dockerfile.read_bytes()).hexdigest()[:12]}"

@@ -114,7 +114,7 @@ class _Finder:
         else:
             summary = product.title[0].lower() + product.title[1:] + f" for rank {rank}" * product.per_rank
             job = Job("make", node, summary, after=self.want(list(product.needs), rank, node))
-            job.after += self.engine(node) if product.in_container else []
+            job.after += self.engine(node) if product.by_image else []
             job.in_container = product.in_container
         job.name, job.rank, job.size = product.name, rank, product.size
         if product.name == OVERLAID:  # Which shards it rewrites is known only once they are there.

@@ -26,6 +26,7 @@ class Product:
     on_each_node: bool = False
     size: int = 0
     per_rank: bool = False
+    by_image: bool = False  # The image's programs made it, or something that went into it.
 
     @property
     def in_container(self) -> bool:
@@ -77,13 +78,14 @@ def _of_step(
         on_each_node=step.where == "each",
         size=int(step.size_gb * 1e9),
         per_rank="rank" in used or any(earlier[each].per_rank for each in used if each in earlier),
+        by_image=bool(step.run) or any(earlier[each].by_image for each in used if each in earlier),
     )
 
 
 def source_key(source: Checkpoint) -> str:
     """By content where the hub tells it, so that a new revision of the same files redoes nothing."""
     files = [(file.name, file.size, file.blob or file.modified or source.revision) for file in source.files]
-    return digest(files or [source.model, source.revision])
+    return digest(files if source.on_hub and files else [source.model, source.revision, files])
 
 
 def plugin_files() -> list[Path]:

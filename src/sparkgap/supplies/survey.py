@@ -22,6 +22,7 @@ class Holding:
     files: Sequence[ModelFile] = ()  # all that this node is to have
     missing: Sequence[ModelFile] = ()
     unverified: Sequence[ModelFile] = ()  # of the right size, and not hashed since they last changed
+    altered: Sequence[str] = ()  # those of either kind that are there with another size than the hub's
     begun_bytes: int = 0  # of downloads that can go on
     shared: bool = False  # it is the head's copy, seen through a share
 

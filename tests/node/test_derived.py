@@ -1,0 +1,44 @@
+import hashlib
+import io
+import os
+from pathlib import Path
+
+import pytest
+
+from sparkgap.node import derived, files
+
+
+@pytest.fixture
+def product(tmp_path):
+    folder = tmp_path / "head/out"
+    (tmp_path / "elsewhere").write_text("far")
+    with derived.making(str(folder), "image 1") as partial:
+        for name in ("bin", "empty"):
+            (partial / name).mkdir()
+        (partial / "bin/run").write_text("code")
+        (partial / "bin/run").chmod(0o700)
+        for name, target in {"tools": "bin", "latest": folder / "bin/run", "far": tmp_path / "elsewhere"}.items():
+            (partial / name).symlink_to(target)
+    return str(folder)
+
+
+def test_a_workers_copy_has_the_heads_programs_links_and_folders_and_nothing_stale(product, tmp_path):
+    copy, record = tmp_path / "worker/out", derived.read_record(product)
+    copy.mkdir(parents=True)
+    (copy / "stale.bin").write_text("from another image")
+    assert derived.expect(str(copy), record) == ["bin/run", "far"]
+    for file in record["files"]:
+        content = Path(product, file["name"]).read_bytes()
+        assert files.receive(io.BytesIO(content + hashlib.sha256(content).hexdigest().encode()), str(copy), **file)
+    assert not derived.made({str(copy): ""})
+    derived.finish(str(copy), record)
+    assert derived.made({str(copy): "image 1"})
+    assert sorted(os.listdir(copy)) == ["bin", "empty", "far", "latest", "tools"]
+    assert os.access(copy / "tools/run", os.X_OK) and (copy / "latest").resolve() == copy / "bin/run"
+    assert not (copy / "far").is_symlink()
+
+
+def test_another_image_or_a_changed_file_undoes_a_product(product):
+    assert [bool(derived.made({product: image})) for image in ("image 1", "", "image 2")] == [True, True, False]
+    Path(product, "bin/run").write_text("cut")
+    assert not derived.made({product: ""})
