@@ -113,6 +113,9 @@ def native():
     parser.add_argument("--thinking", action=argparse.BooleanOptionalAction, required=True)
     parser.add_argument("--reasoning-effort", choices=["low", "medium", "high", "xhigh"])
     parser.add_argument("--no-drafts", action="store_true")
+    if sys.argv[1:] == ["capabilities", "--json"]:
+        flags = {flag: {"values": list(each.choices or [])} for each in parser._actions for flag in each.option_strings}
+        return print(json.dumps({"serve": {"flags": flags}}))
     given = parser.parse_args()
     require(not (template := given.model / "chat_template.jinja").is_symlink(), "the template is not a real copy")
     require("in pieces" in template.read_text(), "the pack's own template is served")

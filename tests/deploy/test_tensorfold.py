@@ -130,6 +130,7 @@ def test_from_bare_hosts_to_a_reply(bed, stores, cluster):
     # From here on there is neither a hub nor a registry.
     stock, overlay = served_weights(cluster), cluster.folder / "overlay.safetensors"
     overlay.write_bytes(save({"layers.2.w": np.zeros(2**18, np.float32)}))
+    assert "has no flag --thinking-budget" in cluster.run("check", recipe, "--set=thinking_budget=9", status=1).stdout
     assert "sparkgap down" in cluster.run("restart", f"--set=overlay={overlay}", status=1).stderr
     cluster.run("down")
     cluster.up(recipe, overlay=overlay, drafts="off")

@@ -55,7 +55,7 @@ def _with_id(finding: Finding) -> SparkgapError:
 
 def judge(survey: Survey, findings: Iterable[Finding], unchecked: Iterable[str] = ()) -> Verdict:
     """Set aside what the `waive` setting names."""
-    ids = survey.extras.waive.lower().replace(",", " ").split()
+    ids = survey.extras.waived
     found = list(dict.fromkeys(findings))
     standing, waived = [each for each in found if each.id not in ids], [each for each in found if each.id in ids]
     return Verdict() + Verdict(standing, list(unchecked), waived)

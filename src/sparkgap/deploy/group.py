@@ -82,7 +82,8 @@ class Group:
         return {"owner": state.owner(), "run": f"{self.launch}-rank{node.rank}"}
 
     async def start(self) -> None:
-        await together(self._wait_for_memory(member.node) for member in self.members)
+        if "memory-available" not in self.plan.recipe.extras(self.plan.settings).waived:
+            await together(self._wait_for_memory(member.node) for member in self.members)
         # Workers first: each engine's rank 0 expects them, and they wait for it.
         await together(self._start(member.node) for member in self.members[1:])
         await self._start(self.members[0].node)

@@ -33,7 +33,19 @@ def answer(program: str, env: dict[str, str], architecture: str, parts: list[str
     found = shutil.which(program, path=env.get("PATH"))
     python = interpreter(found, env)
     described = describe(_packages_of(python, env), architecture, parts)
+    if found and Path(found).name == "tensorfold-native":
+        described["declared_flags"] = _declared_flags(found, env)
     return described | {"has_program": bool(found), "wrapped": not (found and _own_python(found))}
+
+
+def _declared_flags(program: str, env: dict[str, str]) -> dict[str, list[str]]:
+    """TensorFold is a binary with no source to read, but it lists its flags, and the values of some."""
+    try:
+        done = subprocess.run([program, "capabilities", "--json"], env=env, input=b"", capture_output=True, timeout=60)
+        flags = json.loads(done.stdout)["serve"]["flags"]
+        return {flag: [str(value) for value in about.get("values") or []] for flag, about in flags.items()}
+    except (OSError, subprocess.SubprocessError, ValueError, LookupError, TypeError, AttributeError):
+        return {}
 
 
 def interpreter(program: str | None, env: dict[str, str]) -> str:

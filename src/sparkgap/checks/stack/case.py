@@ -59,6 +59,7 @@ class Stack(Value):
     versions: dict[str, str] = {}
     torch_cuda: str = ""
     engines: dict[str, EngineCode] = {}
+    declared_flags: dict[str, list[str]] = {}  # by a program that can list them, with the values that it takes
     has_program: bool = True
     wrapped: bool = False  # The program is a shell script, which may lead to other packages.
 

@@ -38,6 +38,17 @@ def _flags(case: Case) -> Iterator[Finding]:
             )
 
 
+def _declared_flags(case: Case) -> Iterator[Finding]:
+    declared = case.stack.declared_flags
+    for flag, value in case.options.flags if "--port" in declared else []:
+        fix = "leave out the setting that gives it, or name a later build with the `image` setting."
+        if flag not in declared and flag.replace("--no-", "--", 1) not in declared:
+            yield case.finding("unknown-flag", "error", f"the server has no flag {flag}.", fix=fix)
+        elif value and (values := declared.get(flag)) and value not in values:
+            cause = f"the server does not take {value} for {flag}."
+            yield case.finding("value-out-of-range", "error", cause, fix=f"use one of: {', '.join(values)}.")
+
+
 def _backends(case: Case) -> Iterator[Finding]:
     """Only a warning, since a plugin may add a choice."""
     for flag, value in case.options.flags if case.engine else []:
@@ -121,4 +132,4 @@ def _cancels(case: Case) -> Iterator[Finding]:
         yield case.finding("cancel-ignored", "warning", cause, fix="use a build from after 4 September 2026.")
 
 
-RULES = [_flags, _backends, _missing_names, _operators, _plugin, _cancels]
+RULES = [_flags, _declared_flags, _backends, _missing_names, _operators, _plugin, _cancels]
