@@ -55,6 +55,9 @@ def _root(_: bool = typer.Option(False, "--version", callback=_print_version, he
 
 
 def main() -> None:
+    # Typer would build every command's parser before it runs one.
+    if named := [each for each in app.registered_commands if each.callback and each.callback.__name__ in sys.argv[1:2]]:
+        app.registered_commands = named
     try:
         app(prog_name="sparkgap")
     except SparkgapError as error:

@@ -4,12 +4,15 @@ import asyncio
 import contextlib
 import fcntl
 import functools
+import importlib.util
 import io
 import json
+import marshal
 import os
 import sys
 import zipfile
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -36,7 +39,15 @@ def _program() -> bytes:
         archive.writestr("sparkgap/__init__.py", "")
         for path in sorted((Path(__file__).parent.parent / "node").glob("*.py")):
             archive.writestr(f"sparkgap/node/{path.name}", path.read_bytes())
+            archive.writestr(f"sparkgap/node/{path.stem}.pyc", _bytecode(path))
     return b"%d\n" % len(packed.getvalue()) + packed.getvalue()
+
+
+def _bytecode(path: Path) -> bytes:
+    """Compiling would be most of a connection's cost. A node with another Python passes this over for the source."""
+    code = SourceFileLoader(path.stem, str(path)).get_code(path.stem)
+    unchecked = (1).to_bytes(4, "little") + bytes(8)
+    return importlib.util.MAGIC_NUMBER + unchecked + marshal.dumps(code)
 
 
 def describe(rank: int, host: str) -> str:

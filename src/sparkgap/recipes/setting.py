@@ -1,5 +1,6 @@
 """One setting's declaration, and the settings that every recipe has."""
 
+import functools
 import ipaddress
 import math
 import os
@@ -181,7 +182,8 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def common_settings() -> dict[str, Setting]:
+@functools.cache
+def common_settings() -> Mapping[str, Setting]:
     return {
         name: (FormedSetting if "pattern" in limits else Setting).model_validate(
             {"default": field.default, "help": field.description, **limits}
