@@ -73,6 +73,38 @@ def test_failures_of_a_young_stack_are_known(line, name):
     assert [finding.id for finding in explain([(0, line)]).findings] == [name]
 
 
+TRACEBACK = ["Traceback (most recent call last):", '  File "x.py", line 1']
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["vllm-1  | ValueError: x"],
+        ["Dec 25 10:00:00 spark docker[12]: ValueError: x"],
+        ["(EngineCore pid=1) (RayWorkerWrapper pid=5, ip=10.0.0.2) ERROR 12-25 01:01:01 [x.py:1] ValueError: x"],
+        ["(Worker pid=1) [rank1]: ValueError: x"],
+        ["terminate called after throwing an instance of 'c10::Error'", "  what():  CUDA error: misaligned address"],
+        ["run.sh: line 3:    12 Killed                  vllm serve"],
+        ["python: error while loading shared libraries: libcudart.so.12: cannot open shared object file"],
+        ["thread 12 panic: reached unreachable code"],
+        ["[rank1]:[E1225 ProcessGroupNCCL.cpp:632] [Rank 1] Watchdog caught collective operation timeout"],
+        [*TRACEBACK, "subprocess.TimeoutExpired: Command 'ninja' timed out"],
+        ["RuntimeError: Connection closed by peer", *TRACEBACK, "AssertionError"],
+        ["WARNING: The NVIDIA Driver was not detected.", *TRACEBACK, "ValueError: x"],
+        ["INFO 12-25 01:01:01 [x.py:1] Received request: 'why No space left on device?'", "ValueError: x"],
+        ["WARNING 12-25 01:01:01 [x.py:1] Skipping a tactic: CUDA out of memory", "ValueError: x"],
+    ],
+    ids=lambda lines: lines[0][:30],
+)
+def test_the_error_is_found_in_any_dress_and_among_harmless_lines(lines):
+    assert explain((None, line) for line in lines).first_error == lines[-1]
+
+
+def test_a_warnings_traceback_is_no_error_if_the_log_goes_on():
+    lines = ["WARNING:root:No cache", *TRACEBACK, "KeyError: 'a'", *["Loading"] * 5]
+    assert explain((None, line) for line in lines).first_error is None
+
+
 def test_an_import_that_the_engine_does_without_is_no_error():
     line = "WARNING 09-11 09:13:44 [utils.py:1] Skipping kernels: ImportError: cannot import name 'x' from 'y'"
     assert explain([(0, line)]).first_error is None

@@ -11,15 +11,25 @@ from typing import Literal
 from sparkgap.checks.finding import Finding as Finding
 from sparkgap.value import Value
 
-# The process and the logger, as vLLM and SGLang put them before a line; a container's timestamp too.
+# What journald, Compose and a container's runtime put before a line; then the process and the logger of an engine.
 PREFIX = re.compile(
-    r"(?:\d{4}-\d\d-\d\dT\S+ )?(?P<process>\(\S+ pid=\d+\) |\[rank\d+\]: ?)?(?:\[\d{4}-\d\d-\d\d [^]]*\] )?"
+    r"(?P<service>[\w.-]{1,64} +\| )?(?:\d{4}-\d\d-\d\dT\S+ |[A-Z][a-z]{2} [ \d]\d \d\d:\d\d:\d\d )?"
+    r"(?:\S+ \S+\[\d+\]: )?"
+    r"(?P<process>(?:\(\S+ pid=\d+(?:, ip=\S+)?\) |\[rank\d+\]: ?){0,3})(?:\[\d{4}-\d\d-\d\d [^]]*\] )?"
     r"(?:(?P<level>DEBUG|INFO|WARNING|ERROR|CRITICAL) \d\d-\d\d [\d:.]+ \[[^]]*\] ?)?"
 )
 EXCEPTION = re.compile(r"(?:\w+\.)*(?:[A-Z]\w*)?(?:Error|Exception)(?:: ?(?P<words>.*)|$)")
-COMPLAINT = re.compile(r"(?:[\w./ -]{1,40}: )?(?:error|ERROR|fatal|FATAL|panic): +\S|Segmentation fault|Fatal Python")
+# The last line of a traceback may name any class.
+ANY_CLASS = re.compile(r"(?!KeyboardInterrupt|SystemExit)(?:\w+\.)*[A-Z][a-z]+[A-Z]\w*: (?P<words>.*)")
+# Other exceptions with no message are how a wait ends.
+TELLING_ALONE = ("AssertionError", "NotImplementedError", "MemoryError")
+COMPLAINT = re.compile(
+    r"(?:[\w./ -]{1,40}: |thread \d+ )?(?:error|ERROR|fatal|FATAL|panic): +\S|Fatal Python|what\(\): "
+    r"|(?:\S+: line \d+: +\d+ )?(?:Segmentation fault|Illegal instruction|Bus error|Killed(?:$|  ))"
+    r"|\S+: error while loading shared libraries"
+)
 # What introduces a traceback that the program then lives with.
-SHRUG = re.compile(r"but failed to import|^Exception ignored|^(\S+ )?WARNING\b")
+SHRUG = re.compile(r"but failed to import|^Exception ignored|^(?P<warning>(\S+ )?WARNING\b)")
 SUPERSEDED = "During handling of the above exception"
 MORE_LINES = 3
 MOST_PROCESSES = 1000
@@ -78,7 +88,8 @@ class _Error:
 class _Process:
     """Processes write into one log at once, so each has its own place in a traceback."""
 
-    excused: bool = False
+    excuse: re.Match[str] | None = None
+    in_traceback: bool = False
     last: _Error | None = None
 
 
@@ -87,6 +98,14 @@ class _Scan:
     processes: dict[tuple[int | None, str], _Process] = field(default_factory=dict)
     suspects: list[_Error] = field(default_factory=list)
     warnings: dict[str, str] = field(default_factory=dict)
+    # An exception after a mere warning, which may have had nothing to do with it, and the lines that have come since.
+    doubted: _Error | None = None
+    lines_since: int = 0
+
+    @property
+    def first(self) -> _Error | None:
+        last_words = self.doubted if self.lines_since <= MORE_LINES else None
+        return min(self.suspects, key=lambda each: each.weakness, default=last_words)
 
     def read(self, rank: int | None, line: str) -> None:
         prefix = PREFIX.match(line)
@@ -95,7 +114,9 @@ class _Scan:
             return
         if len(self.processes) > MOST_PROCESSES:
             self.processes.clear()
-        process = self.processes.setdefault((rank, prefix["process"] or ""), _Process())
+        process = self.processes.setdefault((rank, f"{prefix['service']}{prefix['process']}"), _Process())
+        self.lines_since += 1
+        text = text.lstrip() if text.startswith("  what(): ") else text  # of a C++ exception
         known, last, process.last = _recognise(text), process.last, None
         if known and known_errors()[known].role == "warning":
             self.warnings.setdefault(known, line)
@@ -104,20 +125,26 @@ class _Scan:
         elif last and last.goes_on and len(last.lines) <= MORE_LINES and not text.startswith("Traceback"):
             last.lines.append(line)
             last.known, process.last = last.known or known, last
-        elif not text.startswith((" ", "Traceback", "During handling", "The above exception")):
-            quiet = process.excused or prefix["level"] in ("DEBUG", "INFO", "WARNING")
-            process.last = self._judge(rank, line, text, known, quiet)
-            process.excused = bool(SHRUG.search(text))
+        elif text.startswith("Traceback"):
+            process.in_traceback = True
+        elif not text.startswith((" ", "During handling", "The above exception")):
+            # What an engine logs at these levels it lives with, and it may be quoting a prompt.
+            if prefix["level"] not in ("DEBUG", "INFO", "WARNING"):
+                process.last = self._judge(rank, line, text, known, process)
+            process.excuse, process.in_traceback = SHRUG.search(text), False
 
-    def _judge(self, rank: int | None, line: str, text: str, known: str | None, quiet: bool) -> _Error | None:
-        raised = EXCEPTION.match(text)
-        if raised and quiet:
-            return None
+    def _judge(self, rank: int | None, line: str, text: str, known: str | None, process: _Process) -> _Error | None:
+        raised = EXCEPTION.match(text) or (ANY_CLASS.match(text) if process.in_traceback else None)
         fatal = known and known_errors()[known].role != "warning"
-        if not (raised or fatal or (not quiet and COMPLAINT.match(text))):
+        if not (raised or fatal or COMPLAINT.match(text)):
             return None
         goes_on = text.rstrip().endswith(":") or bool(re.search(r"validation errors? for", text))
-        error = _Error(rank, [line], known, has_words=not raised or bool(raised["words"]), goes_on=goes_on)
+        has_words = not raised or bool(raised["words"]) or text.startswith(TELLING_ALONE)
+        error = _Error(rank, [line], known, has_words, goes_on)
+        if raised and process.excuse:
+            if process.excuse["warning"]:
+                self.doubted, self.lines_since = error, 0
+            return None
         # The newest few may yet turn out weaker; of the rest, only the strongest can be blamed.
         if len(self.suspects) > 20:
             self.suspects[:10] = [min(self.suspects[:10], key=lambda each: each.weakness)]
@@ -130,8 +157,7 @@ def explain(lines: Iterable[tuple[int | None, str]]) -> Explanation:
     scan = _Scan()
     for rank, line in lines:
         scan.read(rank, line)
-    first = min(scan.suspects, key=lambda each: each.weakness, default=None)
-    if first is None:
+    if (first := scan.first) is None:
         return Explanation(findings=[_finding(name, line) for name, line in scan.warnings.items()])
     # A validation error's own line is only a heading.
     telling = first.lines[1] if "validation error" in first.lines[0] and first.lines[1:] else first.lines[0]
