@@ -10,6 +10,8 @@ import pytest
 from sparkgap.checkpoint.contents import Contents
 from sparkgap.checkpoint.files import from_folder
 from sparkgap.checkpoint.reading import read_contents
+from sparkgap.checks.examine import examine_case
+from sparkgap.gateway.admission import Admission
 from tests.bed import engines
 from tests.checks import inventory
 from tests.checks.cases import dspark, finding, severities
@@ -86,10 +88,43 @@ def test_two_ranks_of_real_vllm_hold_what_the_plan_says(head, tmp_path):
 def test_a_context_that_would_cross_the_guards_floor_is_told_a_shorter_one(desk, shared):
     def judge(context):
         args = ["serve", "{engine_port}", "--context", context]
-        return desk.judge(inventory.contents(shared, "exl3"), *args, engine="command", settings={"prompt_kib": 8.0})
+        unguarded = {"prompt_kib": 8.0, "admission": False}
+        return desk.judge(inventory.contents(shared, "exl3"), *args, engine="command", settings=unguarded)
 
     assert "a context of 524,288 tokens" in finding(judge(2**20), "memory-tight").fix
     assert not judge(2**19).findings
+
+
+def test_the_plan_and_the_gateway_agree_on_the_longest_prompt(desk, shared):
+    case = desk.case("deepseek-v4.1-flash", inventory.contents(shared, "exl3"))
+    verdict = examine_case(case)
+    assert severities(verdict) == {"prompts-limited": "info"} and verdict.memory.fits
+
+    def admitted(available):
+        admission = Admission(case.plan.common, 1)
+        admission.observe(0, available, 100 * GIB)
+        return admission.limit()
+
+    memory = verdict.memory
+    idle = memory.floor_bytes + memory.headroom_bytes + memory.prompt_tokens * 8 * 1024
+    assert admitted(idle) == pytest.approx(memory.prompt_tokens, abs=1)
+    # The source's head had 6.5 GiB after loading. It bore 261K tokens well, and 479K only just.
+    assert 400_000 < admitted(int(6.5 * GIB)) < 479_000
+
+
+@pytest.mark.parametrize(("recipe", "model", "reported"), [("", "v4", 407_775), ("-vision", "vision", 413_967)])
+def test_v4_holds_as_many_tokens_as_its_owners_report(desk, shared, recipe, model, reported):
+    case = desk.case(f"deepseek-v4-flash{recipe}", inventory.contents(shared, model), ["context=262144"])
+    assert examine_case(case).memory.kv_tokens == pytest.approx(reported, rel=0.1)
+
+
+def test_a_pool_must_hold_a_requests_windows_too(desk, shared):
+    def judge(context):
+        return desk.judge(inventory.contents(shared, "v4"), "--kv-cache-memory-bytes", "7G", "--max-model-len", context)
+
+    short = finding(judge("1M"), "kv-pool-too-small")
+    assert short.severity == "warning"
+    assert "kv-pool-too-small" not in severities(judge(re.search(r"context to (\d+)", short.fix)[1]))
 
 
 @pytest.fixture

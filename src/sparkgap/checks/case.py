@@ -25,6 +25,8 @@ class Family(Value):
     parsers: dict[str, dict[str, str]] = {}
     kv_bytes: dict[str, int] = {}
     indexer_bytes: int = 0
+    window_bytes: int = 0
+    b12x_bytes: int = 0
     smaller: str = ""
 
 
@@ -58,6 +60,12 @@ class Case:
     def if_known(self) -> Severity:
         """The severity of what the known engines refuse, and another program may not."""
         return "warning" if self.engine in ("command", "transformers") else "error"
+
+    @property
+    def if_config_is_sure(self) -> Severity:
+        """The same for what rests on config.json, which these flags may replace or amend unseen."""
+        detour = self.options.has("--config", "--hf-config-path", "--decrypted-config-file")
+        return "warning" if detour or self.options.text("--config-format") == "mistral" else self.if_known
 
     @property
     def on_sparks(self) -> bool:

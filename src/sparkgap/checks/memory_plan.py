@@ -15,7 +15,10 @@ SPARK_SYSTEM_BYTES = 3 * GIB
 # Beyond weights and cache: activations and graphs, which an engine's fraction covers, then its processes and NCCL.
 GPU_WORKSPACE_BYTES, GPU_PROCESS_BYTES = 3 * GIB, 5 * GIB
 CPU_WORKSPACE_BYTES = GIB
-VLLM_FRACTION = 0.92
+VLLM_FRACTION, VLLM_BATCH_TOKENS = 0.92, 8192
+# A server that cannot take a prompt this long does not fit, whatever the gateway turns away.
+SHORT_PROMPT_TOKENS = 32768
+ADMISSION_MARGIN = 1.1  # the gateway's, which is slow to import
 FLOAT_BITS = {"float32": 32, "float": 32, "bfloat16": 16, "float16": 16, "half": 16}
 # Types in which every layer keeps a key and a value for every token, unless it has a window.
 PLAIN_ATTENTION = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
@@ -33,6 +36,7 @@ class MemoryPlan(Value):
     kv_bytes: int
     kv_tokens: int | None
     workspace_bytes: int
+    prompt_tokens: int | None  # the longest that memory allows, if that is less than the context
     floor_bytes: int  # of the memory guard
     # None where the weights go to a GPU with memory of its own.
     available_bytes: int | None
@@ -137,6 +141,41 @@ def kv_token_bytes(case: Case, tensor_ranks: int) -> tuple[int, int]:
     return usual, usual if plain and cache_type == "auto" else 0
 
 
+def window_bytes(case: Case) -> int:
+    """What vLLM wants of the pool for a request of any length."""
+    batch = min(case.options.count("batch_tokens") or VLLM_BATCH_TOKENS, VLLM_BATCH_TOKENS)
+    reserve = case.family.window_bytes * batch // VLLM_BATCH_TOKENS // case.recipe.pipeline_parallel_size
+    return reserve if case.engine == "vllm" else 0
+
+
+def request_bytes(case: Case, choice: Choice) -> int:
+    """What one request of the whole context takes of the pool."""
+    return window_bytes(case) + kv_token_bytes(case, choice.tensor_ranks)[0] * choice.context
+
+
+def longest_request(case: Case, pool: int, token_bytes: int) -> int:
+    return max(0, pool - window_bytes(case)) // token_bytes if token_bytes else 0
+
+
+def _pool_tokens(case: Case, context: int, pool: int, token_bytes: int) -> int:
+    """As vLLM counts them: the context, times the requests of that length that fit."""
+    longest = longest_request(case, pool, token_bytes)
+    context = context or min(longest, case.shape.context or longest)
+    if not (window_bytes(case) and 0 < context <= longest):
+        return longest
+    return context * pool // (window_bytes(case) + context * token_bytes)
+
+
+def _prompt_tokens(case: Case, context: int, spare: int | None) -> int:
+    """The longest prompt that reaches the engine: the gateway refuses one that would cross the guard's floor."""
+    common = case.plan.common
+    if spare is None or not (common.prompt_kib and common.admission and common.memguard_gib):
+        return context
+    return min(
+        context, max(SHORT_PROMPT_TOKENS, int(min(context, spare / (common.prompt_kib * 1024 * ADMISSION_MARGIN))))
+    )
+
+
 def _pool_bytes(case: Case, choice: Choice, token_bytes: int, taken: int) -> int:
     if fixed := case.options.count("pool_bytes"):
         return fixed
@@ -146,7 +185,7 @@ def _pool_bytes(case: Case, choice: Choice, token_bytes: int, taken: int) -> int
         return min(left, capped or left)
     # Another program's `--pool` usually follows its context.
     follows = case.options.count("pool_tokens") == Choice.of(case).context
-    return choice.context * token_bytes if follows or not capped else capped
+    return request_bytes(case, choice) if follows or not capped else capped
 
 
 def make_memory_plan(case: Case, choice: Choice | None = None) -> MemoryPlan:
@@ -159,12 +198,15 @@ def make_memory_plan(case: Case, choice: Choice | None = None) -> MemoryPlan:
     token_bytes, _ = kv_token_bytes(case, choice.tensor_ranks)
     indexer = case.family.indexer_bytes * choice.context if case.engine == "vllm" else 0
     inside = indexer + (GPU_WORKSPACE_BYTES if on_gpu else CPU_WORKSPACE_BYTES)
+    inside += case.family.b12x_bytes if case.engine == "vllm" and case.uses_b12x else 0
     pool = _pool_bytes(case, choice, token_bytes, weights + inside)
-    workspace = inside + GPU_PROCESS_BYTES * on_gpu + int(common.prompt_kib * 1024 * choice.context)
+    workspace = inside + GPU_PROCESS_BYTES * on_gpu
 
     floor = int(common.memguard_gib * GIB) // ranks_per_node(case)
     available = available_bytes(case) if shares_host_memory(case) else None
     needed = weights + (0 if choice.engram_on_disk else engram) + pool + workspace + floor
+    prompt = _prompt_tokens(case, choice.context, None if available is None else available - needed)
+    for_prompts = int(common.prompt_kib * 1024 * prompt)
 
     step, verify_step = (bytes_per_step(parts, case.shape, rows) for rows in (1, case.drafts + 1))
     # The stages of a pipeline read one after another.
@@ -177,11 +219,12 @@ def make_memory_plan(case: Case, choice: Choice | None = None) -> MemoryPlan:
         engram_on_disk=choice.engram_on_disk and bool(engram or case.shape.text.get("engram_layer_ids")),
         context=choice.context,
         kv_bytes=pool,
-        kv_tokens=pool // token_bytes if token_bytes else None,
-        workspace_bytes=workspace,
+        kv_tokens=_pool_tokens(case, choice.context, pool, token_bytes) if token_bytes else None,
+        workspace_bytes=workspace + for_prompts,
+        prompt_tokens=prompt if prompt < choice.context else None,
         floor_bytes=floor,
         available_bytes=available,
-        headroom_bytes=None if available is None else available - needed,
+        headroom_bytes=None if available is None else available - needed - for_prompts,
         step_bytes=step,
         step_rows=case.drafts + 1,
         verify_step_bytes=verify_step,

@@ -10,8 +10,10 @@ from sparkgap.checks.memory_plan import (
     MemoryPlan,
     fraction_bytes,
     kv_token_bytes,
+    longest_request,
     make_memory_plan,
     most_bytes,
+    request_bytes,
 )
 from sparkgap.checks.model_rules import MOST_SPARKS, exl3_misfit, undivided
 from sparkgap.value import gib
@@ -24,7 +26,7 @@ STAGING_SHARE = 0.8
 
 def findings(case: Case, memory: MemoryPlan) -> list[Finding]:
     """The gravest shortage only, since the lesser ones follow from it."""
-    rules = (_too_large, _fraction_too_low, _pool_too_small, _tight)
+    rules = (_too_large, _fraction_too_low, _pool_too_small, _tight, _prompts_limited)
     gravest = next((found for rule in rules for found in rule(case, memory)), None)
     return [*([gravest] if gravest else []), *_loader(case, memory)]
 
@@ -68,18 +70,20 @@ def _fraction_too_low(case: Case, memory: MemoryPlan) -> Iterator[Finding]:
 def _pool_too_small(case: Case, memory: MemoryPlan) -> Iterator[Finding]:
     """vLLM does not start unless one request of the whole context fits its pool."""
     usual, least = kv_token_bytes(case, case.recipe.tensor_ranks)
-    if case.engine != "vllm" or memory.kv_bytes >= usual * memory.context:
+    needed = request_bytes(case, Choice.of(case))
+    if case.engine != "vllm" or not memory.context or memory.kv_bytes >= needed:
         return
+    held = _round_down(longest_request(case, memory.kv_bytes, usual))
     fixed = case.options.count("pool_bytes")
     sharded = case.options.text("--decode-context-parallel-size", "-dcp") not in ("", "1")
     sure = 0 < fixed < least * memory.context and bool(case.options.count("context")) and not sharded
     yield Finding(
         id="kv-pool-too-small",
         severity="error" if sure and _sizes_are_sure(case) else "warning",
-        message=f"A context of {memory.context:,} tokens takes about {gib(usual * memory.context)} of KV cache,"
+        message=f"A context of {memory.context:,} tokens takes about {gib(needed)} of KV cache,"
         f" and the pool has {'' if fixed else 'about '}{gib(memory.kv_bytes)}.",
         fix=f"raise {'--kv-cache-memory-bytes' if fixed else '--gpu-memory-utilization'}, or "
-        + (f"lower the context to {held}." if (held := _round_down(memory.kv_tokens or 0)) else "add nodes."),
+        + (f"lower the context to {held}." if held else "add nodes."),
     )
 
 
@@ -93,6 +97,18 @@ def _tight(case: Case, memory: MemoryPlan) -> Iterator[Finding]:
             evidence=f"{gib(memory.resident_bytes)} of weights; {gib(memory.kv_bytes)} of KV cache;"
             f" about {gib(memory.workspace_bytes)} of workspace",
             fix=what_would_fit(case, memory),
+        )
+
+
+def _prompts_limited(case: Case, memory: MemoryPlan) -> Iterator[Finding]:
+    if memory.prompt_tokens:
+        yield Finding(
+            id="prompts-limited",
+            severity="info",
+            message=f"Memory leaves room for {_round_down(memory.prompt_tokens):,} prompt tokens at most, of a context"
+            f" of {memory.context:,}. The gateway refuses a longer prompt.",
+            evidence="Once it serves, `sparkgap status` shows the true limit.",
+            fix="nothing, or lower the context to that limit, so that clients compact their history in time.",
         )
 
 
@@ -140,7 +156,7 @@ def _ways(case: Case, memory: MemoryPlan) -> Iterator[str]:
 def _fits(case: Case, choice: Choice) -> bool:
     memory = make_memory_plan(case, choice)
     # A pool that is sized by a fraction shrinks to nothing before the plan overflows, and can be made smaller.
-    spare = memory.kv_bytes - kv_token_bytes(case, choice.tensor_ranks)[0] * choice.context
+    spare = memory.kv_bytes - request_bytes(case, choice)
     return (memory.headroom_bytes or 0) + (spare if fraction_bytes(case) else 0) >= 0
 
 
@@ -148,7 +164,7 @@ def _longest_context(case: Case, now: Choice) -> int:
     context = 1 << max(0, now.context - 1).bit_length()
     while (context := context // 2) >= SHORTEST_CONTEXT:
         memory = make_memory_plan(case, replace(now, context=context))
-        if memory.fits and (memory.kv_tokens or 0) >= context:
+        if memory.fits and memory.kv_tokens and memory.kv_bytes >= request_bytes(case, replace(now, context=context)):
             return context
     return 0
 
