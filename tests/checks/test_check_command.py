@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparkgap.checks.secrets import Scrubber
+from sparkgap.checks.secrets import Scrubber, named_secrets
+from sparkgap.errors import SparkgapError
 from tests.bed.head import CHECKOUT
 from tests.checks.inventory import write_llama
 
@@ -64,7 +65,59 @@ def test_without_the_hub_it_says_what_it_could_not_check(desk):
 def test_a_recipe_that_cannot_be_loaded_or_planned_is_a_finding(desk):
     extra_brace = desk.check(desk.recipe("--speculative-config", '{"method":"dspark"}}'), "--sparks", 2, status=1)
     assert ids(extra_brace) == ["recipe-invalid"] and "not valid JSON" in extra_brace["findings"][0]["message"]
-    assert ids(desk.check(desk.recipe("-tp", 4), "--sparks", 2, status=1)) == ["no-plan"]
+    assert ids(desk.check(desk.recipe(engine="command"), "--sparks", 2, status=1)) == ["recipe-invalid"]
+
+
+@pytest.mark.parametrize(
+    ("args", "keys", "first"),
+    [
+        (["--headless"], {"tensor_parallel_size": 1}, ["recipe-invalid", "recipe-invalid"]),
+        (["-tp", 4], {}, ["no-plan"]),
+    ],
+)
+def test_what_the_engine_objects_to_hides_nothing(desk, tmp_path, args, keys, first):
+    recipe = desk.recipe(*args, "--max-model-len", "1M", model=str(write_llama(tmp_path / "llama")), **keys)
+    answer = desk.check(recipe, "--sparks", 2, "--set=waive=recipe-invalid,no-plan", status=1)
+    assert ids(answer) == [*first, "context-too-long"] and answer["memory"]["weights_bytes_per_rank"]
+
+
+def test_a_link_that_is_not_there_hides_nothing(desk, monkeypatch):
+    async def unlinked(*_, **__):
+        raise SparkgapError("No link joins the nodes.")
+
+    monkeypatch.setattr("sparkgap.checks.inquiry.survey", unlinked)
+    answer = desk.check(desk.recipe("--max-num-seqs", 0, required_nodes=1), status=1)
+    assert ids(answer) == ["no-plan", "value-out-of-range"]
+
+
+@pytest.mark.parametrize(
+    ("beside", "args", "severity"),
+    [
+        ("notes.txt", [], "error"),
+        ("model.safetensors", [], "warning"),
+        ("consolidated.safetensors", [], "warning"),
+        ("notes.txt", ["--load-format", "sharded_state"], "warning"),
+    ],
+)
+def test_an_index_that_may_not_be_read_stops_nothing(desk, tmp_path, beside, args, severity):
+    folder = write_llama(tmp_path / "llama")
+    (folder / "model-00001-of-00003.safetensors").rename(folder / beside)
+    answer = desk.check(desk.recipe(*args, model=str(folder)), "--sparks", 2, status=int(severity == "error"))
+    assert ids(answer, severity) == ["shard-missing"]
+
+
+def test_the_folder_above_a_model_is_not_taken_for_one(desk, tmp_path):
+    folder = write_llama(tmp_path / "models/llama").parent
+    assert ids(desk.check(desk.recipe(model=str(folder)), "--sparks", 2, status=0), "warning") == ["model-incomplete"]
+
+
+def test_a_model_that_the_hub_refuses_is_a_warning(desk, monkeypatch):
+    async def refuse(*_, **__):
+        raise SparkgapError("The hub has no model org/model.")
+
+    assert ids(desk.check(desk.recipe(), "--sparks", 2, status=0), "warning") == []
+    monkeypatch.setattr("sparkgap.checkpoint.hub.resolve", refuse)
+    assert ids(desk.check(desk.recipe(), "--sparks", 2, status=0), "warning") == ["model-not-listed"]
 
 
 def test_each_silent_worker_is_named_and_the_recipe_is_still_judged(desk, tmp_path, monkeypatch):
@@ -72,7 +125,7 @@ def test_each_silent_worker_is_named_and_the_recipe_is_still_judged(desk, tmp_pa
     ssh.chmod(0o755)  # A stand-in, which connects to nothing.
     monkeypatch.setenv("PATH", str(tmp_path))
     answer = desk.check(desk.recipe("--max-num-seqs", 0, required_nodes=3), "--set=workers=b,c", status=1)
-    assert ids(answer) == ["node-unreachable", "node-unreachable", "value-out-of-range"]
+    assert ids(answer) == ["node-unreachable", "node-unreachable", "engine-missing", "value-out-of-range"]
     assert answer["findings"][1]["message"] == "worker c: its host key is not known."
 
 
@@ -80,7 +133,7 @@ def test_up_stops_at_an_error_and_goes_on_once_it_is_waived(head, tmp_path):
     folder = write_llama(tmp_path / "llama")
     (folder / "model-00002-of-00003.safetensors").unlink()
     recipe = head.standin_recipe(model=str(folder), env={"MY_TOKEN": SECRET})
-    assert "Finding: shard-missing" in head.run("up", recipe, status=1).stderr
+    assert "add --set waive=shard-missing" in head.run("up", recipe, status=1).stderr
     assert head.up(recipe, waive="shard-missing", api_key="on")["state"] == "ready"
 
     key = (head.folder / "home/config/api-key").read_text().strip()
@@ -116,6 +169,18 @@ def test_a_report_needs_no_launch_and_bears_damaged_state(desk, home, tmp_path):
         "pip install https://me:{}@host/simple",
         "GET /file?access_token={}&x=1",
         "using hf_{}",
+        "vllm serve --api-key first {} --port 1",
+        "argv: ['--hf-token', '{}']",
+        "MY_PASSWORD=a&b;c,{}",
+        "Authorization: Token {}",
+        "x-api-key:  {}",
+        "Cookie: a=b; session={}",
+        "https://me:p@ss/{}@host/simple",
+        "https://host/file?X-Amz-Signature={}",
+        "HF_TOKEN_2={0} DB_PWD={0} GH_PAT={0} API_TOKENS={0} accessKey={0} api_key=on-{0}",
+        "api_key=SecretStr('{0}'), token=b'{0}'",
+        "using eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.{}",
+        "-----BEGIN RSA PRIVATE KEY-----\nProc-Type: 4,ENCRYPTED\n{}\n-----END RSA PRIVATE KEY-----",
         "-----BEGIN OPENSSH PRIVATE KEY-----\n{}\n-----END OPENSSH PRIVATE KEY-----",
     ],
 )
@@ -124,8 +189,23 @@ def test_a_secret_is_known_by_its_shape(line, secret):
     assert secret not in Scrubber([]).text(line.format(secret))
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        [f"--hf-token={SECRET}"],
+        ["--api-key", "first-key", SECRET],
+        ["-e", f"MY_TOKEN={SECRET}"],
+        ["--extra-config", json.dumps({"api_key": SECRET})],
+        [f"https://me:{SECRET}@host/simple"],
+    ],
+)
+def test_a_secret_inside_an_argument_is_removed_where_a_log_repeats_it(words):
+    assert Scrubber(named_secrets({"argv": words})).text(f"using {SECRET} now") == "using [removed] now"
+
+
 def test_what_only_sounds_secret_stays():
     line = "max_tokens=5 tokenizer='deepseek_v4' --max-total-tokens 100 api_key=None KeyError: 'aligner'"
+    line += " PWD=/home/me http://host:5000/image@sha256:00"
     data = {"api_key": "auto", "args": ["--tokenizer-mode", "deepseek_v4", line], "max_tokens": 5}
     assert Scrubber([]).data(data) == data
 

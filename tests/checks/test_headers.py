@@ -100,6 +100,11 @@ def test_shards_are_missed_by_the_index_or_by_their_numbers():
     assert not by_index.complete
 
 
+def test_an_index_may_spell_a_path_in_any_way():
+    files = {"one.safetensors": REAL, "two.safetensors": REAL, **index(a="./one.safetensors", c="two.safetensors")}
+    assert summary(files).complete and not summary(files).faults
+
+
 def test_files_that_no_engine_would_load_are_left_alone():
     elsewhere = {"layers.1.engram.embed.weight": "47.safetensors"}
     files = {"one.safetensors": REAL, "spare.safetensors": b"junk", **index(a="one.safetensors", **elsewhere)}

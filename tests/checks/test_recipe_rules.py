@@ -31,6 +31,11 @@ V4_PARSERS = ["--tool-call-parser", "deepseek_v4", "--enable-auto-tool-choice", 
         (["--max-num-seqs", "64", "--max-num-batched-tokens", "32"], {}, {"value-out-of-range": "error"}),
         (dspark(0), {}, {"value-out-of-range": "error"}),
         (["--max-model-len", "-1", "--kv-cache-memory-bytes", "0.5g"], {}, {}),
+        (["--kv-cache-memory-bytes", "16.1g"], {}, {}),
+        (["--kv-cache-memory-bytes", "16.1G"], {}, {"value-out-of-range": "error"}),
+        (["--context-length", "128Ki", "--max-total-tokens", "1.5M"], SGLANG, {}),
+        (["--override-generation-config.top_p=2"], {}, {"value-out-of-range": "warning"}),
+        (["--enable-auto-tool-choice", "--tool-call", "hermes"], {}, {}),
         (["--max-model-len", "auto", "--max-num-batched-tokens", "8K"], {}, {}),
         ([], SGLANG | {"env": {"MEM_FRACTION_STATIC": "1.5"}}, {"value-out-of-range": "warning"}),
         ([], SGLANG | {"env": {"TP_SIZE": "4"}}, {"values-disagree": "warning"}),
@@ -93,6 +98,8 @@ LONG = ["--max-model-len", 2**20 + 1]
         ("v4", ["--max-model-len", "1M"], {}, "context-too-long", None),
         ("v4", LONG, {}, "context-too-long", "error"),
         ("v4", LONG, {"env": {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}}, "context-too-long", "warning"),
+        ("v4", [*LONG, "--hf-config-path", "/other"], {}, "context-too-long", "warning"),
+        ("v4", ["--config", "/more.yaml"], THREE, "heads-not-divisible", "warning"),
         ("v41", [], SGLANG | {"env": {"CONTEXT_LENGTH": "2000000"}}, "context-too-long", "error"),
         ("v4", V4_PARSERS, {}, "parser-mismatch", None),
         ("v41", V4_PARSERS, {}, "parser-mismatch", "warning"),
@@ -137,6 +144,19 @@ def test_a_context_that_rope_scaling_extends_is_no_error(desk):
     extended = ["--hf-overrides", json.dumps({"text_config": {"rope_parameters": rope}})]
     assert severities(desk.judge(contents, "--max-model-len", "512K")) == {"context-too-long": "error"}
     assert severities(desk.judge(contents, "--max-model-len", "512K", *extended)) == {}
+    by_layer = Contents(config={"max_position_embeddings": 262144, "rope_parameters": {"full_attention": rope}})
+    assert severities(desk.judge(by_layer, "--max-model-len", "512K")) == {}
+
+
+def test_a_million_is_what_the_engine_takes_it_for(desk):
+    contents = Contents(config={"max_position_embeddings": 1_010_000})
+    assert severities(desk.judge(contents, "--context-length", "1M", **SGLANG)) == {}
+    assert severities(desk.judge(contents, "--max-model-len", "1M")) == {"context-too-long": "error"}
+
+
+def test_deeply_nested_overrides_are_borne(desk):
+    nested = '{"a":' * 700 + "1" + "}" * 700
+    assert not desk.judge(Contents(config=json.loads(nested)), "--hf-overrides", nested).findings
 
 
 def checkpoint_of(shared, name):

@@ -9,7 +9,7 @@ PAGE = (CHECKOUT / "docs/troubleshooting.md").read_text()
 
 def test_every_rule_on_hosts_and_the_stack_is_on_the_page():
     sources = [CHECKS / "host.py", CHECKS / "preflight.py", CHECKS / "deep.py", *CHECKS.glob("stack/*.py")]
-    given = r'(?:finding\(|_figure\(|id=|yield |^    \()\s*"([a-z-]+)",'
+    given = r'(?:finding\(|_figure\(|id=|Finding\.of\(|yield |^    \()\s*"([a-z-]+)",'
     ids = {name for path in sources for name in re.findall(given, path.read_text(), re.M)}
     assert ids == set(re.findall(r"^\| `([a-z-]+)` \|", PAGE, re.M))
 

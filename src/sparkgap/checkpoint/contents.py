@@ -2,6 +2,7 @@
 
 import json
 import math
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -99,6 +100,7 @@ def _shards(sizes: Mapping[str, int], weight_map: object) -> list[str]:
             for tensor, file in weight_map.items()
             if isinstance(file, str) and (ENGRAM_TABLE not in tensor or file in sizes)
         }
+        named = set(map(posixpath.normpath, named))
         # A repository may keep the index of the model that it was made from.
         if named & sizes.keys() or not any(name.endswith(".safetensors") for name in sizes):
             return sorted(name for name in named if name.endswith(".safetensors"))

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 
-def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+def merged(base: Mapping[str, Any], over: Mapping[str, Any], depth: int = 16) -> dict[str, Any]:
     both = {key for key in base.keys() & over.keys() if isinstance(base[key], dict) and isinstance(over[key], dict)}
-    return {**base, **over, **{key: merged(base[key], over[key]) for key in both}}
+    return {**base, **over, **{key: merged(base[key], over[key], depth - 1) for key in both if depth}}
 
 
 def table(source: Mapping[str, Any], key: str) -> dict[str, Any]:
@@ -40,8 +40,10 @@ class Shape:
         """The longest that any engine would derive, so that a longer one is surely too long."""
         positions = self.number("max_position_embeddings", "n_positions")
         rope = table(self.text, "rope_parameters") | table(self.text, "rope_scaling")
-        factor = rope.get("factor")
-        if isinstance(factor, int | float) and 1 < factor < 2**20:
-            original = positive(rope.get("original_max_position_embeddings")) or positions
-            positions = max(positions, int(original * factor))
+        unscaled = positions
+        for each in (rope, *(table(rope, kind) for kind in rope)):  # There may be one for each kind of layer.
+            factor = each.get("factor")
+            if isinstance(factor, int | float) and 1 < factor < 2**20:
+                original = positive(each.get("original_max_position_embeddings")) or unscaled
+                positions = max(positions, int(original * factor))
         return positions and max(positions, self.number("model_max_length"), self.number("max_sequence_length"))

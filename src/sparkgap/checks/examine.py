@@ -16,6 +16,8 @@ from sparkgap.plan import Plan, Survey
 
 RULES = [*recipe_rules.RULES, *model_rules.RULES, *draft_rules.RULES]
 GRAVEST_FIRST = ("error", "warning", "info")
+# No waiver helps with these, or a setting does it better.
+PLAIN_FACTS = ("cannot-listen", "docker-access", "engine-missing", "memory-available", "model-gated")
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,9 @@ class Verdict:
 
 
 def _with_id(finding: Finding) -> SparkgapError:
-    return SparkgapError(finding.message, detail=f"{finding.evidence}\nFinding: {finding.id}".lstrip(), fix=finding.fix)
+    waivable = finding.severity == "error" and finding.id not in PLAIN_FACTS and "waive" not in finding.fix
+    named = f"Finding: {finding.id}" + f". If it is wrong here, add --set waive={finding.id}" * waivable
+    return SparkgapError(finding.message, detail=f"{finding.evidence}\n{named}".lstrip(), fix=finding.fix)
 
 
 def judge(survey: Survey, findings: Iterable[Finding], unchecked: Iterable[str] = ()) -> Verdict:

@@ -2,21 +2,30 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from sparkgap import config
 from sparkgap.checkpoint.files import from_folder
+from sparkgap.checks import preflight
 from sparkgap.checks.examine import Verdict, examine, judge
 from sparkgap.checks.finding import Finding
 from sparkgap.cluster import ssh
-from sparkgap.cluster.node import Node, connect
+from sparkgap.cluster.node import Node, connect, together
 from sparkgap.config import Request
 from sparkgap.deploy import state
-from sparkgap.deploy.survey import Wish, imagine, survey
+from sparkgap.deploy.survey import Wish, imagine, read_facts, survey
+from sparkgap.engines import ENGINES
 from sparkgap.errors import NodeError, SparkgapError, UsageError
-from sparkgap.plan import Plan, Survey, make_plan
+from sparkgap.plan import Plan, Site, Survey, make_plan
+from sparkgap.recipes import loading
+from sparkgap.recipes.loading import RecipeFile
 from sparkgap.recipes.recipe import Recipe
+from sparkgap.recipes.swaps import swapped
+
+STOCK = Verdict(unchecked=["the nodes: stock Sparks stand in for them."])
 
 
 @dataclass(frozen=True)
@@ -34,31 +43,74 @@ def _stopped(name: str, error: SparkgapError) -> Verdict:
 async def inquire(
     request: Request, *, sparks: int | None = None, site_packages: Path | None = None, deep: bool = False
 ) -> Inquiry:
-    try:
-        wish = Wish.of(request)
-    except UsageError:
-        raise
-    except SparkgapError as error:
-        return Inquiry(_stopped("recipe-invalid", error) + Verdict(unchecked=["the rest: it needs the recipe."]))
-    verdict = _model_folder(wish.loaded.recipe)
-    if verdict.errors:
+    wish, verdict = _wish(request)
+    if not wish:
+        return Inquiry(verdict + Verdict(unchecked=["the rest: it needs the recipe."]))
+    if (absent := _model_folder(wish.loaded.recipe)).errors:
+        verdict += absent
         if wish.loaded.recipe.steps or wish.extras.overlay:  # What they make is named after the model's files.
             return Inquiry(verdict + Verdict(unchecked=["the rest: it needs the model."]))
-        wish = _without_model(wish)
+        wish = replace(wish, loaded=_changed(wish.loaded, model=""))
     async with contextlib.AsyncExitStack() as cleanup:
         nodes, reached = await _nodes(wish, sparks, cleanup)
-        verdict += reached
-        try:
-            found = await _survey(wish, nodes)
-            plan = make_plan(found)
-        except SparkgapError as error:
-            return Inquiry(verdict + _stopped("no-plan", error) + Verdict(unchecked=["the rest: it needs a plan."]))
-        verdict += await examine(found, plan, nodes, site_packages=site_packages)
+        found, plan, planned = await _planned(wish, nodes)
+        if nodes and not plan:  # The fault may be theirs, as when no link joins them.
+            found, plan, again = await _planned(wish, nodes := [])
+            further = Verdict([each for each in again.errors if each not in planned.errors])
+            planned += further + STOCK if plan else further
+        verdict += reached + planned
+        if not (found and plan):
+            return Inquiry(verdict + Verdict(unchecked=["the rest: it needs a plan."]))
+        verdict += await examine(found, plan, nodes, site_packages=site_packages) + judge(found, _refusals(found))
         if deep:
             from sparkgap.checks.deep import measure
 
             verdict += judge(found, *await measure(found, plan, nodes))
     return Inquiry(verdict, found, plan, imagined=not nodes)
+
+
+def _wish(request: Request) -> tuple[Wish | None, Verdict]:
+    """As `Wish.of`, but a recipe that its engine objects to can still be judged."""
+    faults: list[SparkgapError] = []
+    try:
+        loaded = loading.load(request.recipe, faults)
+        settings = {name: chosen.value for name, chosen in config.choose(loaded, request).items()}
+        loaded = replace(loaded, recipe=swapped(loaded.recipe, loaded.recipe.extras(settings)))
+        runs = loaded.recipe.engine != "command" or loaded.recipe.entrypoint or loaded.recipe.args
+        wish = Wish(request.model_copy(update={"recipe": loaded.source}), loaded, settings) if runs else None
+    except UsageError:
+        raise
+    except SparkgapError as error:
+        wish, faults = None, [*faults, error]
+    return wish, Verdict([Finding.of("recipe-invalid", fault) for fault in faults])
+
+
+async def _planned(wish: Wish, nodes: Sequence[Node]) -> tuple[Survey | None, Plan | None, Verdict]:
+    found = None
+    try:
+        found = await (survey(wish, nodes, dry=True) if nodes else imagine(wish, wish.loaded.recipe.nodes))
+        return found, make_plan(found), Verdict()
+    except SparkgapError as error:
+        return found, _plan_as_written(found) if found else None, _stopped("no-plan", error)
+
+
+def _plan_as_written(found: Survey) -> Plan | None:
+    """With none of the flags that sparkgap adds, so that none can contradict the recipe's."""
+    recipe = found.loaded.recipe
+    entrypoint = recipe.entrypoint or [ENGINES[recipe.engine].program(recipe)]
+    try:
+        plan = make_plan(replace(found, loaded=_changed(found.loaded, engine="command", entrypoint=entrypoint)))
+    except SparkgapError:
+        return None
+    return plan.model_copy(update={"recipe": recipe})
+
+
+def _refusals(found: Survey) -> Iterator[Finding]:
+    """`up` would stop at these. They are no errors, since a proxy that refuses looks like a hub that does."""
+    for reason in found.unchecked:
+        if refusal := re.fullmatch("the files of .*?: (?!the hub cannot be reached)(.*)", reason):
+            fix = "correct its name or revision; if it is private or gated, run `hf auth login`."
+            yield Finding(id="model-not-listed", severity="warning", message=refusal[1], fix=fix)
 
 
 def _model_folder(recipe: Recipe) -> Verdict:
@@ -79,15 +131,28 @@ async def _nodes(wish: Wish, sparks: int | None, cleanup: contextlib.AsyncExitSt
             fix=f"use --sparks {needed}, or a recipe for fewer; `sparkgap recipes` lists them.",
         )
         return [], _stopped("too-few-nodes", short) if sparks < needed else Verdict()
-    stock = Verdict(unchecked=["the nodes: stock Sparks stand in for them."])
     try:
         hosts = wish.hosts
     except SparkgapError as error:
-        return [], _stopped("too-few-nodes", error) + stock
+        return [], _stopped("too-few-nodes", error) + STOCK
     cleanup.callback(_hang_up, hosts[1:])
     nodes = await cleanup.enter_async_context(connect(hosts))
-    silent = [finding for finding in await asyncio.gather(*map(_silence, nodes)) if finding]
-    return ([], Verdict(silent) + stock) if silent else (nodes, Verdict())
+    silences = await asyncio.gather(*map(_silence, nodes))
+    if not any(silences):
+        return nodes, Verdict()
+    answering = [node for node, silence in zip(nodes, silences, strict=True) if not silence]
+    return [], Verdict([each for each in silences if each]) + await _first_look(wish, answering) + STOCK
+
+
+async def _first_look(wish: Wish, nodes: Sequence[Node]) -> Verdict:
+    """What some of the nodes show by themselves: their runtime, engine and memory."""
+    try:
+        facts = await together(read_facts(node, wish) for node in nodes)
+    except NodeError:
+        return Verdict()
+    found = wish.surveyed({}, [], [])
+    sites = [(node.name, Site(node.host, each, {})) for node, each in zip(nodes, facts, strict=True)]
+    return judge(found, [finding for name, site in sites for finding in preflight.of_node(found, name, site)])
 
 
 async def _silence(node: Node) -> Finding | None:
@@ -105,9 +170,5 @@ def _hang_up(workers: list[str]) -> None:
             ssh.hang_up(workers)
 
 
-async def _survey(wish: Wish, nodes: Sequence[Node]) -> Survey:
-    return await (survey(wish, nodes, dry=True) if nodes else imagine(wish, wish.loaded.recipe.nodes))
-
-
-def _without_model(wish: Wish) -> Wish:
-    return replace(wish, loaded=replace(wish.loaded, recipe=wish.loaded.recipe.model_copy(update={"model": ""})))
+def _changed(loaded: RecipeFile, **keys: object) -> RecipeFile:
+    return replace(loaded, recipe=loaded.recipe.model_copy(update=keys))

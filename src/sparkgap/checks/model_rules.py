@@ -3,13 +3,16 @@
 import re
 from collections.abc import Iterator
 
-from sparkgap.checkpoint.contents import ENGRAM_TABLE
+from sparkgap.checkpoint.contents import CONFIG, ENGRAM_TABLE
 from sparkgap.checkpoint.split import BY_INPUT, is_split
 from sparkgap.checks.case import Case, Rule
 from sparkgap.checks.finding import Finding, Severity
 
 FAULT_IDS = {"missing": "shard-missing", "damaged": "shard-damaged", "config": "config-damaged"}
 LISTED_FAULTS = 3
+# Load formats that read the shards which the index names.
+PLAIN_LOADERS = ("", "auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "b12x", "sparkgap")
+OTHER_WEIGHTS = re.compile(r"(pytorch_model.*\.bin|.*\.gguf|.*\.pth?|(.*/)?consolidated.*\.safetensors)")
 EXL3_BLOCK, EXL3_TILE = 128, 16
 MOST_SPARKS = 8
 LONGER_CONTEXT = {"vllm": "VLLM_ALLOW_LONG_MAX_MODEL_LEN", "sglang": "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"}
@@ -17,19 +20,50 @@ LONGER_CONTEXT = {"vllm": "VLLM_ALLOW_LONG_MAX_MODEL_LEN", "sglang": "SGLANG_ALL
 LAST_STRICT_MHC_IMAGE = "20260904"
 
 
+def _file_names(case: Case) -> list[str]:
+    return [file.name for file in case.survey.checkpoint.files] if case.survey.checkpoint else []
+
+
+def _is_surely_read(case: Case, kind: str) -> bool:
+    """Whether the engine will trip over a fault of this kind."""
+    if case.engine == "command" and not case.shape.model_type:
+        return False  # Any program may be given any folder.
+    if kind == "config":
+        return not case.options.has("--hf-config-path")
+    names = _file_names(case)
+    # Weights that were saved anew often lie beside the old index, which then is not read.
+    others = any(map(OTHER_WEIGHTS.fullmatch, [*names, *case.plan.ranks[0].argv]))
+    if others or (kind == "missing" and "model.safetensors" in names):
+        return False
+    return case.options.text("--load-format") in PLAIN_LOADERS
+
+
+def looks_like_a_model(case: Case) -> Iterator[Finding]:
+    names = [name for name in _file_names(case) if "/" not in name]
+    if case.engine == "command" or not _file_names(case) or any(map(OTHER_WEIGHTS.fullmatch, names)):
+        return
+    weights = case.options.text("--load-format") == "dummy" or any(".safetensors" in name for name in names)
+    if absent := [what for what, there in ((CONFIG, CONFIG in names), ("weights", weights)) if not there]:
+        yield Finding(
+            id="model-incomplete",
+            severity="warning",
+            message=f"{case.recipe.model} has no {' and no '.join(absent)} at its top.",
+            fix="set `model` to the folder that holds both; in the hub's cache that is snapshots/COMMIT.",
+        )
+
+
 def whole_files(case: Case) -> Iterator[Finding]:
     for kind, name in FAULT_IDS.items():
         faults = [fault for fault in case.contents.faults if fault.kind == kind]
         if not faults or (kind != "config" and case.options.text("--load-format") == "dummy"):
             continue
-        # Any program may be given any folder, and `model_files` may leave shards out on purpose.
-        read_as_a_model = case.engine != "command" or bool(case.shape.model_type)
+        # `model_files` may leave shards out on purpose.
         chosen = kind == "missing" and bool(case.recipe.model_files)
         more = [fault.message for fault in faults[1 : 1 + LISTED_FAULTS]]
         more += [f"And {left} more."] if (left := len(faults) - 1 - len(more)) else []
         yield Finding(
             id=name,
-            severity="error" if read_as_a_model and not chosen else "warning",
+            severity="error" if _is_surely_read(case, kind) and not chosen else "warning",
             message=f"{case.recipe.model}: {faults[0].message}",
             evidence="\n".join(more),
             fix="widen `model_files`, if the engine needs them." if chosen else faults[0].fix,
@@ -45,18 +79,24 @@ def undivided(case: Case, ranks: int) -> list[str]:
     return [f"{count} {what}" for what, count in counts.items() if count % ranks]
 
 
+def _other_counts(counts: list[int]) -> str:
+    """A Spark has one GPU, so the ranks cannot change without the nodes."""
+    listed = " or ".join(filter(None, [", ".join(map(str, counts[:-1])), *map(str, counts[-1:])]))
+    return f"set `tensor_parallel_size` to {listed}, and `required_nodes` or `pipeline_parallel_size` to match."
+
+
 def heads_against_ranks(case: Case) -> Iterator[Finding]:
     ranks, options = case.recipe.tensor_ranks, case.options
     if not case.splits_weights or options.has("--enable-dp-attention") or not (uneven := undivided(case, ranks)):
         return
     pads = case.uses_b12x or options.is_on("DSV41_TP_PAD")
-    counts = ", ".join(str(count) for count in range(1, MOST_SPARKS + 1) if not undivided(case, count))
+    counts = [count for count in range(1, MOST_SPARKS + 1) if not undivided(case, count)]
     yield Finding(
         id="heads-not-divisible",
-        severity="warning" if pads else "error",
+        severity="warning" if pads else case.if_config_is_sure,
         message=f"The model's {' and '.join(uneven)} do not divide among {ranks} ranks.",
         evidence="This launch works only if its image pads them, as some forks do." if pads else "",
-        fix=f"set `tensor_parallel_size` to one of {counts}. If the image pads, add --set waive=heads-not-divisible.",
+        fix=f"{_other_counts(counts)} If the image pads, add --set waive=heads-not-divisible.",
     )
 
 
@@ -70,7 +110,7 @@ def experts_against_ranks(case: Case) -> Iterator[Finding]:
     strict = (case.engine == "sglang" or case.family.title) and uneven == shape.experts and not made_up
     yield Finding(
         id="experts-not-divisible",
-        severity=case.if_known if strict else "warning",
+        severity=case.if_config_is_sure if strict else "warning",
         message=f"{uneven} experts do not divide among {ranks} ranks of expert parallelism.",
         fix="turn expert parallelism off, or use a number of ranks that divides them.",
     )
@@ -99,8 +139,7 @@ def exl3_blocks(case: Case) -> Iterator[Finding]:
         message=f"An EXL3 matrix can be cut only at multiples of 128, and {width} over {pieces} ranks is"
         f" {width / pieces:g}.",
         evidence=name,
-        fix=f"set `tensor_parallel_size` to one of {', '.join(map(str, counts))}."
-        " If the image cuts unevenly, add --set waive=exl3-block-split.",
+        fix=f"{_other_counts(counts)} If the image cuts unevenly, add --set waive=exl3-block-split.",
     )
 
 
@@ -111,7 +150,7 @@ def context_against_model(case: Case) -> Iterator[Finding]:
     forced = case.options.is_on(LONGER_CONTEXT.get(case.engine, ""))
     yield Finding(
         id="context-too-long",
-        severity="warning" if forced else case.if_known,
+        severity="warning" if forced else case.if_config_is_sure,
         message=f"{case.options.first('context')} is longer than the model's {longest:,} tokens.",
         evidence="The engine is told to allow it, but answers past that length may be nonsense." if forced else "",
         fix=f"make it {longest} or less.",
@@ -165,6 +204,7 @@ def allocator(case: Case) -> Iterator[Finding]:
 
 
 RULES: list[Rule] = [
+    looks_like_a_model,
     whole_files,
     heads_against_ranks,
     experts_against_ranks,

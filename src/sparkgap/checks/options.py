@@ -10,10 +10,13 @@ from typing import Any, NamedTuple
 from sparkgap.checkpoint.shape import merged
 
 FLAG = re.compile(r"--?[A-Za-z]")
-# vLLM and SGLang read `1k` as 1000 and `1K` as 1024.
+# vLLM reads `1k` as 1000 and `1K` as 1024. SGLang reads `1M` as a million, and has `1Mi`.
 SUFFIXES = {
-    letter: base**power for base, row in ((1000, "kmgt"), (1024, "KMGT")) for power, letter in enumerate(row, 1)
+    suffix: base**power
+    for base, row in ((1000, "kmgt"), (1024, "KMGT"), (1024, ("Ki", "Mi", "Gi", "Ti")))
+    for power, suffix in enumerate(row, 1)
 }
+SGLANG_SIZES = ("--context-length", "--max-total-tokens", "--chunked-prefill-size")
 SHORT = {"-cc": "--compilation-config", "-sc": "--speculative-config", "-q": "--quantization"}
 SHORT |= {"-ep": "--enable-expert-parallel", "-dp": "--data-parallel-size"}
 
@@ -26,6 +29,7 @@ class Quantity:
     most: float = 2**50
     whole: bool = True
     automatic: tuple[str, ...] = ()  # beside `auto`, words that leave the choice to the engine
+    at_start: bool = True  # A default for requests is judged only when one relies on it.
 
 
 QUANTITIES = {
@@ -48,8 +52,10 @@ QUANTITIES = {
     "tensor_ranks": Quantity("--tensor-parallel-size -tp --tp-size --tp TP_SIZE TF_TP_WORLD"),
     "nodes": Quantity("--nnodes NNODES"),
     "expert_ranks": Quantity("--ep-size --expert-parallel-size --ep EP_SIZE"),
-    "temperature": Quantity("--override-generation-config.temperature --temperature", 0, 100, whole=False),
-    "top_p": Quantity("--override-generation-config.top_p --top-p", 0, 1, whole=False),
+    "temperature": Quantity(
+        "--override-generation-config.temperature --temperature", 0, 100, whole=False, at_start=False
+    ),
+    "top_p": Quantity("--override-generation-config.top_p --top-p", 0, 1, whole=False, at_start=False),
 }
 
 
@@ -63,9 +69,13 @@ class Given(NamedTuple):
     @property
     def number(self) -> float | None:
         text = self.text.strip()
+        digits = text.rstrip("kmgtKMGTi")
+        suffix = text[len(digits) :]
+        suffix = suffix.lower() if self.where in SGLANG_SIZES and len(suffix) == 1 else suffix
         try:
-            value = float(text[:-1]) * SUFFIXES[text[-1]] if text[-1:] in SUFFIXES else float(text)
-        except ValueError:
+            count = int(digits) if suffix[:1].isupper() else float(digits)  # Only powers of ten take decimals.
+            value = float(int(count * SUFFIXES[suffix]) if suffix else count)
+        except (ValueError, KeyError, OverflowError):
             return None
         return value if math.isfinite(value) else None
 

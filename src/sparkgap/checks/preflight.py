@@ -14,23 +14,20 @@ from sparkgap.value import gib
 
 
 def findings(survey: Survey) -> list[Finding]:
-    return [
-        Finding(id=id, severity="error", message=problem.cause, evidence=problem.detail, fix=problem.fix)
-        for id, problem in _problems(survey)
-    ]
-
-
-def _problems(survey: Survey) -> Iterator[tuple[str, SparkgapError]]:
     common = Common.of(survey.settings)
-    if error := survey.sites[0].facts.port_errors.get(common.port):
-        yield "cannot-listen", listen_problem(common, error)
+    error = survey.sites[0].facts.port_errors.get(common.port)
+    found = [Finding.of("cannot-listen", listen_problem(common, error))] if error else []
     for rank, site in enumerate(survey.sites):
-        name = describe(rank, site.host)
-        yield from _engine(survey, name, site)
-        # Our own ranks are about to give their memory back; it is checked again once they have.
-        emptied = site.facts.model_copy(update={"available_bytes": site.facts.total_bytes})
-        if short := memory_problem(common, name, emptied if site.facts.has_ranks else site.facts):
-            yield "memory-available", short
+        found += of_node(survey, describe(rank, site.host), site)
+    return found
+
+
+def of_node(survey: Survey, name: str, site: Site) -> Iterator[Finding]:
+    yield from (Finding.of(id, problem) for id, problem in _engine(survey, name, site))
+    # Our own ranks are about to give their memory back; it is checked again once they have.
+    emptied = site.facts.model_copy(update={"available_bytes": site.facts.total_bytes})
+    if short := memory_problem(Common.of(survey.settings), name, emptied if site.facts.has_ranks else site.facts):
+        yield Finding.of("memory-available", short)
 
 
 def memory_problem(common: Common, name: str, memory: Memory) -> SparkgapError | None:

@@ -49,7 +49,7 @@ def values_in_range(case: Case) -> Iterator[Finding]:
                 yield Finding(
                     id="value-out-of-range",
                     # A variable means what the image makes of it.
-                    severity=case.if_known if given.where.startswith("-") else "warning",
+                    severity=case.if_known if given.where.startswith("-") and quantity.at_start else "warning",
                     message=f"{given} is out of range.",
                     fix=f"make it {_range(quantity)}.",
                 )
@@ -100,7 +100,10 @@ def flags_given_once(case: Case) -> Iterator[Finding]:
 
 def tool_choice(case: Case) -> Iterator[Finding]:
     options = case.options
-    parser, automatic = options.text("--tool-call-parser"), options.has("--enable-auto-tool-choice")
+    # argparse takes the start of a flag.
+    parser = any(given.where.startswith("--tool-c") and given.text for given in options.flags)
+    switches = [given.where for given in options.flags if given.where.startswith(("--enable-auto", "--no-enable-auto"))]
+    automatic = bool(switches) and not switches[-1].startswith("--no-")
     if case.engine != "vllm" or options.has("--config"):
         return
     if automatic and not parser:

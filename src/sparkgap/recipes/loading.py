@@ -77,7 +77,8 @@ def catalog_names() -> list[str]:
     return sorted(path.stem for path in CATALOG.glob("*.toml"))
 
 
-def load(source: str) -> RecipeFile:
+def load(source: str, objections: list[SparkgapError] | None = None) -> RecipeFile:
+    """The first of the engine's objections is raised, unless there is a list to put them in."""
     path = CATALOG / f"{source}.toml" if source in catalog_names() else Path(source).expanduser()
     if not path.exists():
         if Path(f"{path}.toml").is_file():
@@ -94,7 +95,12 @@ def load(source: str) -> RecipeFile:
         raise file.error([misplaced], f"`{misplaced}` is a setting, not a key.", "put it under [settings].")
     name = path.absolute().parent.name if path.name == "recipe.toml" else path.stem
     loaded = RecipeFile(name, file.validate(Recipe), file)
-    for check in (_check_engine, _check_settings, _check_folders, _check_templates, _check_claims):
+    _check_engine(loaded)
+    for key, cause, fix in ENGINES[loaded.recipe.engine].objections(loaded.recipe):
+        if objections is None:
+            raise file.error([key], cause, fix)
+        objections.append(file.error([key], cause, fix))
+    for check in (_check_settings, _check_folders, _check_templates, _check_claims):
         check(loaded)
     return loaded
 
@@ -107,8 +113,6 @@ def _check_engine(loaded: RecipeFile) -> None:
         raise error(["requirements"], "a container brings its own packages.", "drop `requirements` or `docker_image`.")
     if recipe.model_revision and recipe.model[:1] in ("", "/"):
         raise error(["model_revision"], "only a hub model has a revision.", "drop it, or set `model` to a hub id.")
-    for key, cause, fix in ENGINES[recipe.engine].objections(recipe):
-        raise error([key], cause, fix)
 
 
 def _check_settings(loaded: RecipeFile) -> None:
