@@ -53,6 +53,7 @@ def test_an_absent_pack_is_one_finding_for_a_recipe_that_prepares_from_it(desk):
 def test_a_file_that_only_some_other_program_reads_stops_nothing(desk, tmp_path):
     (folder := tmp_path / "own").mkdir()
     (folder / "model.safetensors").write_bytes(b"a format of its own")
+    (folder / "config.json").write_text('{"model_type": "llama"}')
     recipe = desk.recipe("serve", "{engine_port}", engine="command", model=str(folder))
     assert ids(desk.check(recipe, "--sparks", 2, status=0), "warning") == ["shard-damaged"]
 
@@ -130,7 +131,7 @@ def test_each_silent_worker_is_named_and_the_recipe_is_still_judged(desk, tmp_pa
 
 
 def test_up_stops_at_an_error_and_goes_on_once_it_is_waived(head, tmp_path):
-    folder = write_llama(tmp_path / "llama")
+    folder = write_llama(tmp_path / "llama", model_type="deepseek_v4")
     (folder / "model-00002-of-00003.safetensors").unlink()
     recipe = head.standin_recipe(model=str(folder), env={"MY_TOKEN": SECRET})
     assert "add --set waive=shard-missing" in head.run("up", recipe, status=1).stderr

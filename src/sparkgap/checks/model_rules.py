@@ -26,8 +26,8 @@ def _file_names(case: Case) -> list[str]:
 
 def _is_surely_read(case: Case, kind: str) -> bool:
     """Whether the engine will trip over a fault of this kind."""
-    if case.engine == "command" and not case.shape.model_type:
-        return False  # Any program may be given any folder.
+    if case.engine == "command" and not (case.shape.model_type and case.family.title):
+        return False  # Any program may be given any folder, but none is given DeepSeek to leave it unread.
     if kind == "config":
         return not case.options.has("--hf-config-path")
     names = _file_names(case)
