@@ -25,7 +25,7 @@ SHAPES = [
     r"""(\b(?:authorization|cookie): *)[^\n"']+""",
     URL_LOGIN,
     rf"""({NAME}\\?["']?(?:[ \t]{{0,40}}[=:][ \t]{{0,40}}|\t))(?!{PLAIN})\\?{VALUE}""",
-    r"""(--api[-_]key +)[^\s"'-][^\s"']*(?: [^\s"'-][^\s"']*)*""",  # vLLM takes several.
+    r"""(--api[-_]key +)[^\s"'-][^\s"']*(?: [^\s"'-][^\s"']{7,})*""",  # vLLM takes several.
     rf"""((?<!-)--[\w-]{{0,40}}?{NAME}(?: +|\\?["'], ?))(?!["']?--)\\?{VALUE}""",
     r"(\b)(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|nvapi-|xox[abp]-|AKIA|tskey-|pypi-|dckr_pat_)[\w-]{16,}",
     r"((?<![\w-]))eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*",  # a JSON web token
