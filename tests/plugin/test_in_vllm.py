@@ -16,6 +16,7 @@ from tests.bed.head import CHECKOUT
 from tests.bed.standin_gpu import GB10, HOPPER
 from tests.bed.vllm_source import Refused, VllmProcess
 from tests.plugin import checkpoints
+from tests.recipes.offline import plan_of
 
 pytestmark = pytest.mark.engine
 
@@ -194,6 +195,14 @@ def test_wrong_launch_is_refused_with_the_fix(ranks, exl3, flags, complaint):
 def test_rank_count_that_cannot_work_is_refused_before_anything_is_built(ranks, exl3):
     with pytest.raises(Refused, match=r"4 ranks cannot share an expert's width \(256\).* would work: 1, 2\."):
         ranks.processes[0].call("tests.plugin.inside.loading:check_only", exl3, 4)
+
+
+@pytest.mark.parametrize(("streams", "drafts"), [(1, 5), (4, 4), (4, 5), (7, 0)])
+def test_recipe_gets_a_cuda_graph_for_its_busiest_decode_step(ranks, tmp_path, streams, drafts):
+    files.write_description(tmp_path, SIX_LAYERS, Form.EXL3)
+    flags = plan_of("deepseek-v4.1-flash-vllm", f"parallel={streams}", f"drafts={drafts}").ranks[0].argv[3:]
+    sizes = ranks.processes[0].call("tests.plugin.inside.engine:graph_sizes", [tmp_path, *flags])
+    assert sizes == (streams, streams * (drafts + 1))
 
 
 def test_checkpoint_that_lacks_a_plain_tensor_is_refused(ranks, models, tmp_path):

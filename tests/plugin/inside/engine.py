@@ -57,3 +57,11 @@ def worker(argv, meeting, rank=0, ranks=1, gpu=standin_gpu.GB10, device=None):
         finally:
             distributed.destroy_model_parallel()
             distributed.destroy_distributed_environment()
+
+
+def graph_sizes(argv):
+    """The most requests in a decode graph, and the most tokens in any, for exactly these words."""
+    namespace = serve_namespace(list(map(str, argv)))
+    namespace.model = namespace.model_tag
+    graphs = AsyncEngineArgs.from_cli_args(namespace).create_engine_config().compilation_config
+    return max(graphs.decode_cudagraph_capture_request_sizes, default=0), graphs.max_cudagraph_capture_size
