@@ -1,9 +1,10 @@
 """Stock vLLM with native weights against the plugin with EXL3, through `sparkgap up` and `sparkgap bench`.
 
-    python -m benchmarks.serving FOLDER
+    python -m benchmarks.serving FOLDER [--only exl3|native]
 
 It needs one GPU with 60 GiB, vLLM 0.35.0 on the PATH and 52 GB free under FOLDER. Each six-layer model with 384 experts
-is generated, served with Engram in memory and removed in turn. Both have the same routers. vLLM's logs stay in FOLDER.
+is generated, served with Engram in memory and removed in turn. Both have the same routers. vLLM's logs and each
+model's results stay in FOLDER, so the two halves may be run apart.
 """
 
 import argparse
@@ -13,7 +14,6 @@ import re
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import tomlkit
 import torch
@@ -22,6 +22,7 @@ from benchmarks.v41_on_one_gpu import fetch, output
 from sparkgap_vllm.synthetic import SIX_LAYERS, Form, write_checkpoint, write_engram
 
 CONFIG = SIX_LAYERS | {"n_routed_experts": 384, "dspark_n_routed_experts": 1}  # The drafter is not loaded.
+FORMS = (Form.EXL3, Form.NATIVE)
 NEEDED_BYTES = 52e9
 FLAGS = {
     "--max-model-len": "16384",
@@ -82,16 +83,20 @@ def serve(folder: Path, form: Form) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, metavar="FOLDER")
-    folder = parser.parse_args().folder.resolve()
+    parser.add_argument("--only", choices=[form.value for form in FORMS])
+    options = parser.parse_args()
+    folder = options.folder.resolve()
     if not torch.cuda.is_available():
         parser.error("this needs an NVIDIA GPU and a CUDA build of torch.")
     if not folder.is_dir() or shutil.disk_usage(folder).free < NEEDED_BYTES:
         parser.error(f"FOLDER must be a folder with {NEEDED_BYTES / 1e9:.0f} GB free.")
-    results: dict[str, Any] = {}
-    for form in (Form.EXL3, Form.NATIVE):
-        results[form.value] = serve(folder, form)
-        print(json.dumps({form.value: results[form.value]}), flush=True)
-    print(json.dumps({"ratio": {name: value / results["native"][name] for name, value in results["exl3"].items()}}))
+    files = {form: folder / f"{form.value}.json" for form in FORMS}
+    for form in [Form(options.only)] if options.only else FORMS:
+        files[form].write_text(json.dumps(result := serve(folder, form)))
+        print(json.dumps({form.value: result}), flush=True)
+    if all(file.exists() for file in files.values()):
+        exl3, native = (json.loads(file.read_text()) for file in files.values())
+        print(json.dumps({"ratio": {name: value / native[name] for name, value in exl3.items()}}))
 
 
 if __name__ == "__main__":

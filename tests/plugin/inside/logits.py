@@ -18,10 +18,11 @@ from sparkgap_vllm.engram.reader import Reader
 # With chunks of 256 tokens: prompts for a piecewise graph, for each kind of kernel, and of several chunks.
 PROMPT_LENGTHS = (5, 7, 30, 60, *range(70, 500, 24))
 DECODE_PROMPT, DECODE_STEPS, TRACED_PROMPT = 40, 48, 100
+TOKEN_IDS = (1000, 40_000)
 
 
 def tokens(count, seed):
-    return torch.randint(1000, 40_000, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+    return torch.randint(*TOKEN_IDS, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
 def generate(engine, model, prompt, reply):
@@ -44,7 +45,7 @@ def generate(engine, model, prompt, reply):
 
 
 def measure(engine, model):
-    prefill = [generate(engine, model, tokens(length, length), [1000])[-1] for length in PROMPT_LENGTHS]
+    prefill = [generate(engine, model, tokens(length, length), tokens(1, 0))[-1] for length in PROMPT_LENGTHS]
     decode = generate(engine, model, tokens(DECODE_PROMPT, 0), tokens(DECODE_STEPS + 1, 1))[1 : DECODE_STEPS + 1]
     return {"prefill": torch.stack(prefill), "decode": decode}
 
@@ -60,7 +61,7 @@ def trace(engine, model):
         for name, module in model.named_modules():
             if name.endswith((".engram", ".attn", ".ffn")) and ".layers." in name:
                 hooks.enter_context(module.register_forward_hook(keeping(name.partition(".layers.")[2])))
-        generate(engine, model, tokens(TRACED_PROMPT, 0), [1000])
+        generate(engine, model, tokens(TRACED_PROMPT, 0), tokens(1, 0))
     return outputs
 
 
@@ -93,20 +94,24 @@ def stale_rows(model, read=Reader.read):
 FAULTS = {fault.__name__: fault for fault in (swapped_slices, wrong_row_offset, stale_rows)}
 
 
-def main(out, runs, *flags):
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    arguments = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(flags)
+def boot(flags):
+    os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
+    arguments = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(list(map(str, flags)))
     engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(arguments))
-    (model,) = engine.apply_model(lambda model: model)
+    return engine, *engine.apply_model(lambda model: model)
+
+
+def record(engine, model, out, runs):
     results = {"graphs": engine.vllm_config.compilation_config.cudagraph_mode.name}
     with torch.inference_mode():
-        for run in runs.split(","):
+        for run in runs:
             with FAULTS.get(run, contextlib.nullcontext)(model):
                 results[run] = trace(engine, model) if run == "trace" else measure(engine, model)
             torch.save(results, out)  # A later run that fails keeps the earlier ones.
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    booted = boot(sys.argv[3:])
+    record(*booted, sys.argv[1], sys.argv[2].split(","))
     sys.stdout.flush()
     os._exit(0)  # vLLM's own clean-up fails on a torch older than it asks for.

@@ -1,0 +1,54 @@
+"""The plugin under vLLM 0.35.0's scheduler and model runner, on a stand-in for a GPU and for attention."""
+
+import contextlib
+import json
+
+import pytest
+
+from sparkgap_vllm.synthetic import TINY, Form, write_checkpoint, write_engram
+from tests.bed.vllm_source import VllmProcess
+from tests.plugin.comparison import FAULTS, TOLERANCE, differences
+
+pytestmark = pytest.mark.engine
+
+# A random drafter's tokens would all be rejected.
+DSPARK = {"method": "dspark", "num_speculative_tokens": 5}
+DSPARK |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 3}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("whole")
+    for form in (Form.EXL3, Form.DECODED):
+        write_checkpoint(folder / form.value, TINY, form)
+    write_engram(folder / "engram", TINY)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def exl3(folder):
+    extra = json.dumps({"engram": str(folder / "engram")})
+    return [folder / "exl3", "--load-format", "sparkgap", "--model-loader-extra-config", extra]
+
+
+@pytest.fixture(scope="module")
+def call(plugin_metadata):
+    with contextlib.closing(VllmProcess(plugin_metadata)) as process:
+        yield lambda function, *args: process.call(f"tests.plugin.inside.traffic:{function}", *args)
+
+
+def test_every_step_gets_the_rows_that_the_model_asks_for(call, folder, exl3):
+    counters, agreed = call("serve", [*exl3, "--speculative-config", json.dumps(DSPARK)], folder / "engram")
+    assert agreed and all(agreed)
+    assert 0 < counters["vllm:spec_decode_num_accepted_tokens"] < counters["vllm:spec_decode_num_draft_tokens"]
+    assert all(counters[f"vllm:{name}"] for name in ("prefix_cache_hits", "num_preemptions", "mm_cache_queries"))
+
+
+def test_logits_are_those_of_the_decoded_weights_unless_a_fault_is_planted(call, folder, exl3):
+    found = call("record_logits", exl3, folder / "exl3.pt", ["plain", "trace", *FAULTS])
+    stock = [folder / "decoded", "--engram-config", '{"cpu_offload":false}']
+    twin = call("record_logits", stock, folder / "twin.pt", ["plain", "trace"])
+    assert found["trace"].keys() == twin["trace"].keys() >= {"0.attn", "1.engram", "5.ffn"}
+    assert max(differences(found["plain"], twin["plain"]).values()) <= TOLERANCE
+    for fault in ("wrong_row_offset", "stale_rows"):  # The kernels' stand-in does not read the slices that are swapped.
+        assert differences(found[fault], twin["plain"])["decode"] > 2 * TOLERANCE
