@@ -138,7 +138,7 @@ def test_up_serves_four_streams_a_long_prompt_and_an_image(head, folder):
         assert head.json("status")["restarts"] == 0
     finally:
         (folder / "up.log").write_text(log := head.spawn("logs").communicate()[0])
-        print(log[-6000:])
+        print(re.sub(r".*GET /(metrics|health).*\n", "", log)[-6000:])
     assert "Graph capturing finished" in log and "sparkgap: Engram rows are read from" in log
 
 
