@@ -57,6 +57,9 @@ def test_a_killed_prepare_goes_on_where_it_stopped(bed, cluster, hub, recipe, sn
     going_on.set()
     hub.ranges.clear()
     assert cluster.json("prepare", recipe)["changed"]
+    if run("stat", "--file-system", "--format=%T", cluster.folder).strip() != "tmpfs":  # There, files are the cache.
+        resident = run("fincore", "--bytes", "--noheadings", "--output=RES", *(each / THIRD for each in snapshots))
+        assert resident.split() == ["0", "0"]
     assert [contents(snapshot) for snapshot in snapshots] == [FILES] * 2
     assert [(name, count <= 2**21) for name, count in hub.ranges] == [(THIRD, True)]
 

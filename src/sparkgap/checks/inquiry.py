@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sparkgap import config
 from sparkgap.checkpoint.files import from_folder
 from sparkgap.checks import preflight
 from sparkgap.checks.examine import Verdict, examine, judge
@@ -20,10 +19,8 @@ from sparkgap.deploy.survey import Wish, imagine, read_facts, survey
 from sparkgap.engines import ENGINES
 from sparkgap.errors import NodeError, SparkgapError, UsageError
 from sparkgap.plan import Plan, Site, Survey, make_plan
-from sparkgap.recipes import loading
 from sparkgap.recipes.loading import RecipeFile
 from sparkgap.recipes.recipe import Recipe
-from sparkgap.recipes.swaps import swapped
 
 STOCK = Verdict(unchecked=["the nodes: stock Sparks stand in for them."])
 
@@ -70,14 +67,12 @@ async def inquire(
 
 
 def _wish(request: Request) -> tuple[Wish | None, Verdict]:
-    """As `Wish.of`, but a recipe that its engine objects to can still be judged."""
+    """A recipe that its engine objects to can still be judged."""
     faults: list[SparkgapError] = []
     try:
-        loaded = loading.load(request.recipe, faults)
-        settings = {name: chosen.value for name, chosen in config.choose(loaded, request).items()}
-        loaded = replace(loaded, recipe=swapped(loaded.recipe, loaded.recipe.extras(settings)))
-        runs = loaded.recipe.engine != "command" or loaded.recipe.entrypoint or loaded.recipe.args
-        wish = Wish(request.model_copy(update={"recipe": loaded.source}), loaded, settings) if runs else None
+        read = Wish.of(request, faults)
+        recipe = read.loaded.recipe
+        wish = read if recipe.engine != "command" or recipe.entrypoint or recipe.args else None
     except UsageError:
         raise
     except SparkgapError as error:

@@ -36,8 +36,9 @@ class Wish:
     settings: dict[str, Scalar]
 
     @classmethod
-    def of(cls, request: Request) -> "Wish":
-        loaded = loading.load(request.recipe)
+    def of(cls, request: Request, faults: list[SparkgapError] | None = None) -> "Wish":
+        """With `faults`, what the engine objects to is put there and not raised."""
+        loaded = loading.load(request.recipe, faults)
         settings = {name: chosen.value for name, chosen in config.choose(loaded, request).items()}
         loaded = replace(loaded, recipe=swapped(loaded.recipe, loaded.recipe.extras(settings)))
         return cls(request.model_copy(update={"recipe": loaded.source}), loaded, settings)

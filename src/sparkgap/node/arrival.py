@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from hashlib import _Hash
 
 CHUNK_BYTES = 2**20
-FLUSH_BYTES = 128 * 2**20
+FLUSH_BYTES = 32 * 2**20
+SETTLE_BYTES = 2**30  # the most of a file that a slow disk leaves in memory
 REPLACED = "sparkgap-replaced"  # beside a hub repository's blobs
 
 
@@ -80,7 +81,7 @@ def link_blob(folder: str, name: str, blob: str) -> None:
 class Arrival:
     def __init__(self, folder: str, file: dict[str, Any], partial: BinaryIO) -> None:
         self._folder, self._file, self._partial = folder, file, partial
-        self._digest, self.done, self._settled = new_digest(file["blob"], file["size"]), 0, 0
+        self._digest, self.done = new_digest(file["blob"], file["size"]), 0
 
     @property
     def left(self) -> int:
@@ -96,10 +97,11 @@ class Arrival:
         self._digest.update(data)
         self._partial.write(data)
         self._partial.flush()  # A copy to a worker may be reading behind us.
-        self.done += len(data)
-        if self.done - self._settled >= FLUSH_BYTES:
+        before, self.done = self.done, self.done + len(data)
+        if before // SETTLE_BYTES < self.done // SETTLE_BYTES:
             settle(self._partial)
-            self._settled = self.done
+        elif before // FLUSH_BYTES < self.done // FLUSH_BYTES:
+            drop_from_memory(self._partial)  # It also starts the writing, without making the line wait for the disk.
 
     def finish(self, digest: str) -> bool:
         """Put the file in its place if it has this hash, and else throw it away."""
