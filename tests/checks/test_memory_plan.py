@@ -44,6 +44,11 @@ def test_the_exl3_pack_takes_its_published_size_on_two_sparks(desk, shared, tmp_
         (ON_DISK, {}, "4 nodes; the 2.9-bit EXL3 pack"),
         (["serve", "{engine_port}"], {"engine": "command"}, "4 nodes; the 2.9-bit EXL3 pack"),
         ([], {"required_nodes": 4}, "fit: Engram on disk"),
+        (
+            ["--load-format", "sparkgap", "--model-loader-extra-config", '{"engram_in_memory": true}'],
+            {"required_nodes": 4},
+            "fit: Engram on disk",
+        ),
     ],
 )
 def test_native_v41_is_refused_with_what_would_fit(desk, shared, args, keys, ways):

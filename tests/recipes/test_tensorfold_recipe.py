@@ -97,3 +97,11 @@ def test_a_setting_redoes_only_the_steps_that_depend_on_it():
 @pytest.mark.parametrize(("sparks", "name"), [(1, "starter"), (2, NAME), (3, NAME), (4, f"{NAME}-4x")])
 def test_a_bare_up_goes_by_the_number_of_sparks(sparks, name):
     assert default_recipe([], sparks) == name
+
+
+@pytest.mark.parametrize(
+    ("gpu", "workers", "name"), [("GB10", "b", NAME), ("GB10", "", "starter"), ("H100", "b", "starter")]
+)
+def test_only_machines_with_a_gb10_count_as_sparks(monkeypatch, gpu, workers, name):
+    monkeypatch.setattr("sparkgap.recipes.default.gpus", lambda: [f"NVIDIA {gpu}"])
+    assert default_recipe([f"workers={workers}", "context=8192"]) == name

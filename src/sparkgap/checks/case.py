@@ -129,6 +129,8 @@ class Case:
     def engram_on_disk(self) -> bool:
         """Stock engines cannot leave the tables there. A launch that can shows it by a flag or a variable."""
         options = self.options
+        if options.table("--model-loader-extra-config").get("engram_in_memory") is True:
+            return False
         names = [name.lower() for name in (*options.env, *(given.where for given in options.flags))]
         return (
             not self.splits_weights
