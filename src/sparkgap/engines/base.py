@@ -51,6 +51,12 @@ def need_model(recipe: Recipe) -> Iterator[Objection]:
         yield "engine", f"the {recipe.engine} engine needs a model.", "set `model` to a hub id or an absolute folder."
 
 
+def need_even_spread(recipe: Recipe) -> Iterator[Objection]:
+    if (ranks := recipe.tensor_ranks * recipe.pipeline_parallel_size) % recipe.nodes:
+        cause = f"{ranks} ranks (tensor x pipeline) do not spread evenly over {recipe.nodes} nodes."
+        yield "required_nodes", cause, "make `tensor_parallel_size` a multiple of `required_nodes`."
+
+
 def flag_values(args: Sequence[str], *spellings: str) -> list[str]:
     """The values given to a flag, as `--a-b v`, `--a-b=v` or `--a_b v`."""
     values = []

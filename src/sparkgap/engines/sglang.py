@@ -2,7 +2,15 @@
 
 from collections.abc import Iterator
 
-from sparkgap.engines.base import Objection, Seat, flag_values, need_model, owned_flags, private_address
+from sparkgap.engines.base import (
+    Objection,
+    Seat,
+    flag_values,
+    need_even_spread,
+    need_model,
+    owned_flags,
+    private_address,
+)
 from sparkgap.recipes.recipe import Recipe
 
 ENTRYPOINT = ["sglang", "serve"]
@@ -14,9 +22,7 @@ PIPELINE_FLAGS = ("--pp-size", "--pipeline-parallel-size")
 class Sglang:
     def objections(self, recipe: Recipe) -> Iterator[Objection]:
         yield from need_model(recipe)
-        if (ranks := recipe.tensor_ranks * recipe.pipeline_parallel_size) % recipe.nodes:
-            cause = f"{ranks} ranks (tensor x pipeline) do not spread evenly over {recipe.nodes} nodes."
-            yield "required_nodes", cause, "make `tensor_parallel_size` a multiple of `required_nodes`."
+        yield from need_even_spread(recipe)
         for flag in ("--api-key", "--admin-api-key"):
             if flag_values(recipe.args, flag):
                 yield "args", f"{flag} would show a key to every user of the node.", "use the `api_key` setting."
