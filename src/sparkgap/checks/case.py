@@ -13,6 +13,7 @@ from sparkgap.checkpoint.contents import Contents
 from sparkgap.checkpoint.shape import Shape, merged
 from sparkgap.checkpoint.split import Layout, Part, bytes_per_rank
 from sparkgap.checks.finding import Finding, Severity
+from sparkgap.checks.host_state import is_spark
 from sparkgap.checks.options import Options
 from sparkgap.plan import Plan, Survey
 from sparkgap.recipes.recipe import Recipe
@@ -69,7 +70,7 @@ class Case:
 
     @property
     def on_sparks(self) -> bool:
-        return all(any("GB10" in gpu for gpu in site.facts.gpus) for site in self.survey.sites)
+        return all(map(is_spark, self.survey.sites))
 
     @cached_property
     def options(self) -> Options:

@@ -11,11 +11,9 @@ from sparkgap.checkpoint.files import from_folder
 from sparkgap.checks import preflight
 from sparkgap.checks.examine import Verdict, examine, judge
 from sparkgap.checks.finding import Finding
-from sparkgap.cluster import ssh
 from sparkgap.cluster.node import Node, connect, together
 from sparkgap.config import Request
-from sparkgap.deploy import state
-from sparkgap.deploy.survey import Wish, imagine, read_facts, survey
+from sparkgap.deploy.survey import Wish, hang_up_if_idle, imagine, read_facts, survey
 from sparkgap.engines import ENGINES
 from sparkgap.errors import NodeError, SparkgapError, UsageError
 from sparkgap.plan import Plan, Site, Survey, make_plan
@@ -159,10 +157,8 @@ async def _silence(node: Node) -> Finding | None:
 
 
 def _hang_up(workers: list[str]) -> None:
-    """So that the next try logs in anew. A supervisor's connection stays."""
-    with contextlib.suppress(SparkgapError):
-        if not state.read().supervisor_pid:
-            ssh.hang_up(workers)
+    with contextlib.suppress(SparkgapError):  # A damaged state file must not cost the findings.
+        hang_up_if_idle(workers)
 
 
 def _changed(loaded: RecipeFile, **keys: object) -> RecipeFile:

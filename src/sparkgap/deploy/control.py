@@ -6,7 +6,6 @@ import signal
 import time
 from collections.abc import AsyncIterator, Callable
 
-from sparkgap.cluster import ssh
 from sparkgap.cluster.node import HEAD, connect
 from sparkgap.deploy import logs, readying, state
 from sparkgap.deploy.group import stop_ranks, unstopped
@@ -14,7 +13,7 @@ from sparkgap.deploy.progress import Progress
 from sparkgap.deploy.readying import Consent
 from sparkgap.deploy.standby import supervisor_on_standby
 from sparkgap.deploy.state import Failure, Order
-from sparkgap.deploy.survey import Wish
+from sparkgap.deploy.survey import Wish, hang_up_if_idle
 from sparkgap.errors import SparkgapError
 from sparkgap.node import processes
 from sparkgap.plan import Plan
@@ -101,7 +100,7 @@ async def _prepared(
                 return None
             await checked.prepare(progress, consent)
     except BaseException:
-        _hang_up(wish.hosts[1:])
+        hang_up_if_idle(wish.hosts[1:])
         raise
     return checked.plan
 
@@ -113,13 +112,7 @@ async def prepare(wish: Wish, progress: Progress, consent: Consent) -> list[Job]
             async with connect(wish.hosts) as nodes:
                 return await (await readying.check(wish, nodes, progress, to_start=False)).prepare(progress, consent)
         finally:
-            _hang_up(wish.hosts[1:])
-
-
-def _hang_up(workers: list[str]) -> None:
-    """So that the next try logs in anew, and sees what the user has mended meanwhile."""
-    if not state.read().supervisor_pid:
-        ssh.hang_up(workers)
+            hang_up_if_idle(wish.hosts[1:])
 
 
 def _replaced(order: Order) -> bool:
@@ -208,7 +201,7 @@ async def _sweep() -> None:
     workers = plan.hosts[1:] if plan and not current.order else current.workers
     async with connect([HEAD, *workers]) as nodes:
         left = await stop_ranks(nodes, current.launch)
-    _hang_up(workers)
+    hang_up_if_idle(workers)
     ended = {"phase": "stopped", "doing": "", "pids": [], "workers": [host for host in workers if host in left]}
     state.write(current.model_copy(update=ended | {"failure": Failure.of(unstopped(left)) if left else None}))
 

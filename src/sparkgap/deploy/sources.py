@@ -6,7 +6,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from sparkgap.checkpoint import hub
-from sparkgap.checkpoint.files import Checkpoint, ModelFile, from_file, from_folder
+from sparkgap.checkpoint.files import Checkpoint, ModelFile, from_file, from_folder, wanted
 from sparkgap.cluster.facts import Facts
 from sparkgap.cluster.node import together
 from sparkgap.errors import HubUnreachable, SparkgapError
@@ -52,7 +52,7 @@ async def _listed(model: str, revision: str, patterns: list[str], *, dry: bool, 
 
 def _require_named_files(source: Checkpoint | None, patterns: list[str]) -> None:
     for pattern in patterns:
-        if source and source.files and not any(fnmatch(file.name, pattern) for file in source.files):
+        if source and source.files and not wanted(source.files, [pattern]):
             cause = f"{source.model} has no file {pattern} at {source.revision}."
             raise SparkgapError(cause, fix="correct that input's `files` or `revision`.")
 

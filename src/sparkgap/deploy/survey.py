@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from sparkgap import config
 from sparkgap.checkpoint.files import Checkpoint
-from sparkgap.cluster import link
+from sparkgap.cluster import link, ssh
 from sparkgap.cluster.facts import Facts, Image, stock_spark
 from sparkgap.cluster.node import HEAD, Node, together
 from sparkgap.config import Request
@@ -168,6 +168,12 @@ async def _with_products(found: Survey, node: Node) -> Site:
         for name, product in found.products[rank].items()
     }
     return replace(found.sites[node.rank], made=frozenset(await node.call("made", folders=folders) if folders else []))
+
+
+def hang_up_if_idle(workers: list[str]) -> None:
+    """So that the next try logs in anew, and sees what the user has mended. A supervisor's connection stays."""
+    if not state.read().supervisor_pid:
+        ssh.hang_up(workers)
 
 
 def _without_own_ports(head: Facts) -> Facts:

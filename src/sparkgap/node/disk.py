@@ -27,9 +27,13 @@ def read_json(path: Path) -> dict[str, Any]:
         return {}
 
 
+def nearest_existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if os.path.exists(folder))
+
+
 def disk_of(path: Path) -> dict[str, Any]:
     """The filesystem where `path` is or would be."""
-    nearest = next(folder for folder in (path, *path.parents) if os.path.exists(folder))
+    nearest = nearest_existing(path)
     return {"folder": str(path), "device": nearest.stat().st_dev, "free_bytes": shutil.disk_usage(nearest).free}
 
 

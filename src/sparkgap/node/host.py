@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sparkgap.node import containers, guard, processes, runs
-from sparkgap.node.disk import own_folder
+from sparkgap.node.disk import nearest_existing, own_folder
 
 NVIDIA_HOOKS = ("nvidia-container-runtime-hook", "nvidia-container-runtime", "nvidia-ctk")
 CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
@@ -92,7 +92,7 @@ def filesystem(path: str, mounts: str) -> str:
 
 def unwritable(folder: Path) -> str:
     """The folder, this one or the nearest above it, that keeps this user from making a file there."""
-    nearest = next(each for each in (folder, *folder.parents) if os.path.exists(each))
+    nearest = nearest_existing(folder)
     return "" if os.access(nearest, os.W_OK | os.X_OK) else str(nearest)
 
 

@@ -1,7 +1,6 @@
 """Runs one function of this very program where the engine lives: in its image, or under its Python."""
 
 import json
-import os
 import secrets
 import subprocess
 import sys
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sparkgap.node import containers
-from sparkgap.node.runs import SECRET
+from sparkgap.node.runs import plain_environment
 
 # The program comes on standard input, so the image needs no mount. The answer is a JSON object.
 # It ends itself in time, even if the head hangs up and nobody waits for it.
@@ -26,10 +25,6 @@ print("\\n" + json.dumps(function(**json.loads(sys.argv[3]))))
 
 class NoAnswer(Exception):
     """The function did not run to its end. That says little of whether the engine would."""
-
-
-def plain_environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not SECRET.search(name.upper())}
 
 
 def in_image(runtime: str, image: str, options: list[str], function: str, timeout_s: float, **arguments: object) -> Any:

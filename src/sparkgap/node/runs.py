@@ -25,6 +25,10 @@ SECRET = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?
 COMPILERS = {"nvcc", "cicc", "ptxas", "cudafe++", "cc1", "cc1plus", "clang", "clang++", "ninja"}
 
 
+def plain_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not SECRET.search(name.upper())}
+
+
 def _folders(owner: str) -> list[Path]:
     return sorted((own_folder("state") / "runs" / owner).glob("*"))
 
@@ -55,7 +59,7 @@ def start(owner: str, run: str, spec: dict[str, Any], env_file: str) -> None:
     with (folder / "keeper.log").open("wb") as log:
         keeper = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", KEEPER, folder / "node.zip", folder],
-            env={name: value for name, value in os.environ.items() if not SECRET.search(name.upper())},
+            env=plain_environment(),
             cwd=folder,
             stdin=subprocess.DEVNULL,
             stdout=log,

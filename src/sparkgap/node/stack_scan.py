@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sparkgap.node import stack_binaries, stack_imports, stack_models
-from sparkgap.node.inside import plain_environment
+from sparkgap.node.runs import plain_environment
 from sparkgap.node.stack_source import Packages, read
 
 ENGINES = ("vllm", "sglang", "tensorfold")
