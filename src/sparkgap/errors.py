@@ -3,6 +3,7 @@
 SparkgapError      the work failed; exit status 1
   UsageError       the command line was wrong; exit status 2
   HubUnreachable   the model hub did not answer
+  Gated            the model hub wants a model's terms accepted
   NodeError        a machine could not do what it was asked
     Unreachable    a machine did not answer
 """
@@ -27,6 +28,10 @@ class UsageError(SparkgapError):
 
 
 class HubUnreachable(SparkgapError):
+    pass
+
+
+class Gated(SparkgapError):
     pass
 
 

@@ -12,8 +12,8 @@ from safetensors.numpy import save
 from sparkgap.checkpoint.contents import summarise
 from sparkgap.checkpoint.files import Checkpoint, ModelFile, from_folder
 from sparkgap.checkpoint.headers import BadHeader, parse_header, read_header
-from sparkgap.checkpoint.reading import Gated, read_contents
-from sparkgap.errors import SparkgapError
+from sparkgap.checkpoint.reading import read_contents
+from sparkgap.errors import Gated, SparkgapError
 from tests.bed.standin_hub import COMMIT, standin_hub
 from tests.checks.inventory import shard_start, write_llama
 
@@ -158,6 +158,11 @@ def test_a_mirror_that_ignores_ranges_gives_the_same(hub):
     server, checkpoint = hub
     server.ignores_ranges = True
     assert read(checkpoint).groups[0].size == 2**21
+
+
+def test_headers_that_the_hub_refuses_come_with_its_reason(hub):
+    with pytest.raises(SparkgapError, match=r"^the hub did not give them \(404 "):
+        read(hub[1].model_copy(update={"revision": "0" * 40}))
 
 
 def test_a_gated_model_is_found_before_any_download(hub):

@@ -4,9 +4,10 @@ The library's own download refuses files over 50 GB without Xet, and Xet was see
 takes a few megabytes whatever the size, hashes as it goes, resumes, and writes in order so that a copy can follow it.
 """
 
+import contextlib
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
@@ -86,15 +87,33 @@ def _may_pass(error: Exception) -> bool:
     return not isinstance(error, OSError)
 
 
-def _get_range(send: Send, url: str, arrival: Arrival) -> None:
-    start = arrival.done
-    wanted = {"Range": f"bytes={start}-{start + min(arrival.left, RANGE_BYTES) - 1}", "Accept-Encoding": "identity"}
-    timeout_s = max(constants.HF_HUB_DOWNLOAD_TIMEOUT, 30)
+@contextlib.contextmanager
+def _ranged(url: str, start: int, count: int, timeout_s: float) -> Iterator[Any]:
+    """A mirror may ignore the range, and send the whole file with status 200."""
+    wanted = {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity"}
     with get_session().stream("GET", url, headers=build_hf_headers() | wanted, timeout=timeout_s) as reply:
         if reply.status_code >= 400:
             reply.read()
             hf_raise_for_status(reply)
-        skip = 0 if reply.status_code == 206 else start  # A mirror may ignore the range.
+        yield reply
+
+
+def first_bytes(model: str, revision: str, name: str, count: int) -> bytes:
+    received = bytearray()
+    with _ranged(hf_hub_url(model, name, revision=revision), 0, count, timeout_s=15) as reply:
+        for piece in reply.iter_bytes():
+            received += piece
+            if len(received) > count:
+                break
+    if len(received) < count:
+        raise ConnectionError(f"the hub sent only a part of {name}")
+    return bytes(received[:count])
+
+
+def _get_range(send: Send, url: str, arrival: Arrival) -> None:
+    start, timeout_s = arrival.done, max(constants.HF_HUB_DOWNLOAD_TIMEOUT, 30)
+    with _ranged(url, start, min(arrival.left, RANGE_BYTES), timeout_s) as reply:
+        skip = 0 if reply.status_code == 206 else start
         for data in reply.iter_bytes(CHUNK_BYTES):
             new, skip = data[skip : skip + arrival.left], max(skip - len(data), 0)
             arrival.write(new)

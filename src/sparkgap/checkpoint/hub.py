@@ -1,4 +1,4 @@
-"""Lists and downloads hub models. A listing is kept, so a prepared model starts with no network."""
+"""Lists, sums up and downloads hub models. A listing is kept, so a prepared model starts with no network."""
 
 import asyncio
 import json
@@ -11,8 +11,9 @@ from typing import Any
 from urllib.parse import quote
 
 from sparkgap import store
+from sparkgap.checkpoint.contents import Contents
 from sparkgap.checkpoint.files import Checkpoint, ModelFile, list_folder, wanted
-from sparkgap.errors import HubUnreachable, SparkgapError
+from sparkgap.errors import Gated, HubUnreachable, SparkgapError
 from sparkgap.node.disk import hub_cache, own_folder
 
 Listeners = Mapping[str, Callable[[Any], None]]
@@ -69,6 +70,13 @@ def _blob(path: Path) -> str:
     return found[1] if found else ""
 
 
+async def contents(checkpoint: Checkpoint) -> Contents:
+    """By range requests for the shards' headers."""
+    job = {"model": checkpoint.model, "revision": checkpoint.revision}
+    sizes = {file.name: file.size for file in checkpoint.files}
+    return Contents.model_validate(await _client({"summarise": job | {"sizes": sizes}}, {}))
+
+
 async def download(checkpoint: Checkpoint, files: Sequence[ModelFile], folder: str, listeners: Listeners) -> None:
     """The listeners hear of `bytes`, of `waiting`, and of each file that `began` and that is `whole`."""
     job = {"model": checkpoint.model, "revision": checkpoint.revision, "folder": folder}
@@ -83,7 +91,7 @@ async def _client(job: dict[str, Any], listeners: Listeners) -> Any:
         stdin=pipe,
         stdout=pipe,
         stderr=asyncio.subprocess.DEVNULL,
-        limit=2**24,
+        limit=sys.maxsize,
     )
     assert process.stdin and process.stdout
     try:
@@ -94,8 +102,10 @@ async def _client(job: dict[str, Any], listeners: Listeners) -> Any:
                     return result
                 case {"offline": detail}:
                     raise HubUnreachable("The hub cannot be reached.", detail=detail, fix=OFFLINE_FIX)
+                case {"gated": error}:
+                    raise Gated(**error)
                 case {"error": error}:
-                    raise SparkgapError(error["cause"], fix=error["fix"], detail=error["detail"])
+                    raise SparkgapError(**error)
                 case _:
                     ((kind, news),) = message.items()
                     listeners[kind](news)

@@ -7,11 +7,12 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from huggingface_hub import HfApi, RepoFile, errors
 
-from sparkgap.checkpoint.download import download
+from sparkgap.checkpoint.download import download, first_bytes
 from sparkgap.node import Refusal
 
 _output = threading.Lock()
@@ -36,13 +37,20 @@ def _list(model: str, revision: str) -> dict[str, Any]:
     return {"model": model, "revision": commit, "files": files}
 
 
+def _summarise(model: str, revision: str, sizes: dict[str, int]) -> dict[str, Any]:
+    from sparkgap.checkpoint.contents import summarise  # slow to import, and the other jobs have no use for it
+
+    return summarise(sizes, functools.partial(first_bytes, model, revision), ThreadPoolExecutor(8).map).model_dump()
+
+
 def _report(error: BaseException, model: str, revision: str) -> None:
     if isinstance(error, Refusal):
         return _send(error=vars(error))
     detail = str(error).strip().partition("\n")[0]
     if isinstance(error, errors.GatedRepoError):
-        cause, fix = f"{model} is gated.", "accept its terms on its hub page, then run `hf auth login`."
-    elif isinstance(error, errors.RevisionNotFoundError):
+        fix = "accept its terms on its hub page, then run `hf auth login`."
+        return _send(gated={"cause": f"{model} is gated.", "fix": fix, "detail": detail})
+    if isinstance(error, errors.RevisionNotFoundError):
         cause, fix = f"{model} has no revision {revision}.", "correct it where the recipe or a setting names it."
     elif isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
         cause = f"The hub has no model {model} at {revision}, or will not show it to you."
@@ -67,7 +75,11 @@ def _end_with_parent() -> None:
 
 def main() -> None:
     ((verb, job),) = json.loads(sys.stdin.readline()).items()
-    jobs: dict[str, Callable[..., object]] = {"list": _list, "download": functools.partial(download, _send)}
+    jobs: dict[str, Callable[..., object]] = {
+        "list": _list,
+        "summarise": _summarise,
+        "download": functools.partial(download, _send),
+    }
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         _send(result=jobs[verb](**job))

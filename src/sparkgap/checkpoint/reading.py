@@ -5,23 +5,19 @@ import contextlib
 import hashlib
 import json
 import os
-import sys
 from pathlib import Path
 
 from sparkgap import store
+from sparkgap.checkpoint import hub
 from sparkgap.checkpoint.contents import CONFIG, INDEX, Contents, summarise
 from sparkgap.checkpoint.files import Checkpoint
 from sparkgap.checkpoint.headers import local_start
-from sparkgap.errors import SparkgapError
+from sparkgap.errors import Gated, SparkgapError
 from sparkgap.node.disk import hub_cache, own_folder
 from sparkgap.node.files import missing
 from sparkgap.value import Value
 
 HUB_LIMIT_S = 60
-
-
-class Gated(SparkgapError):
-    pass
 
 
 class Kept(Value):
@@ -69,27 +65,10 @@ async def _read(checkpoint: Checkpoint, dry: bool) -> Contents:
         raise SparkgapError("they are not on this machine yet; `sparkgap check` fetches them.")
     try:
         async with asyncio.timeout(HUB_LIMIT_S):
-            return await _from_hub(checkpoint)
+            return await hub.contents(checkpoint)
     except TimeoutError as error:
         raise SparkgapError("the hub gave no answer in time.") from error
-
-
-async def _from_hub(checkpoint: Checkpoint) -> Contents:
-    """The hub's client runs apart, as it does for a download."""
-    argv, pipe = [sys.executable, "-P", "-m", "sparkgap.checkpoint.header_client"], asyncio.subprocess.PIPE
-    process = await asyncio.create_subprocess_exec(*argv, stdin=pipe, stdout=pipe, stderr=asyncio.subprocess.DEVNULL)
-    try:
-        answer, _ = await process.communicate(checkpoint.model_dump_json().encode())
-    finally:
-        if process.returncode is None:
-            process.kill()
-        await process.wait()
-    match json.loads(answer if answer.endswith(b"\n") else "{}"):
-        case {"contents": contents}:
-            return Contents.model_validate(contents)
-        case {"gated": True}:
-            fix = "accept its terms on its hub page, then run `hf auth login`."
-            raise Gated(f"{checkpoint.model} is gated.", fix=fix)
-        case {"failed": reason}:
-            raise SparkgapError(f"the hub did not give them ({reason}).")
-    raise SparkgapError("the hub's client ended unexpectedly.")
+    except Gated:
+        raise
+    except SparkgapError as error:
+        raise SparkgapError(f"the hub did not give them ({(error.detail or error.cause)[:200]}).") from error

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sparkgap.checkpoint.contents import Contents
-from sparkgap.checkpoint.reading import Gated, read_contents
+from sparkgap.checkpoint.reading import read_contents
 from sparkgap.checks import draft_rules, fabric, host, memory_rules, model_rules, preparation, recipe_rules
 from sparkgap.checks.case import Case
 from sparkgap.checks.finding import Finding, Severity
 from sparkgap.checks.memory_plan import MemoryPlan, make_memory_plan
 from sparkgap.cluster.node import Node, together
-from sparkgap.errors import NodeError, SparkgapError
+from sparkgap.errors import Gated, NodeError, SparkgapError
 from sparkgap.plan import Plan, Survey
 
 RULES = [*recipe_rules.RULES, *model_rules.RULES, *draft_rules.RULES]
