@@ -85,7 +85,8 @@ async def examine(
         what = f"the image {case.recipe.docker_image}" if case.recipe.docker_image else "the engine's environment"
         return verdict + Verdict(unchecked=[f"{what}: `up` probes it once it is on the head, before the model."])
 
-    return sum(await together([of_hosts(), of_model()]), judge(survey, survey.loaded.obstacles, survey.unchecked))
+    at_first = judge(survey, survey.loaded.obstacles, map(str, survey.unlisted))
+    return sum(await together([of_hosts(), of_model()]), at_first)
 
 
 def examine_case(case: Case) -> Verdict:

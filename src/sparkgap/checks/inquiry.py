@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -100,10 +99,10 @@ def _plan_as_written(found: Survey) -> Plan | None:
 
 def _refusals(found: Survey) -> Iterator[Finding]:
     """`up` would stop at these. They are no errors, since a proxy that refuses looks like a hub that does."""
-    for reason in found.unchecked:
-        if refusal := re.fullmatch("the files of .*?: (?!the hub cannot be reached)(.*)", reason):
-            fix = "correct its name or revision; if it is private or gated, run `hf auth login`."
-            yield Finding(id="model-not-listed", severity="warning", message=refusal[1], fix=fix)
+    fix = "correct its name or revision; if it is private or gated, run `hf auth login`."
+    for source in found.unlisted:
+        if source.refusal:
+            yield Finding(id="model-not-listed", severity="warning", message=source.refusal, fix=fix)
 
 
 def _model_folder(recipe: Recipe) -> Verdict:

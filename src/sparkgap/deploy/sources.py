@@ -13,11 +13,11 @@ from sparkgap.errors import HubUnreachable, SparkgapError
 from sparkgap.recipes.preparation import LAST_SHARD, MODEL, OVERLAY
 from sparkgap.recipes.recipe import Recipe
 from sparkgap.recipes.setting import Extras
-from sparkgap.supplies.survey import Holding
+from sparkgap.supplies.survey import Holding, Unlisted
 
 
-async def resolve(recipe: Recipe, extras: Extras, *, dry: bool) -> tuple[dict[str, Checkpoint], list[str]]:
-    """The sources by name, and what a dry run could not find out about them."""
+async def resolve(recipe: Recipe, extras: Extras, *, dry: bool) -> tuple[dict[str, Checkpoint], list[Unlisted]]:
+    """The sources by name, and those that a dry run could not list."""
     found: dict[str, Checkpoint] = {}
     on_hub = {name: (each.hub, each.revision, each.files) for name, each in recipe.inputs.items() if each.hub}
     if recipe.model.startswith("/"):
@@ -30,23 +30,22 @@ async def resolve(recipe: Recipe, extras: Extras, *, dry: bool) -> tuple[dict[st
         repository, _, rest = extras.overlay.partition("@")
         revision, _, name = rest.partition("/")
         on_hub[OVERLAY] = repository, revision, [glob.escape(name)]
-    unchecked: list[str] = []
-    listed = await together(_listed(*each, dry=dry, unchecked=unchecked) for each in on_hub.values())
+    unlisted: list[Unlisted] = []
+    listed = await together(_listed(*each, dry=dry, unlisted=unlisted) for each in on_hub.values())
     found |= dict(zip(on_hub, listed, strict=True))
     for name, each in recipe.inputs.items():
         _require_named_files(found.get(name), each.files)
-    return found, sorted(unchecked)
+    return found, sorted(unlisted)
 
 
-async def _listed(model: str, revision: str, patterns: list[str], *, dry: bool, unchecked: list[str]) -> Checkpoint:
+async def _listed(model: str, revision: str, patterns: list[str], *, dry: bool, unlisted: list[Unlisted]) -> Checkpoint:
     try:
         return await hub.resolve(model, revision or "main", patterns, remember=not dry)
     except SparkgapError as error:
         # A proxy that refuses looks like a hub that refuses, and a dry run is useful either way.
         if not dry:
             raise
-        why = "the hub cannot be reached." if isinstance(error, HubUnreachable) else error.cause
-        unchecked.append(f"the files of {model}: {why}")
+        unlisted.append(Unlisted(model, "" if isinstance(error, HubUnreachable) else error.cause))
         return Checkpoint(model=model, revision=revision or "main")
 
 

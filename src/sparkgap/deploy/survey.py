@@ -22,7 +22,7 @@ from sparkgap.recipes.preparation import MODEL
 from sparkgap.recipes.setting import Common, Extras, Scalar
 from sparkgap.recipes.swaps import swapped
 from sparkgap.supplies import images
-from sparkgap.supplies.survey import Holding, Site, Survey
+from sparkgap.supplies.survey import Holding, Site, Survey, Unlisted
 
 NO_ENGINE = {"images": [], "runtimes": [], "requirements": [], "program": "", "path": ""}
 
@@ -57,10 +57,10 @@ class Wish:
             )
         return [HEAD, *workers[: needed - 1]]
 
-    def surveyed(self, found: dict[str, Checkpoint], sites: list[Site], unchecked: list[str]) -> Survey:
+    def surveyed(self, found: dict[str, Checkpoint], sites: list[Site], unlisted: list[Unlisted]) -> Survey:
         inputs = {name: source for name, source in found.items() if name != MODEL}
         model = found.get(MODEL)
-        return Survey(state.owner(), self.request, self.loaded, self.settings, model, sites, unchecked, inputs)
+        return Survey(state.owner(), self.request, self.loaded, self.settings, model, sites, unlisted, inputs)
 
 
 async def read_facts(node: Node, wish: Wish | None = None) -> Facts:
@@ -104,13 +104,13 @@ async def survey(wish: Wish, nodes: Sequence[Node], *, dry: bool) -> Survey:
     listing = asyncio.ensure_future(sources.resolve(wish.loaded.recipe, wish.extras, dry=dry))
     try:
         facts = await read_cluster(nodes, wish)
-        found, unchecked = await listing
+        found, unlisted = await listing
     finally:
         listing.cancel()
         await asyncio.gather(listing, return_exceptions=True)
     facts[0] = _without_own_ports(facts[0])
     sites = await together(_site(wish, node, each, found) for node, each in zip(nodes, facts, strict=True))
-    unmade = wish.surveyed(found, sites, unchecked)
+    unmade = wish.surveyed(found, sites, unlisted)
     return replace(unmade, sites=await together(_with_products(unmade, node) for node in nodes))
 
 
@@ -119,7 +119,7 @@ async def imagine(wish: Wish, sparks: int) -> Survey:
     recipe = wish.loaded.recipe
     if sparks < recipe.nodes:
         raise SparkgapError(f"{wish.loaded.name} needs {recipe.nodes} nodes.", fix=f"use --sparks {recipe.nodes}.")
-    found, unchecked = await sources.resolve(recipe, wish.extras, dry=True)
+    found, unlisted = await sources.resolve(recipe, wish.extras, dry=True)
     names = [HEAD, *Common.of(wish.settings).worker_list]
     software = {
         "runtime": str(wish.settings["container_runtime"]).replace("auto", "docker"),
@@ -134,7 +134,7 @@ async def imagine(wish: Wish, sparks: int) -> Survey:
         sites.append(Site(names[rank] if rank < len(names) else facts.hostname, facts, holdings))
     # The user's own addresses mean nothing on these.
     settings = wish.settings | ({"fabric": ""} if wish.extras.fabric else {})
-    return replace(wish, settings=settings).surveyed(found, sites, unchecked)
+    return replace(wish, settings=settings).surveyed(found, sites, unlisted)
 
 
 async def _site(wish: Wish, node: Node, facts: Facts, found: dict[str, Checkpoint]) -> Site:

@@ -45,6 +45,17 @@ class Site:
         return self.holdings[MODEL].missing if MODEL in self.holdings else ()
 
 
+@dataclass(frozen=True, order=True)
+class Unlisted:
+    """A hub source whose files a dry run could not list."""
+
+    model: str
+    refusal: str = ""  # empty if the hub did not answer
+
+    def __str__(self) -> str:
+        return f"the files of {self.model}: {self.refusal or 'the hub cannot be reached.'}"
+
+
 @dataclass(frozen=True)
 class Survey:
     owner: str
@@ -53,7 +64,7 @@ class Survey:
     settings: dict[str, Scalar]
     checkpoint: Checkpoint | None
     sites: list[Site]
-    unchecked: list[str]
+    unlisted: list[Unlisted]
     inputs: Mapping[str, Checkpoint] = field(default_factory=dict)  # the other sources of files
 
     @cached_property
