@@ -11,7 +11,7 @@ Tone = Literal["", "good", "bad", "warn", "dim"]
 UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def printable(text: str) -> str:
+def one_line(text: str) -> str:
     """One line that is safe to show, whatever a model or a server put in it."""
     return UNPRINTABLE.sub("\ufffd", " ".join(text.split()))
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from html import escape
 from importlib.resources import files
 
-from sparkgap.measure.report.blocks import Block, Heading, Line, Plots, Table, printable
+from sparkgap.measure.report.blocks import Block, Heading, Line, Plots, Table, one_line
 from sparkgap.measure.report.svg import figure
 
 PAGE = """<!doctype html>
@@ -29,7 +29,7 @@ def to_html(blocks: Sequence[Block]) -> str:
 
 
 def _text(text: str) -> str:
-    return escape(printable(text))
+    return escape(one_line(text))
 
 
 def _block(block: Block) -> str:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from sparkgap.measure.report.blocks import Block, Heading, Line, Table, printable
+from sparkgap.measure.report.blocks import Block, Heading, Line, Table, one_line
 
 # An underscore inside a word is no emphasis, and settings' names read better without a backslash.
 SPECIAL = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[#+-](?=[#\s-])")
@@ -24,7 +24,7 @@ def to_markdown(blocks: Iterable[Block]) -> str:
 
 
 def _escaped(text: str) -> str:
-    return SPECIAL.sub(r"\\\g<0>", printable(text))
+    return SPECIAL.sub(r"\\\g<0>", one_line(text))
 
 
 def _line(line: Line) -> str:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from html import escape
 
-from sparkgap.measure.report.blocks import Plot, Point, printable
+from sparkgap.measure.report.blocks import Plot, Point, one_line
 from sparkgap.measure.results import size_label
 
 WIDTH, HEIGHT = 440, 230
@@ -34,7 +34,7 @@ def _round_ticks(highest: float) -> list[float]:
 
 def figure(plot: Plot) -> str:
     axes = _Axes(plot)
-    names = [escape(printable(name)) for name in plot.series]
+    names = [escape(one_line(name)) for name in plot.series]
     lines = "".join(
         f'<g class="series-{number % 4}">{"".join(_series(name, points, axes))}</g>'
         for number, (name, points) in enumerate(zip(names, plot.series.values(), strict=True))

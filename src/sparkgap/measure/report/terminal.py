@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.text import Text
 
-from sparkgap.measure.report.blocks import Block, Heading, Line, Table, printable
+from sparkgap.measure.report.blocks import Block, Heading, Line, Table, one_line
 
 STYLES = {"": "", "good": "green", "bad": "bold red", "warn": "yellow", "dim": "dim"}
 SHORT_CELL = 20
@@ -20,7 +20,7 @@ def show(blocks: Iterable[Block], console: Console) -> None:
     for block in blocks:
         match block:
             case Heading():
-                console.print(Text(printable(block.text), "bold"))
+                console.print(Text(one_line(block.text), "bold"))
             case Line():
                 console.print(_text(block))
             case Table():
@@ -28,7 +28,7 @@ def show(blocks: Iterable[Block], console: Console) -> None:
 
 
 def _text(line: Line) -> Text:
-    return Text(printable(line.text), STYLES[line.tone])
+    return Text(one_line(line.text), STYLES[line.tone])
 
 
 def _table(block: Table, width: int) -> rich.table.Table:
@@ -38,7 +38,7 @@ def _table(block: Table, width: int) -> rich.table.Table:
     for name, numeric, cell in zip(block.header, block.numeric, widest, strict=True):
         # Where room is short, headings and sentences wrap; names and figures never do.
         fixed = max(cell, *map(len, name.split())) if cramped and cell <= SHORT_CELL else None
-        table.add_column(Text(printable(name)), justify="right" if numeric else "left", overflow="fold", width=fixed)
+        table.add_column(Text(one_line(name)), justify="right" if numeric else "left", overflow="fold", width=fixed)
     for row in block.rows:
         table.add_row(*map(_text, row))
     return table
