@@ -1,8 +1,9 @@
 """Live rates, from whatever counters the engine publishes."""
 
-import re
 import time
 from collections import deque
+
+from sparkgap.prometheus import samples
 
 # Our name for a figure, and its names after each engine's prefix.
 NAMES = {
@@ -15,14 +16,14 @@ NAMES = {
     "cache": ["kv_cache_usage_perc"],
 }
 FIGURES = {theirs: ours for ours, names in NAMES.items() for theirs in names}
-SAMPLE = re.compile(rf"^\w+:({'|'.join(FIGURES)})(?:\{{.*\}})? (\d+(?:\.\d*)?(?:[eE][+-]?\d+)?)", re.MULTILINE)
 WINDOW_S = 5
 
 
 def read_figures(text: str) -> dict[str, float]:
     figures: dict[str, float] = {}
-    for name, value in SAMPLE.findall(text):
-        figures[FIGURES[name]] = figures.get(FIGURES[name], 0) + float(value)
+    for sample in samples(text, rf"\w+:(?:{'|'.join(FIGURES)})"):
+        if name := FIGURES.get(sample.name.partition(":")[2]):
+            figures[name] = figures.get(name, 0) + sample.value
     return figures
 
 

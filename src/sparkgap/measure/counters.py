@@ -1,13 +1,11 @@
 """The few Prometheus figures that checks and benchmarks use, under each engine's names."""
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from sparkgap.measure.client import Client
 from sparkgap.measure.reply import ServerError
+from sparkgap.prometheus import samples
 
 RUNNING = (
     "vllm:num_requests_running",
@@ -45,20 +43,10 @@ class Counters:
 def parse_counters(text: str) -> Counters:
     totals: dict[str, float] = defaultdict(float)
     by_position: dict[int, float] = defaultdict(float)
-    wanted = (*RUNNING, *GENERATED, *DRAFTED, *ACCEPTED, *DRAFTS, BY_POSITION)
-    # Line by line, so that one line that does not parse costs only itself.
-    for line in text.splitlines():
-        if not line.startswith(wanted):
-            continue
-        try:
-            sample = next(iter(text_string_to_metric_families(line))).samples[0]
-            if not math.isfinite(sample.value):
-                continue
-            if sample.name == BY_POSITION:
-                by_position[int(sample.labels["position"])] += sample.value
-            totals[sample.name] += sample.value
-        except (ValueError, LookupError):
-            continue
+    for sample in samples(text, "|".join([*RUNNING, *GENERATED, *DRAFTED, *ACCEPTED, *DRAFTS, BY_POSITION])):
+        totals[sample.name] += sample.value
+        if sample.name == BY_POSITION and (position := sample.labels.get("position", "")[:9]).isdecimal():
+            by_position[int(position)] += sample.value
 
     def first(names: tuple[str, ...]) -> float | None:
         return next((totals[name] for name in names if name in totals), None)
