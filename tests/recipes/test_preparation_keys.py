@@ -69,13 +69,18 @@ def test_a_workers_own_image_of_that_tag_is_used_only_if_its_layers_are_the_head
     assert [job.node for job in jobs(found, plan) if job.kind == "send image"] == [1]
 
 
+def finding_ids(found):
+    plan = make_plan(found)
+    return [finding.id for finding in preparation.findings(found, plan, jobs(found, plan))]
+
+
 def test_needs_are_added_up_for_each_filesystem(survey):
     def errors(image_device):
         disks = {
             kind: Disk(folder=kind, device=n, free_bytes=10**10) for kind, n in [("cache", 1), ("images", image_device)]
         }
         found = survey(f"image_gb = 6\n{STEP}size_gb = 6", images={}, disks=disks)
-        return [finding.id for finding in preparation.findings(found, make_plan(found))]
+        return finding_ids(found)
 
     assert (errors(1), errors(2)) == (["disk-space"] * 2, [])
 
@@ -84,7 +89,7 @@ def test_a_wrong_label_is_an_error_unless_the_user_chose_the_image(survey):
     def ids(*assignments):
         images = dict.fromkeys(("a/b:1", "a/c:1"), Image(fingerprint=""))
         found = survey(f"image_labels.build = '7'\n{STEP}", *assignments, images=images)
-        return [finding.id for finding in preparation.findings(found, make_plan(found))]
+        return finding_ids(found)
 
     assert (ids(), ids("image=a/c:1")) == (["image-label"], [])
 

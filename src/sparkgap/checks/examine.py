@@ -13,6 +13,7 @@ from sparkgap.checks.memory_plan import MemoryPlan, make_memory_plan
 from sparkgap.cluster.node import Node, together
 from sparkgap.errors import Gated, NodeError, SparkgapError
 from sparkgap.plan import Plan, Survey
+from sparkgap.supplies.jobs import Job, jobs
 
 RULES = [*recipe_rules.RULES, *model_rules.RULES, *draft_rules.RULES]
 GRAVEST_FIRST = ("error", "warning", "info")
@@ -26,6 +27,7 @@ class Verdict:
     unchecked: list[str] = field(default_factory=list)
     waived: list[Finding] = field(default_factory=list)
     memory: MemoryPlan | None = None
+    work: list[Job] = field(default_factory=list)  # the jobs that were judged, which are those to do
 
     @property
     def errors(self) -> list[Finding]:
@@ -34,7 +36,7 @@ class Verdict:
     def __add__(self, other: "Verdict") -> "Verdict":
         findings = sorted(self.findings + other.findings, key=lambda each: GRAVEST_FIRST.index(each.severity))
         unchecked, waived = self.unchecked + other.unchecked, self.waived + other.waived
-        return Verdict(findings, unchecked, waived, self.memory or other.memory)
+        return Verdict(findings, unchecked, waived, self.memory or other.memory, self.work or other.work)
 
     def regraded(self, severities: Mapping[str, Severity]) -> "Verdict":
         changed = [
@@ -71,8 +73,9 @@ async def examine(
     """Before anything is fetched. A dry run uses what is on the head already, and keeps nothing."""
 
     async def of_hosts() -> Verdict:
-        found = [*fabric.findings(survey, plan), *preparation.findings(survey, plan)]
-        return judge(survey, [*await host.findings(survey, plan, nodes), *found])
+        work = jobs(survey, plan)
+        found = [*fabric.findings(survey, plan), *preparation.findings(survey, plan, work)]
+        return judge(survey, [*await host.findings(survey, plan, nodes), *found]) + Verdict(work=work)
 
     async def of_model() -> Verdict:
         contents, verdict = await _contents(survey, dry)

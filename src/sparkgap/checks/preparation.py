@@ -7,7 +7,7 @@ from sparkgap.checks.host_state import is_spark
 from sparkgap.cluster.node import describe
 from sparkgap.plan import Plan, Survey
 from sparkgap.recipes.recipe import Recipe
-from sparkgap.supplies.jobs import Job, by_filesystem, jobs
+from sparkgap.supplies.jobs import Job, by_filesystem
 from sparkgap.value import gib
 
 LIVE_SERVER = "live-server"
@@ -17,8 +17,8 @@ TIGHT_BYTES = 16 * 2**30
 MOVED_BY = {"cache": "XDG_CACHE_HOME", "hub": "HF_HOME", "images": "the container runtime's data folder"}
 
 
-def findings(survey: Survey, plan: Plan) -> list[Finding]:
-    work, found = jobs(survey, plan), []
+def findings(survey: Survey, plan: Plan, work: Sequence[Job]) -> list[Finding]:
+    found = []
     for node in range(len(survey.sites)):
         own = [job for job in work if job.node == node]
         found += [*_disks(survey, node, own), *_live_server(survey, node, own)]

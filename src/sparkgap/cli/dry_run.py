@@ -8,14 +8,12 @@ from sparkgap.cli.options import print_json, say
 from sparkgap.cluster import ssh
 from sparkgap.cluster.node import Node, connect, describe
 from sparkgap.deploy.survey import Wish, imagine, survey
-from sparkgap.plan import Plan, Survey, make_plan
-from sparkgap.supplies.jobs import jobs
+from sparkgap.plan import Plan, make_plan
 
 
 async def show_plan(wish: Wish, sparks: int | None, as_json: bool) -> None:
-    found, plan, verdict = await _examined(wish, sparks)
-    work = jobs(found, plan)
-    first = [[job.summary for job in work if job.node == rank.rank] for rank in plan.ranks]
+    plan, verdict = await _examined(wish, sparks)
+    first = [[job.summary for job in verdict.work if job.node == rank.rank] for rank in plan.ranks]
     if as_json:
         ranks = [rank.model_dump() | {"prepare": first[rank.rank]} for rank in plan.ranks]
         summary = {"recipe": plan.name, "endpoint": f"{plan.url}/v1", "settings": plan.settings, "ranks": ranks}
@@ -30,13 +28,13 @@ async def show_plan(wish: Wish, sparks: int | None, as_json: bool) -> None:
             say(f"\n{lead}: {finding.as_error()}")
 
 
-async def _examined(wish: Wish, sparks: int | None) -> tuple[Survey, Plan, Verdict]:
+async def _examined(wish: Wish, sparks: int | None) -> tuple[Plan, Verdict]:
     hosts = [] if sparks else wish.hosts
     try:
         async with connect(hosts) if hosts else contextlib.nullcontext(list[Node]()) as nodes:
             found = await (imagine(wish, sparks) if sparks else survey(wish, nodes, dry=True))
             plan = make_plan(found)
-            return found, plan, await examine(found, plan, nodes, dry=True)
+            return plan, await examine(found, plan, nodes, dry=True)
     finally:
         ssh.hang_up(hosts[1:])
 

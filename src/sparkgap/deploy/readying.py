@@ -11,7 +11,7 @@ from sparkgap.deploy.prepare import prepare
 from sparkgap.deploy.progress import Progress
 from sparkgap.deploy.survey import Wish, survey
 from sparkgap.plan import Plan, Survey, make_plan
-from sparkgap.supplies.jobs import Job, jobs
+from sparkgap.supplies.jobs import Job
 
 # Raises if the user does not want these jobs done.
 Consent = Callable[[Survey, Sequence[Job]], None]
@@ -24,10 +24,10 @@ class Checked:
     survey: Survey
     plan: Plan
     nodes: Sequence[Node]
+    work: list[Job]
 
     async def prepare(self, progress: Progress, consent: Consent) -> list[Job]:
-        work = jobs(self.survey, self.plan)
-        consent(self.survey, work)
+        consent(self.survey, self.work)
         if self.plan.revision and self.plan.revision != self.plan.recipe.model_revision:
             model = self.plan.recipe.model
             progress.note(f"The recipe does not pin {model}; this machine keeps to {self.plan.revision}.")
@@ -35,8 +35,8 @@ class Checked:
         async def check_engine() -> None:
             (await examine_engine(self.survey, self.plan, self.nodes)).require(progress.note)
 
-        await prepare(self.survey, self.plan, work, self.nodes, progress, check_engine)
-        return work
+        await prepare(self.survey, self.plan, self.work, self.nodes, progress, check_engine)
+        return self.work
 
 
 async def check(wish: Wish, nodes: Sequence[Node], progress: Progress, *, to_start: bool) -> Checked:
@@ -47,4 +47,4 @@ async def check(wish: Wish, nodes: Sequence[Node], progress: Progress, *, to_sta
         if not to_start:
             verdict = verdict.regraded(WHEN_ONLY_PREPARING)
         verdict.require(progress.note)
-    return Checked(found, plan, nodes)
+    return Checked(found, plan, nodes, verdict.work)
