@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sparkgap.deploy import state
 from sparkgap.gateway import admission, dialect
 from sparkgap.gateway.admission import Admission, Ticket
 from sparkgap.gateway.meter import read_figures
@@ -139,3 +140,10 @@ def test_a_long_prompt_is_not_passed_by_later_ones():
 
     asyncio.run(requests())
     assert order == [3000, 10, 8000, 3001]
+
+
+def test_a_key_file_that_an_editor_emptied_gets_a_new_key(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPARKGAP_HOME", str(tmp_path))
+    first = state.api_key()
+    (tmp_path / "config/api-key").write_text("\ufeff\r\n")
+    assert state.api_key() not in ("", first)

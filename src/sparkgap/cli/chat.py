@@ -24,7 +24,7 @@ def chat(
     from sparkgap.deploy import state, status
 
     plan, now = status.serving()
-    headers = {"x-api-key": state.api_key()} if plan.common.needs_key else {}
+    headers = {"x-api-key": state.client_key(plan)}
     body = {"model": now["model"], "stream": True} | ({"max_tokens": max_tokens} if max_tokens else {})
 
     def ask(messages: Messages) -> str:

@@ -38,7 +38,7 @@ class Access:
         context = usable_context(plan, status) or ASSUMED_CONTEXT
         # As long as the supervisor would wait for a full prompt's prefill.
         timeout_s = max(SHORTEST_TIMEOUT_S, round(context / common.prefill_tok_s))
-        key = state.api_key() if common.needs_key else "unused"
+        key = state.client_key(plan) or "unused"
         return cls(url, key, status["model"] or plan.served_name, context, timeout_s)
 
     @property

@@ -153,14 +153,23 @@ def new_launch(plan: Plan) -> str:
     return launch
 
 
+def client_key(plan: Plan) -> str:
+    """The key that this launch's clients must show; empty if it asks for none."""
+    return api_key() if plan.common.needs_key else ""
+
+
 def api_key() -> str:
     """The gateway's key, made at first use."""
     path = own_folder("config") / "api-key"
-    if not path.exists() or not path.read_bytes().strip():
+
+    def stored() -> str:
+        return path.read_text(encoding="utf-8-sig", errors="replace").strip()
+
+    if not (path.exists() and stored()):
         write_whole(path, f"sk-{secrets.token_urlsafe(32)}\n")
     if path.stat().st_mode & 0o077:
         path.chmod(0o600)
-    key = path.read_text(encoding="utf-8-sig", errors="replace").strip()
+    key = stored()
     if not (key.isascii() and key.isprintable()):
         raise SparkgapError(f"{path} does not hold one line of ASCII text.", fix="delete it to get a new key.")
     return key

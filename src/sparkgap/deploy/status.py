@@ -63,7 +63,7 @@ def read() -> dict[str, Any]:
     stored = describe(current, plan)
     if not (plan and stored["supervisor_pid"]):
         return stored
-    headers = {"x-api-key": state.api_key()} if plan.common.needs_key else {}
+    headers = {"x-api-key": state.client_key(plan)}
     connection = http.client.HTTPConnection(plan.url.removeprefix("http://"), timeout=3)
     try:
         connection.request("GET", "/status.json", headers=headers)

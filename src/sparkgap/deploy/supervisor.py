@@ -31,7 +31,7 @@ class Supervisor:
         self._group: Group | None = None
         self._upstream: Upstream | None = None
         self._ready_at: float | None = None
-        self._gateway = Gateway(self._plan, self._key(), self._describe)
+        self._gateway = Gateway(self._plan, state.client_key(self._plan), self._describe)
 
     async def run(self) -> None:
         failure = None
@@ -65,7 +65,7 @@ class Supervisor:
         await asyncio.gather(*(node.close() for node in self._nodes))
         self._order, self._plan = order, order.plan
         self._nodes = [Node(rank, host) for rank, host in enumerate(self._plan.hosts)]
-        self._gateway.configure(self._plan, self._key())
+        self._gateway.configure(self._plan, state.client_key(self._plan))
 
     async def _next_order(self) -> Order:
         while True:
@@ -198,9 +198,6 @@ class Supervisor:
         self._update(
             phase="failed" if failure else "stopped", doing="", failure=reason and Failure.of(reason), event=event
         )
-
-    def _key(self) -> str | None:
-        return state.api_key() if self._plan.common.needs_key else None
 
     def _describe(self) -> dict[str, Any]:
         return status.describe(self._state, self._plan, self._group.members if self._group else [])

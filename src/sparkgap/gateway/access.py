@@ -20,8 +20,8 @@ def refuse_foreigners(request: web.Request, common: Common) -> None:
         raise ApiError(403, "foreign_origin", "This server does not answer other sites' web pages.")
 
 
-def require_key(request: web.Request, key: str | None) -> None:
-    if key is None:
+def require_key(request: web.Request, key: str) -> None:
+    if not key:
         return
     scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
     offered = [bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]

@@ -35,7 +35,7 @@ PASSED_ROUTES = ["/v1/{rest:.*}", "/tokenize", "/detokenize", "/version"]
 
 
 class Gateway:
-    def __init__(self, plan: Plan, key: str | None, describe: Callable[[], dict[str, Any]]) -> None:
+    def __init__(self, plan: Plan, key: str, describe: Callable[[], dict[str, Any]]) -> None:
         self.traffic = Traffic()
         self._describe = describe
         self._upstream: Upstream | None = None
@@ -47,7 +47,7 @@ class Gateway:
         self._runner = web.AppRunner(self._app(), access_log=None, handler_cancellation=True, shutdown_timeout=1)
         self.configure(plan, key)
 
-    def configure(self, plan: Plan, key: str | None) -> None:
+    def configure(self, plan: Plan, key: str) -> None:
         self._common, self._key = plan.common, key
         self.admission = Admission(plan.common, len(plan.ranks))
         self.meter = Meter()

@@ -22,7 +22,7 @@ def find_target(url: str | None) -> Target:
     if url and url != status.read()["endpoint"]:
         return Target(url)
     plan, now = status.serving()
-    key = state.api_key() if plan.common.needs_key else ""
+    key = state.client_key(plan)
     context = status.usable_context(plan, now)
     return Target(now["endpoint"], key, now["model"] or "", context, _deployment(plan, now["launch"]))
 
