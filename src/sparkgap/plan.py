@@ -10,6 +10,7 @@ from sparkgap.cluster.facts import Facts
 from sparkgap.config import Request
 from sparkgap.engines import ENGINES
 from sparkgap.engines.base import ENGINE_HOST, Seat, flag_values
+from sparkgap.engines.vllm import graph_grid
 from sparkgap.errors import SparkgapError
 from sparkgap.node.runs import CONTAINER_CACHE, ENV_FILE
 from sparkgap.node.software import environment_folder
@@ -141,7 +142,8 @@ def make_plan(survey: Survey) -> Plan:
 def _derived(survey: Survey, end: End) -> dict[str, Scalar]:
     streams, drafts = survey.settings.get("parallel"), survey.settings.get("drafts")
     rows = streams * (drafts + 1) if isinstance(streams, int) and isinstance(drafts, int) else 0
-    return {"address": str(end.interface.address.ip), "rails": end.devices, "decode_rows": rows}
+    sizes = ",".join(map(str, [*graph_grid(rows - 1), rows]))
+    return {"address": str(end.interface.address.ip), "rails": end.devices, "decode_rows": rows, "graph_sizes": sizes}
 
 
 def _own_name(recipe: Recipe, args: list[str]) -> str:

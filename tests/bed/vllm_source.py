@@ -63,3 +63,9 @@ def _parser_process():
 def parse_serve_arguments(argv):
     """What vLLM makes of the words after `vllm serve`, as JSON values. Raises Refused with the parser's complaint."""
     return _parser_process().call("tests.bed.vllm_source_calls:parse_serve_arguments", list(argv))
+
+
+def streams_with_a_graph(streams, drafts, mode="balanced", **compilation):
+    """The most streams whose decode step vLLM would capture, given these fields of `--compilation-config`."""
+    function = "tests.bed.vllm_source_calls:streams_with_a_graph"
+    return _parser_process().call(function, streams, drafts, mode, compilation)

@@ -10,6 +10,7 @@ import pickle
 import pkgutil
 import sys
 import traceback
+from types import SimpleNamespace
 
 
 @functools.cache
@@ -39,6 +40,21 @@ def parse_serve_arguments(argv):
         return vars(value) if dataclasses.is_dataclass(value) and not isinstance(value, type) else str(value)
 
     return json.loads(json.dumps(vars(serve_namespace(argv)), default=plain, skipkeys=True))
+
+
+def streams_with_a_graph(streams, drafts, mode, compilation):
+    """By vLLM's own sizing, on a configuration that has only what that reads."""
+    from vllm.config import CompilationConfig, VllmConfig
+
+    class Bare(VllmConfig):
+        num_speculative_tokens, speculative_config = drafts, None
+
+    config = object.__new__(Bare)
+    config.model_config, config.performance_mode = SimpleNamespace(enforce_eager=False), mode
+    config.scheduler_config = SimpleNamespace(max_num_seqs=streams, max_num_batched_tokens=8192)
+    config.compilation_config = CompilationConfig(cudagraph_mode="FULL_AND_PIECEWISE", **compilation)
+    config._set_cudagraph_sizes()
+    return config.compilation_config.max_decode_cudagraph_capture_requests
 
 
 def answer_calls():

@@ -1,10 +1,13 @@
 """The catalog's vLLM and SGLang recipes, against their sources and against the engines' own parsers."""
 
+import functools
 import re
 import shlex
 
 import pytest
 
+from sparkgap.checks.draft_rules import streams_with_a_graph, vllm_graph_sizes
+from sparkgap.checks.options import Options
 from sparkgap.recipes import loading
 from tests.bed import sglang_source, vllm_source
 from tests.recipes.offline import flags_of, plan_of
@@ -16,6 +19,7 @@ RDMA = {"NCCL_NET": "IB"}
 # The model's own values, spelt out so that a setting can change them.
 SAMPLING = {"--override-generation-config.temperature": [1.0], "--override-generation-config.top_p": [1.0]}
 DSPARK = {"method": "dspark", "draft_sample_method": "probabilistic", "attention_backend": "B12X"}
+GRAPHS = {"cudagraph_mode": "FULL_AND_PIECEWISE", "custom_ops": ["all"]}
 
 
 def differences(ours, theirs):
@@ -43,6 +47,7 @@ def test_v4_flash_has_the_flags_of_eugrs_recipe(shared):
         "--attention-backend": ["B12X"],
         "--speculative-config": [DSPARK | {"num_speculative_tokens": 5}],
         "--max-cudagraph-capture-size": [48],
+        "--compilation-config": [GRAPHS | {"cudagraph_capture_sizes": [1, 2, 4, 8, 16, 24, 32, 40, 48]}],
     }
 
 
@@ -53,6 +58,7 @@ def test_v4_flash_vision_has_the_flags_of_eugrs_recipe(shared):
         "--load-format": ["b12x"],
         "--speculative-config": [DSPARK | {"num_speculative_tokens": 3}],
         "--max-cudagraph-capture-size": [8 * (3 + 1)],
+        "--compilation-config": [GRAPHS | {"cudagraph_capture_sizes": [1, 2, 4, 8, 16, 24, 32]}],
         "--limit-mm-per-prompt": [{"image": 256}],
     }
 
@@ -114,6 +120,7 @@ def test_a_recipe_is_pinned_listens_everywhere_and_says_where_it_is_from(name):
 def test_vllms_graphs_follow_the_streams_and_drafts(name):
     flags = flags_of(plan_of(name, "parallel=7", "drafts=4", "context=65536").ranks[1].argv)
     assert (flags["--max-cudagraph-capture-size"], flags["--max-model-len"]) == ([35], [65536])
+    assert flags["--compilation-config"][0]["cudagraph_capture_sizes"] == [1, 2, 4, 8, 16, 24, 32, 35]
     flags = flags_of(plan_of(name, "parallel=7", "drafts=0").ranks[1].argv)
     assert (flags["--max-cudagraph-capture-size"], "--speculative-config" in flags) == ([7], False)
 
@@ -142,6 +149,19 @@ def test_vllms_own_parser_reads_the_flags_as_meant(name):
         assert {key: parsed[key] for key in wanted} == wanted
         assert parsed["speculative_config"]["num_speculative_tokens"] == 4
     assert vllm_source.parse_serve_arguments(plan_of(name).ranks[0].argv[2:])["enable_prefix_caching"]
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("drafts", [0, 3, 4, 5])
+def test_vllm_captures_the_graphs_that_the_recipe_and_the_rule_expect(drafts):
+    for streams in (1, 3, 6, 7, 8, 45):
+        flags = flags_of(plan_of("deepseek-v4-flash", f"parallel={streams}", f"drafts={drafts}").ranks[0].argv)
+        (rows,), (config,) = flags["--max-cudagraph-capture-size"], flags["--compilation-config"]
+        captured = functools.partial(vllm_source.streams_with_a_graph, streams, drafts, max_cudagraph_capture_size=rows)
+        assert captured(cudagraph_capture_sizes=config["cudagraph_capture_sizes"]) == streams
+        for mode in ("balanced", "interactivity"):
+            options = Options([f"--max-cudagraph-capture-size={rows}", f"--performance-mode={mode}"], {})
+            assert captured(mode) == streams_with_a_graph(vllm_graph_sizes(options), drafts)
 
 
 @pytest.mark.engine

@@ -1,11 +1,14 @@
 """Rules on speculative decoding and CUDA graphs. To add one, write a function and name it in RULES."""
 
+import math
 from collections.abc import Iterator
 
 from sparkgap.checkpoint.shape import positive
 from sparkgap.checkpoint.split import part_of
 from sparkgap.checks.case import Case, Rule
 from sparkgap.checks.finding import Finding
+from sparkgap.checks.options import Options
+from sparkgap.engines.vllm import graph_grid
 
 MOST_SAFE_ROWS = 64
 
@@ -63,27 +66,39 @@ def draft_length(case: Case) -> Iterator[Finding]:
     )
 
 
-def _largest_graph(case: Case) -> int:
-    listed = case.options.table("--compilation-config").get("cudagraph_capture_sizes")
-    return max(map(positive, listed), default=0) if isinstance(listed, list) else case.options.count("graph_rows")
+def vllm_graph_sizes(options: Options) -> list[int]:
+    """In rows; empty if they are left to vLLM, which goes by the streams."""
+    if isinstance(listed := options.table("--compilation-config").get("cudagraph_capture_sizes"), list):
+        return [size for size in map(positive, listed) if size]
+    most = options.count("graph_rows")
+    every_small_one = range(1, min(most, 32) + 1) if options.text("--performance-mode") == "interactivity" else []
+    return [*every_small_one, *graph_grid(most)]
+
+
+def streams_with_a_graph(sizes: list[int], drafts: int) -> int:
+    """vLLM rounds each size up to whole streams, and drops those that then pass the largest."""
+    most = max(sizes) // (drafts + 1)
+    return max((streams for size in sizes if (streams := math.ceil(size / (drafts + 1))) <= most), default=0)
 
 
 def graphs_cover_streams(case: Case) -> Iterator[Finding]:
-    options, streams = case.options, case.streams
+    options, streams, drafts = case.options, case.streams, case.drafts
     if options.has("--enforce-eager", "--disable-cuda-graph"):
         return
-    fix = "raise it to {}, or serve fewer streams."
-    if case.engine == "vllm" and 0 < (largest := _largest_graph(case)) < (rows := streams * (case.drafts + 1)):
-        message = f"CUDA graphs end at {largest} rows, and {streams} streams x ({case.drafts} drafts + 1) make {rows}."
-    elif case.engine == "sglang" and 0 < (largest := options.count("graph_streams")) < (rows := streams):
+    sizes = vllm_graph_sizes(options) if case.engine == "vllm" else []
+    if sizes and (covered := streams_with_a_graph(sizes, drafts)) < streams:
+        largest, rows = covered * (drafts + 1), streams * (drafts + 1)
+        message = f"CUDA graphs end at {largest} rows, and {streams} streams x ({drafts} drafts + 1) make {rows}."
+        fix = f"end `cudagraph_capture_sizes` in --compilation-config at {rows}, or serve fewer streams."
+        if most := options.first("graph_rows"):
+            fix += f" Make {most.where} the same; by itself, vLLM rounds it down."
+    elif case.engine == "sglang" and 0 < (largest := options.count("graph_streams")) < streams:
         message = f"CUDA graphs end at {largest} streams, and {streams} may run."
+        fix = f"raise it to {streams}, or serve fewer streams."
     else:
         return
     yield Finding(
-        id="graphs-too-small",
-        severity="warning",
-        message=f"{message} A larger batch runs much slower.",
-        fix=fix.format(rows),
+        id="graphs-too-small", severity="warning", message=f"{message} A larger batch runs much slower.", fix=fix
     )
 
 

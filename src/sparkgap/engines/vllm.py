@@ -14,6 +14,13 @@ from sparkgap.engines.base import (
 from sparkgap.recipes.recipe import Recipe
 
 ENTRYPOINT = ["vllm", "serve"]
+MOST_GRAPH_ROWS = 2**16  # far past any real batch; it keeps the list short whatever a setting says
+
+
+def graph_grid(most: int) -> list[int]:
+    """The CUDA graphs that vLLM captures, in rows, when it is told only the largest."""
+    most = min(most, MOST_GRAPH_ROWS)
+    return [size for size in (1, 2, 4, *range(8, 256, 8), *range(256, most + 1, 16)) if size <= most]
 
 
 class Vllm:

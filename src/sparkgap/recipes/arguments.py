@@ -9,7 +9,7 @@ from sparkgap.recipes.setting import Scalar, render
 PLACEHOLDER = re.compile(r"\{([A-Za-z_][A-Za-z0-9_]*)\}")
 LAUNCH_NAMES = ("engine_host", "engine_port", "rank", "nodes", "head", "model")
 # A recipe's own setting of the same name goes before these.
-DERIVED_NAMES = ("address", "rails", "decode_rows")
+DERIVED_NAMES = ("address", "rails", "decode_rows", "graph_sizes")
 
 # Not `{rank}`, `[::1]`, a Jinja template or a shell block.
 JSON_START = re.compile(r"""\{\s*(["'\u201c}]|\w+\s*:|$)|\[\s*[\[\]{"\d]""")

@@ -169,9 +169,10 @@ def _check_templates(loaded: RecipeFile) -> None:
         if meant := nearest(name, Common.model_fields, 0.75):
             raise error(["settings", name], f"nothing uses the setting `{name}`.", f"did you mean `{meant}`?")
     counts = [recipe.settings[name].kind if name in recipe.settings else None for name in ("parallel", "drafts")]
-    if "decode_rows" in used - recipe.settings.keys() and counts != ["int", "int"]:
-        cause = "`{decode_rows}` is parallel x (drafts + 1)."
-        raise error(["settings"], cause, "declare the settings `parallel` and `drafts`, as whole numbers.")
+    for name, relation in (("decode_rows", "is"), ("graph_sizes", "ends at")):
+        if name in used - recipe.settings.keys() and counts != ["int", "int"]:
+            cause = f"`{{{name}}}` {relation} parallel x (drafts + 1)."
+            raise error(["settings"], cause, "declare the settings `parallel` and `drafts`, as whole numbers.")
     loaded.arguments(values)
 
 
