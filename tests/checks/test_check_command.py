@@ -44,6 +44,11 @@ def test_a_missing_shard_or_folder_is_an_error_that_hides_no_other(desk, tmp_pat
         assert answer["memory"]["weights_bytes_per_rank"] is None
 
 
+def test_an_absent_model_and_an_absent_overlay_are_both_found(desk):
+    recipe = desk.recipe("--max-num-seqs", 0, model="/absent", settings={"overlay": "/absent.safetensors"})
+    assert ids(desk.check(recipe, "--sparks", 2, status=1)) == ["no-plan", "model-unavailable", "value-out-of-range"]
+
+
 def test_an_absent_pack_is_one_finding_for_a_recipe_that_prepares_from_it(desk):
     assert ids(desk.check("deepseek-v4.1-flash", "--sparks", 2, "--set=pack=/absent", status=1)) == [
         "model-unavailable"
@@ -74,9 +79,11 @@ def test_a_recipe_that_cannot_be_loaded_or_planned_is_a_finding(desk):
     [
         (["--headless"], {"tensor_parallel_size": 1}, ["recipe-invalid", "recipe-invalid"]),
         (["-tp", 4], {}, ["no-plan"]),
+        ([], {"features": ["tool", "thinkin"]}, ["recipe-invalid", "recipe-invalid"]),
+        ([], {"settings": {"overlay": "/absent.safetensors"}}, ["no-plan"]),
     ],
 )
-def test_what_the_engine_objects_to_hides_nothing(desk, tmp_path, args, keys, first):
+def test_a_fault_that_leaves_a_launch_to_judge_hides_nothing(desk, tmp_path, args, keys, first):
     recipe = desk.recipe(*args, "--max-model-len", "1M", model=str(write_llama(tmp_path / "llama")), **keys)
     answer = desk.check(recipe, "--sparks", 2, "--set=waive=recipe-invalid,no-plan", status=1)
     assert ids(answer) == [*first, "context-too-long"] and answer["memory"]["weights_bytes_per_rank"]

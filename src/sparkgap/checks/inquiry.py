@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sparkgap.checkpoint.files import from_folder
+from sparkgap.checkpoint.files import from_file, from_folder
 from sparkgap.checks import preflight
 from sparkgap.checks.examine import Verdict, examine, judge
 from sparkgap.checks.finding import Finding
@@ -40,11 +40,14 @@ async def inquire(
     wish, verdict = _wish(request)
     if not wish:
         return Inquiry(verdict + Verdict(unchecked=["the rest: it needs the recipe."]))
-    if (absent := _model_folder(wish.loaded.recipe)).errors:
-        verdict += absent
-        if wish.loaded.recipe.steps or wish.extras.overlay:  # What they make is named after the model's files.
+    if absent := _absent_overlay(wish):
+        verdict += _stopped("no-plan", absent)
+        wish = _without_overlay(wish)
+    if absent := _absent_model(wish.loaded.recipe):
+        verdict += _stopped("model-unavailable", absent)
+        if wish.loaded.recipe.steps:  # What they make is named after the model's files.
             return Inquiry(verdict + Verdict(unchecked=["the rest: it needs the model."]))
-        wish = replace(wish, loaded=_changed(wish.loaded, model=""))
+        wish = replace(_without_overlay(wish), loaded=_changed(wish.loaded, model=""))
     async with contextlib.AsyncExitStack() as cleanup:
         nodes, reached = await _nodes(wish, sparks, cleanup)
         found, plan, planned = await _planned(wish, nodes)
@@ -64,7 +67,7 @@ async def inquire(
 
 
 def _wish(request: Request) -> tuple[Wish | None, Verdict]:
-    """A recipe that its engine objects to can still be judged."""
+    """A recipe that its engine objects to, or whose claims are misspelt, can still be judged."""
     faults: list[SparkgapError] = []
     try:
         read = Wish.of(request, faults)
@@ -105,13 +108,26 @@ def _refusals(found: Survey) -> Iterator[Finding]:
             yield Finding(id="model-not-listed", severity="warning", message=source.refusal, fix=fix)
 
 
-def _model_folder(recipe: Recipe) -> Verdict:
+def _absent_model(recipe: Recipe) -> SparkgapError | None:
     try:
         if recipe.model.startswith("/"):
             from_folder(recipe.model, recipe.model_files)
     except SparkgapError as error:
-        return _stopped("model-unavailable", error)
-    return Verdict()
+        return error
+    return None
+
+
+def _absent_overlay(wish: Wish) -> SparkgapError | None:
+    try:
+        if wish.extras.overlay.startswith("/"):
+            from_file(Path(wish.extras.overlay))
+    except SparkgapError as error:
+        return error
+    return None
+
+
+def _without_overlay(wish: Wish) -> Wish:
+    return replace(wish, settings=wish.settings | {"overlay": ""}) if wish.extras.overlay else wish
 
 
 async def _nodes(wish: Wish, sparks: int | None, cleanup: contextlib.AsyncExitStack) -> tuple[list[Node], Verdict]:

@@ -37,7 +37,7 @@ class Wish:
 
     @classmethod
     def of(cls, request: Request, faults: list[SparkgapError] | None = None) -> "Wish":
-        """With `faults`, what the engine objects to is put there and not raised."""
+        """With `faults`, those that leave the recipe fit to judge are put there and not raised."""
         loaded = loading.load(request.recipe, faults)
         settings = {name: chosen.value for name, chosen in config.choose(loaded, request).items()}
         loaded = replace(loaded, recipe=swapped(loaded.recipe, loaded.recipe.extras(settings)))

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -78,7 +78,7 @@ def catalog_names() -> list[str]:
 
 
 def load(source: str, objections: list[SparkgapError] | None = None) -> RecipeFile:
-    """The first of the engine's objections is raised, unless there is a list to put them in."""
+    """The first fault is raised. With `objections`, those that leave the recipe fit to judge are put there instead."""
     path = CATALOG / f"{source}.toml" if source in catalog_names() else Path(source).expanduser()
     if not path.exists():
         if Path(f"{path}.toml").is_file():
@@ -97,12 +97,18 @@ def load(source: str, objections: list[SparkgapError] | None = None) -> RecipeFi
     loaded = RecipeFile(name, file.validate(Recipe), file)
     _check_engine(loaded)
     for key, cause, fix in ENGINES[loaded.recipe.engine].objections(loaded.recipe):
-        if objections is None:
-            raise file.error([key], cause, fix)
-        objections.append(file.error([key], cause, fix))
-    for check in (_check_settings, _check_folders, _check_templates, _check_claims):
+        _object(file.error([key], cause, fix), objections)
+    for check in (_check_settings, _check_folders, _check_templates):
         check(loaded)
+    for fault in _wrong_claims(loaded):
+        _object(fault, objections)
     return loaded
+
+
+def _object(fault: SparkgapError, objections: list[SparkgapError] | None) -> None:
+    if objections is None:
+        raise fault
+    objections.append(fault)
 
 
 def _check_engine(loaded: RecipeFile) -> None:
@@ -189,17 +195,17 @@ def _check_texts(
             raise error(keys, f"unknown placeholder `{{{name}}}`.", suggest(name, known))
 
 
-def _check_claims(loaded: RecipeFile) -> None:
+def _wrong_claims(loaded: RecipeFile) -> Iterator[SparkgapError]:
     """A misspelt name would promise nothing, in silence."""
     recipe, error = loaded.recipe, loaded.file.error
     for index, feature in enumerate(recipe.features):
         if feature not in checks.FEATURES:
-            raise error(["features", index], f"unknown feature `{feature}`.", suggest(feature, sorted(checks.FEATURES)))
+            yield error(["features", index], f"unknown feature `{feature}`.", suggest(feature, sorted(checks.FEATURES)))
     for name in recipe.known_limits:
         if name not in checks.NAMES:
-            raise error(["known_limits", name], f"`verify` has no check `{name}`.", suggest(name, checks.NAMES))
+            yield error(["known_limits", name], f"`verify` has no check `{name}`.", suggest(name, checks.NAMES))
     for index, speed in enumerate(recipe.published):
         if speed.kind not in (kinds := [*KINDS, "prefill"]):
-            raise error(["published", index, "kind"], f"unknown kind `{speed.kind}`.", suggest(speed.kind, kinds))
+            yield error(["published", index, "kind"], f"unknown kind `{speed.kind}`.", suggest(speed.kind, kinds))
         if speed.kind == "prefill" and not speed.tokens:
-            raise error(["published", index, "kind"], "a prefill speed needs its prompt's length.", "add `tokens`.")
+            yield error(["published", index, "kind"], "a prefill speed needs its prompt's length.", "add `tokens`.")
