@@ -158,3 +158,8 @@ def test_engram_on_disk_gives_the_logits_of_engram_in_memory(on_disk, in_memory)
     noise = differences(on_disk["again"], on_disk["plain"])  # none, unless one of vLLM's kernels is not repeatable
     found = differences(on_disk["plain"], in_memory["plain"])
     assert all(found[phase] <= max(1e-3, 2 * noise[phase]) for phase in found)
+
+
+def test_loading_takes_little_host_memory(on_disk):
+    print(f"{on_disk['loading_bytes'] / 2**30:.2f} GiB above the idle engine")
+    assert on_disk["loading_bytes"] <= 2 * 2**30

@@ -11,6 +11,7 @@ from sparkgap_vllm.synthetic.tensors import Lookup, Plain, Projection, Weight
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 # With these nearer to 1, one near tie in a router sets off others in later layers and tokens.
 EMBEDDING_SPREAD, ROUTED_GAIN = 3.0, 0.5
+QUERY_GAIN = 1.5  # At 1, attention averages so many tokens that its output hardly matters.
 
 
 def weights(config: Config) -> Iterator[Weight]:
@@ -58,7 +59,7 @@ def _attention(c: SimpleNamespace, name: str) -> Iterator[Weight]:
     yield _norm(f"{name}.kv_norm", c.head_dim)
     yield Projection(f"{name}.wq_a", c.hidden_size, c.q_lora_rank, 5)
     yield Projection(f"{name}.wkv", c.hidden_size, c.head_dim, 6)
-    yield Projection(f"{name}.wq_b", c.q_lora_rank, heads, 5)
+    yield Projection(f"{name}.wq_b", c.q_lora_rank, heads, 5, gain=QUERY_GAIN)
     yield Projection(f"{name}.wo_a", heads // c.o_groups, groups, 5, slices=c.o_groups)
     yield Projection(f"{name}.wo_b", groups, c.hidden_size, 5)
 

@@ -2,8 +2,6 @@
 
 import contextlib
 import gc
-import re
-from pathlib import Path
 from unittest import mock
 
 import torch
@@ -11,7 +9,7 @@ from vllm.model_executor.model_loader import base_loader
 
 from sparkgap_vllm.exl3.storage import Storage
 from sparkgap_vllm.shards import Stored
-from tests.plugin.inside import engine, layers, standins
+from tests.plugin.inside import engine, layers, memory, standins
 
 
 def load(argv, meeting, **where):
@@ -67,11 +65,10 @@ def memory_above_idle(argv, meeting):
     """The most that this process held while loading, mapped files included, less what it holds afterwards."""
     standins.install()
     torch.use_deterministic_algorithms(True)  # fills new tensors, so that they count at once, as on a GPU
-    Path("/proc/self/clear_refs").write_text("5")
+    memory.forget_peak()
     try:
         with mock.patch.object(Storage, "load", standins.store), engine.worker(argv, meeting):
             gc.collect()
-            status = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/self/status").read_text()))
+            return memory.peak() - memory.held()
     finally:
         torch.use_deterministic_algorithms(False)
-    return 1024 * (int(status["VmHWM"]) - int(status["VmRSS"]))

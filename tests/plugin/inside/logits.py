@@ -14,6 +14,8 @@ from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from sparkgap_vllm.engram.reader import Reader
+from sparkgap_vllm.loader import Loader
+from tests.plugin.inside import memory
 
 # With chunks of 256 tokens: prompts for a piecewise graph, for each kind of kernel, and of several chunks.
 PROMPT_LENGTHS = (5, 7, 30, 60, *range(70, 500, 24))
@@ -101,8 +103,20 @@ def boot(flags):
     return engine, *engine.apply_model(lambda model: model)
 
 
-def record(engine, model, out, runs):
-    results = {"graphs": engine.vllm_config.compilation_config.cudagraph_mode.name}
+def boot_watching_memory(flags, load_weights=Loader.load_weights):
+    """Also gives the host memory that the plugin's loader took above the idle engine's."""
+    peaks = [0]
+
+    def watched(*args):
+        load_weights(*args)
+        peaks.append(memory.peak())
+
+    with mock.patch.object(Loader, "load_weights", watched):
+        return *boot(flags), max(peaks) - memory.held()
+
+
+def record(engine, model, out, runs, **results):
+    results["graphs"] = engine.vllm_config.compilation_config.cudagraph_mode.name
     with torch.inference_mode():
         for run in runs:
             with FAULTS.get(run, contextlib.nullcontext)(model):
@@ -111,7 +125,7 @@ def record(engine, model, out, runs):
 
 
 if __name__ == "__main__":
-    booted = boot(sys.argv[3:])
-    record(*booted, sys.argv[1], sys.argv[2].split(","))
+    *booted, loading_bytes = boot_watching_memory(sys.argv[3:])
+    record(*booted, sys.argv[1], sys.argv[2].split(","), loading_bytes=loading_bytes)
     sys.stdout.flush()
     os._exit(0)  # vLLM's own clean-up fails on a torch older than it asks for.
