@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import os
 
 import pytest
@@ -5,9 +7,16 @@ from hypothesis import settings
 
 from tests.bed import hosts
 from tests.bed.head import CHECKOUT, Head
+from tests.bed.warm import Warm
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("repeatable")
+# Each worker imports torch as it collects, and would search its objects for garbage again and again.
+gc.set_threshold(100_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -18,10 +27,23 @@ def pytest_runtest_makereport(item):
     return report
 
 
+@pytest.fixture(scope="session")
+def warm():
+    with contextlib.closing(Warm()) as server:
+        yield server.run
+
+
 @pytest.fixture
-def head(tmp_path):
+def warm_unless_real(request):
+    """Tests of a real engine, of a GPU or of memory start the command as a user does."""
+    real = any(map(request.node.get_closest_marker, ("engine", "alone", "gpu")))
+    return None if real else request.getfixturevalue("warm")
+
+
+@pytest.fixture
+def head(tmp_path, warm_unless_real):
     """The `sparkgap` command on this machine, with a state folder and a port of its own."""
-    head = Head(tmp_path / "head")
+    head = Head(tmp_path / "head", warm=warm_unless_real)
     yield head
     head.close()
 
@@ -43,8 +65,8 @@ def bed(tmp_path):
 
 
 @pytest.fixture
-def cluster(bed, tmp_path):
+def cluster(bed, tmp_path, warm_unless_real):
     """The `sparkgap` command on the bed's head."""
-    head = bed.head(tmp_path / "cluster")
+    head = bed.head(tmp_path / "cluster", warm_unless_real)
     yield head
     head.close()

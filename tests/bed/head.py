@@ -38,7 +38,9 @@ def is_running(pid):
 
 
 class Head:
-    def __init__(self, folder, prefix=(), env=None, standin=(sys.executable, str(STANDIN))):
+    def __init__(self, folder, prefix=(), env=None, standin=(sys.executable, str(STANDIN)), warm=None):
+        """With `warm`, from `warm.py`, the commands that a test waits for start quicker."""
+        self.warm = warm
         self.folder, self.prefix, self.standin, self.port = Path(folder), list(prefix), list(standin), free_port()
         self.folder.mkdir(parents=True, exist_ok=True)
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("SPARKGAP_")}
@@ -60,12 +62,18 @@ class Head:
         command = [*self.prefix, SPARKGAP, *map(str, args)]
         return subprocess.Popen(command, env=self.env, text=True, start_new_session=True, **streams | options)
 
-    def run(self, *args, status=0):
+    def _outcome(self, *args):
+        if self.warm:
+            return self.warm([SPARKGAP, *map(str, args)], self.env)
         process = self.spawn(*args)
         out, err = process.communicate()
-        assert process.returncode == status, f"sparkgap {args} gave {process.returncode}:\n{out}\n{err}"
+        return process.returncode, out, err
+
+    def run(self, *args, status=0):
+        code, out, err = self._outcome(*args)
+        assert code == status, f"sparkgap {args} gave {code}:\n{out}\n{err}"
         assert status == 0 or "Traceback" not in err.replace("| Traceback", ""), err
-        return subprocess.CompletedProcess(args, process.returncode, out, err)
+        return subprocess.CompletedProcess(args, code, out, err)
 
     def json(self, *args):
         return json.loads(self.run(*args, "--json").stdout)
@@ -97,6 +105,6 @@ class Head:
 
     def close(self):
         if (now := self.stored()) and (now["phase"] != "stopped" or now["workers"]):
-            self.spawn("down").communicate()
+            self._outcome("down")
         log = self.state / "supervisor.log"
         assert not log.exists() or "Traceback" not in log.read_text(), log.read_text()

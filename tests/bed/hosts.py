@@ -5,6 +5,7 @@ A worker sees neither this checkout, nor the head's files, nor the model cache. 
 
 import contextlib
 import ctypes
+import functools
 import os
 import pwd
 import secrets
@@ -123,12 +124,13 @@ class Bed:
             if host.sshd:
                 host.sshd.wait()
 
-    def head(self, folder):
+    def head(self, folder, warm=None):
         """The `sparkgap` command on the first host, with the others as its workers."""
         home = f"/srv/{self.hosts[0].name}"
         env = {"HOME": home, "HF_HUB_CACHE": f"{folder}/hub", "PATH": PATH, "USER": pwd.getpwuid(0).pw_name}
         env["SPARKGAP_WORKERS"] = ",".join(host.name for host in self.hosts[1:])
-        return Head(folder, self.hosts[0].enter, env, standin=["standin-engine"])
+        warm = warm and functools.partial(warm, beside=self.hosts[0].sshd.pid)
+        return Head(folder, self.hosts[0].enter, env, standin=["standin-engine"], warm=warm)
 
     @contextlib.contextmanager
     def link_cut(self, host):

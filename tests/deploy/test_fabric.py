@@ -61,13 +61,13 @@ def test_a_rail_that_is_down_or_silent_is_dropped_and_init_prints_netplan(bed, c
     ]
 
 
-def test_a_ring_is_recognised(tmp_path):
+def test_a_ring_is_recognised(tmp_path, warm):
     if reason := hosts.why_not():
         pytest.skip(reason)
     sockets = [("enp1s0f0np0", "rocep1s0f0", "0000:01:00.0"), rails.TWINS[0]]
     with hosts.Bed(tmp_path / "bed", 4) as bed:
         for index, host in enumerate(bed.hosts):
             rails.cable(bed, [host, bed.hosts[(index + 1) % 4]], sockets, 80 + index)
-        found = json.loads(bed.head(tmp_path / "head").run("init", "--json").stdout)
+        found = json.loads(bed.head(tmp_path / "head", warm).run("init", "--json").stdout)
     assert (found["fabric"], found["netplan"]) == ("ring", [])
     assert "patched" in found["findings"][0]["message"]

@@ -10,7 +10,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import openai
 import pytest
 
 from tests.bed.head import eventually, free_port, is_running
@@ -21,6 +20,7 @@ def processes_of(status):
 
 
 def test_up_serves_and_down_leaves_nothing_but_the_logs(head):
+    head.warm = None  # Here each command starts as a user's does.
     head.env |= {"HF_TOKEN": "hf_secret", "OPENAI_API_KEY": "sk-secret", "CUDA_VISIBLE_DEVICES": "0"}
     recipe = head.standin_recipe("--straggler", env={"WHERE": "{engine_host} {rank}/{nodes}"})
     assert f"export OPENAI_BASE_URL={head.url}/v1" in head.run("up", recipe).stdout
@@ -105,7 +105,10 @@ def test_a_taken_port_and_a_missing_engine_are_found_before_anything_starts(head
     assert not head.stored()
 
 
+@pytest.mark.xdist_group("gateway")  # where the client is imported already
 def test_restart_lets_a_stream_finish_and_keeps_the_port_open(head):
+    import openai
+
     before = head.up(head.standin_recipe())
     client = openai.OpenAI(base_url=f"{head.url}/v1", api_key="none", max_retries=0)
     ask = {"model": "standin-model", "messages": []}

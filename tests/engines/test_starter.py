@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 
-import openai
 import pytest
 
 from tests.bed.head import CHECKOUT, Head
@@ -42,6 +41,8 @@ def user(clone):
 
 
 def assert_streams_sense(user):
+    import openai
+
     client = openai.OpenAI(base_url=f"{user.url}/v1", api_key="x", max_retries=0)
     (model,) = (each.id for each in client.models.list())
     messages = [{"role": "user", "content": "What is the capital of France?"}]

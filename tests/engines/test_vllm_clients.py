@@ -4,8 +4,6 @@ import base64
 import json
 import re
 
-import anthropic
-import openai
 import pytest
 
 from sparkgap.measure.verify.images import solid_png
@@ -25,6 +23,9 @@ def forced(text):
 
 
 def clients(head):
+    import anthropic
+    import openai
+
     return openai.OpenAI(base_url=f"{head.url}/v1", api_key="x"), anthropic.Anthropic(base_url=head.url, api_key="x")
 
 
@@ -71,6 +72,8 @@ class TestText:
         assert metric(served, "generation_tokens_total") - before < 100
 
     def test_the_engines_refusal_keeps_its_status(self, served):
+        import openai
+
         with pytest.raises(openai.BadRequestError, match="maximum context length"):
             long = [{"role": "user", "content": "word " * 3000}]
             clients(served)[0].chat.completions.create(model="m", messages=long, stream=True)

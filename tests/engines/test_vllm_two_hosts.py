@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 
-import openai
 import pytest
 
 from sparkgap.node import processes
@@ -38,6 +37,8 @@ def pair(tmp_path_factory):
 
 
 def assert_it_answers(bed, head):
+    import openai
+
     with bed.on_head(), openai.OpenAI(base_url=f"{head.url}/v1", api_key="x", max_retries=0) as client:
         messages = [{"role": "user", "content": "What is the capital of France?"}]
         reply = client.chat.completions.create(model="smol", messages=messages, temperature=0, max_tokens=12)

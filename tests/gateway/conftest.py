@@ -1,14 +1,12 @@
-import anthropic
-import openai
 import pytest
 
 from tests.bed.head import Head
 
 
 @pytest.fixture(scope="session")
-def served(tmp_path_factory):
+def served(tmp_path_factory, warm):
     """The stand-in engine behind a real gateway, under another name than its own."""
-    head = Head(tmp_path_factory.mktemp("gateway"))
+    head = Head(tmp_path_factory.mktemp("gateway"), warm=warm)
     head.up(head.standin_recipe(), served_name="served", keepalive_s=0.7)
     yield head
     head.close()
@@ -16,10 +14,14 @@ def served(tmp_path_factory):
 
 @pytest.fixture
 def openai_client(served):
+    import openai
+
     # A read that is silent for this long fails.
     return openai.OpenAI(base_url=f"{served.url}/v1", api_key="sk-of-the-client", max_retries=0, timeout=2)
 
 
 @pytest.fixture
 def anthropic_client(served):
+    import anthropic
+
     return anthropic.Anthropic(base_url=served.url, api_key="sk-of-the-client", max_retries=0, timeout=2)

@@ -5,8 +5,6 @@ import json
 import stat
 import tomllib
 
-import anthropic
-import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -38,6 +36,9 @@ def test_keepalives_carry_the_anthropic_client_through_silence(anthropic_client)
 
 
 def test_an_early_error_keeps_its_status_and_a_late_one_its_words(openai_client, anthropic_client):
+    import anthropic
+    import openai
+
     with pytest.raises(openai.UnprocessableEntityError):
         openai_client.chat.completions.create(**script(status=422), stream=True)
     late = script(status=400, silent_before_headers_s=1.3)
@@ -127,6 +128,9 @@ def test_what_connect_prints_works(served, capsys):
 
 
 def test_with_a_key_required_only_its_holders_get_in_and_a_cut_stream_ends_in_an_error(head):
+    import anthropic
+    import openai
+
     head.up(head.standin_recipe(), api_key="on", served_name="served")
     key = head.run("key").stdout.strip()
     assert stat.S_IMODE((head.folder / "home/config/api-key").stat().st_mode) == 0o600
