@@ -67,6 +67,8 @@ class Exl3LinearMethod(Exl3Method, LinearMethodBase):
         self.destinations = [(piece, partial(self.linear.load, part)) for part, piece in enumerate(pieces)]
 
     def apply(self, layer: Any, x: torch.Tensor, bias: None = None) -> torch.Tensor:
+        if x.dim() == 2:
+            return self.linear(x)
         return torch.unflatten(self.linear(x.flatten(0, -2)), 0, x.shape[:-1])
 
 

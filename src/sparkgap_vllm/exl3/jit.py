@@ -7,10 +7,9 @@ import ctypes
 import hashlib
 import logging
 import os
-import struct
 import tempfile
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +18,6 @@ from cuda.bindings import driver, nvrtc
 
 SOURCES = Path(__file__).parent / "cuda"
 OPTIONS = ("--std=c++20", "--device-as-default-execution-space", "--ptxas-options=--verbose")
-
-# A tuple is a struct; a tensor or None is a pointer; numbers have 32 bits.
-Field = torch.Tensor | None | int | float
-Argument = Field | tuple[Field, ...]
 
 log = logging.getLogger(__name__)
 
@@ -82,29 +77,18 @@ def cached_binary(kernel: Kernel, architecture: str) -> Binary:
     return binary
 
 
-def launch(kernel: Kernel, device: torch.device, blocks: int, *arguments: Argument) -> None:
-    """The kernel may start before the one ahead of it has ended, so it must call wait_for_previous_kernel."""
-    early_start = driver.CUlaunchAttribute()
-    early_start.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    early_start.value.programmaticStreamSerializationAllowed = 1
-    config = driver.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
-    config.sharedMemBytes = kernel.shared_bytes
-    config.hStream = driver.CUstream(torch.cuda.current_stream(device).cuda_stream)
-    config.attrs, config.numAttrs = [early_start], 1
-    _checked(driver.cuCtxSetCurrent(_context(device)))  # torch leaves a new thread without one
-    values = [pack(argument) for argument in arguments]
-    pointers = (ctypes.c_char_p * len(values))(*values)
-    _checked(driver.cuLaunchKernelEx(config, _function(kernel, device), ctypes.addressof(pointers), 0))
+class Stream:
+    """Torch's current stream on the current device. Made once for several launches, as the host's time counts."""
 
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._handle = device, torch.cuda.current_stream(device).cuda_stream
+        _checked(driver.cuCtxSetCurrent(_context(device)))  # torch leaves a new thread without one
 
-def pack(argument: Argument) -> bytes:
-    """The argument as a C compiler lays it out."""
-    fields = argument if isinstance(argument, tuple) else (argument,)
-    codes = "".join("i" if isinstance(field, int) else "f" if isinstance(field, float) else "P" for field in fields)
-    numbers = (field.data_ptr() if isinstance(field, torch.Tensor) else field or 0 for field in fields)
-    return struct.pack(f"{codes}0P", *numbers)
+    def launch(self, kernel: Kernel, blocks: int, *arguments: bytes) -> None:
+        """The kernel may start before the one ahead of it has ended, so it must call wait_for_previous_kernel."""
+        config, function = _launch(kernel, self._device, self._handle, blocks)
+        pointers = (ctypes.c_char_p * len(arguments))(*arguments)
+        _checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0))
 
 
 @cache
@@ -119,6 +103,20 @@ def resident_blocks(kernel: Kernel, device: torch.device) -> int:
     return multiprocessors(device) * int(
         _checked(occupancy(_function(kernel, device), kernel.threads, kernel.shared_bytes))
     )
+
+
+@lru_cache(maxsize=4096)
+def _launch(kernel: Kernel, device: torch.device, stream: int, blocks: int) -> tuple[Any, Any]:
+    early_start = driver.CUlaunchAttribute()
+    early_start.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early_start.value.programmaticStreamSerializationAllowed = 1
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
+    config.sharedMemBytes = kernel.shared_bytes
+    config.hStream = driver.CUstream(stream)
+    config.attrs, config.numAttrs = [early_start], 1
+    return config, _function(kernel, device)
 
 
 @cache

@@ -29,10 +29,10 @@ class Linear:
         """`x` is [rows, inputs] for parts that share their input, or [rows, parts, inputs]. Gives [rows, outputs]."""
         layer = self._storage
         x = _activations(x, layer, out_dtype)
-        if len(x) == 0:
+        if not (rows := x.shape[0]):
             return x.new_empty(0, layer.outputs, dtype=out_dtype)
         with torch.cuda.device(x.get_device()):
-            batch = Batch(layer, len(x))
+            batch = Batch(layer, rows)
             return batch.finish(batch.project(layer, x), None, out_dtype)
 
 
@@ -86,7 +86,7 @@ class Experts:
 
 
 def _activations(x: torch.Tensor, layer: Storage, out_dtype: torch.dtype) -> torch.Tensor:
-    """`x` as [rows, parts, inputs], copied only if the kernels could not read it two values at a time."""
+    """`x`, copied only if the kernels could not read it two values at a time."""
     _check_loaded(layer)
     shapes = ((layer.inputs,), (layer.parts, layer.inputs))
     if x.shape[1:] not in shapes or x.dtype != torch.bfloat16 or x.device != layer.device:
@@ -98,8 +98,8 @@ def _activations(x: torch.Tensor, layer: Storage, out_dtype: torch.dtype) -> tor
         raise ValueError(f"An EXL3 layer gives BF16 or F32, not {out_dtype}.")
     *outer_strides, channel_stride = x.stride()
     if channel_stride != 1 or x.data_ptr() % 4 or any(stride % 2 for stride in outer_strides):
-        x = x.clone(memory_format=torch.contiguous_format)
-    return x if x.dim() == 3 else x[:, None].expand(-1, layer.parts, -1)
+        return x.clone(memory_format=torch.contiguous_format)
+    return x
 
 
 def _check_loaded(layer: Storage) -> None:

@@ -26,7 +26,8 @@ def store_and_keep(storage, expert, part, matrix):
 
 
 def exl3_linear(linear, x):
-    parts = layers._activations(x, linear._storage, torch.bfloat16).unbind(1)
+    x = layers._activations(x, linear._storage, torch.bfloat16)
+    parts = x.unbind(1) if x.dim() == 3 else [x] * linear._storage.parts
     return torch.cat([x.double() @ weight(linear._storage.kept[0, n]) for n, x in enumerate(parts)], 1).bfloat16()
 
 

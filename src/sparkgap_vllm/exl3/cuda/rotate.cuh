@@ -100,7 +100,7 @@ DEVICE float swiglu(float gate, float up, float limit) {
 
 // From the products of gate and up to the activations of down. A thread block for each slot, and any more as above.
 template <Arithmetic ARITHMETIC, int QUADS>
-__global__ void __launch_bounds__(512) rotate_swiglu(Projection from, Projection to, Slots slots, float limit) {
+__global__ void __launch_bounds__(512) rotate_swiglu(Projection from, float limit, Projection to, Slots slots) {
   let_next_kernel_start();
   const int slot = blockIdx.x, expert = slot < slots.count ? slots.expert(slot) : -1;
   if (expert < 0) {
