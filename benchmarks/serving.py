@@ -10,10 +10,13 @@ model's results stay in FOLDER, so the two halves may be run apart.
 import argparse
 import json
 import os
+import random
 import re
 import shutil
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import tomlkit
 import torch
@@ -24,6 +27,8 @@ from sparkgap_vllm.synthetic import SIX_LAYERS, Form, write_checkpoint, write_en
 CONFIG = SIX_LAYERS | {"n_routed_experts": 384, "dspark_n_routed_experts": 1}  # The drafter is not loaded.
 FORMS = (Form.EXL3, Form.NATIVE)
 NEEDED_BYTES = 52e9
+STREAMS, PROMPT_TOKENS, TRACED_STEPS = (1, 4), 8192, 128
+BENCH = ["--kinds", "prose", "--streams", ",".join(map(str, STREAMS)), "--prefill", "8K", "--repeats", "7"]
 FLAGS = {
     "--max-model-len": "16384",
     "--max-num-seqs": "4",
@@ -31,7 +36,7 @@ FLAGS = {
     "--kv-cache-memory-bytes": str(2**31),
     "--gpu-memory-utilization": "0.05",  # With a fixed cache size, this is only the least that must be free.
     "--kernel-config": '{"enable_jit_warmup":false,"enable_cutedsl_warmup":false}',
-    "--worker-extension-cls": "benchmarks.serving_routes.RouteCounter",
+    "--worker-extension-cls": "benchmarks.serving_probe.Probe",
 }
 
 
@@ -44,28 +49,52 @@ def write_recipe(folder: Path, form: Form) -> Path:
         args += ["--load-format", "sparkgap", "--model-loader-extra-config", extra]
     torch.cuda.empty_cache()
     paths = filter(None, [str(Path(__file__).resolve().parents[1]), os.environ.get("PYTHONPATH")])
-    env = {"PYTHONPATH": os.pathsep.join(paths), "VLLM_SERVER_DEV_MODE": "1"}  # for the route counter
+    env = {"PYTHONPATH": os.pathsep.join(paths), "VLLM_SERVER_DEV_MODE": "1"}  # for the probe
     recipe = {"engine": "vllm", "model": str(folder / "model"), "plugin": form is Form.EXL3, "args": args, "env": env}
     (path := folder / f"{form.value}.toml").write_text(tomlkit.dumps(recipe))
     return path
 
 
-def route_spread(recipe: Path, model: str) -> dict[str, float]:
-    argv = json.loads(output("up", str(recipe), "--dry-run", "--json"))["ranks"][0]["argv"]
-    engine = f"http://127.0.0.1:{argv[argv.index('--port') + 1]}"
-    fetch(f"{engine}/collective_rpc", {"method": "watch_routes"})
-    fetch(f"{engine}/v1/completions", {"model": model, "prompt": __doc__, "max_tokens": 1})
-    return dict(json.loads(fetch(f"{engine}/collective_rpc", {"method": "route_spread"}))["results"][0])
+@dataclass(frozen=True)
+class Engine:
+    """vLLM's own port, since the gateway does not pass on calls to the probe."""
+
+    url: str
+    model: str
+
+    def probe(self, method: str) -> Any:
+        return json.loads(fetch(f"{self.url}/collective_rpc", {"method": method}))["results"][0]
+
+    def complete(self, prompt: object, tokens: int) -> None:
+        body = {"model": self.model, "prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "temperature": 0}
+        fetch(f"{self.url}/v1/completions", body)
+
+    def gpu_busy_ms(self, streams: int, prompt_tokens: int, reply_tokens: int) -> float:
+        """Six layers leave the GPU waiting for the host in decode, so tokens a second hardly show the kernels."""
+        prompts = [random.choices(range(1000, 100_000), k=prompt_tokens) for _ in range(streams)]
+        self.probe("watch_gpu")
+        self.complete(prompts, reply_tokens)
+        return float(self.probe("gpu_busy_ms"))
+
+    def route_spread(self) -> dict[str, float]:
+        self.probe("watch_routes")
+        self.complete(__doc__, 1)
+        return dict(self.probe("route_spread"))
 
 
-def measure(recipe: Path) -> dict[str, float]:
+def measure(recipe: Path, bench_file: Path) -> dict[str, float]:
     model = json.loads(output("up", str(recipe), "--json"))["model"]
-    bench = json.loads(output("bench", "--kinds", "prose", "--streams", "1,4", "--prefill", "8K", "--json"))
+    bench_file.write_text(output("bench", *BENCH, "--json"))
+    bench = json.loads(bench_file.read_text())
+    argv = json.loads(output("up", str(recipe), "--dry-run", "--json"))["ranks"][0]["argv"]
+    engine = Engine(f"http://127.0.0.1:{argv[argv.index('--port') + 1]}", model)
     return {
         "weights_gib": float(re.findall(r"Model loading took ([\d.]+) GiB", output("logs"))[-1]),
         **{f"decode_tok_s_at_{each['streams']}": each["total_tok_s"] for each in bench["decode"]},
         "prefill_tok_s_at_8k": bench["prefill"][0]["tok_s"],
-        **route_spread(recipe, model),
+        **{f"gpu_ms_a_step_at_{n}": engine.gpu_busy_ms(n, 1, TRACED_STEPS) / TRACED_STEPS for n in STREAMS},
+        "gpu_ms_of_8k_prefill": engine.gpu_busy_ms(1, PROMPT_TOKENS, 1),
+        **engine.route_spread(),
     }
 
 
@@ -74,7 +103,7 @@ def serve(folder: Path, form: Form) -> dict[str, float]:
         os.environ["SPARKGAP_HOME"] = f"{scratch}/home"
         recipe = write_recipe(Path(scratch), form)
         try:
-            return measure(recipe)
+            return measure(recipe, folder / f"{form.value}-bench.json")
         finally:
             output("down")
             (folder / f"{form.value}.log").write_text(output("logs"))

@@ -1,4 +1,4 @@
-"""An extension of vLLM's worker for serving.py: how evenly the routers spread a prompt over the experts."""
+"""An extension of vLLM's worker for serving.py: how long the GPU works, and how the routers spread a prompt."""
 
 import statistics
 from typing import Any
@@ -8,7 +8,22 @@ import torch
 ROWS_TOGETHER = 4
 
 
-class RouteCounter:
+class Probe:
+    def watch_gpu(self: Any) -> None:
+        self.kernel_trace = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+        self.kernel_trace.start()
+
+    def gpu_busy_ms(self: Any) -> float:
+        """Kernels that overlap count once."""
+        torch.cuda.synchronize()
+        self.kernel_trace.stop()
+        spans = (event.time_range for event in self.kernel_trace.events() if event.device_type.name == "CUDA")
+        busy_us = reached = 0.0
+        for start, end in sorted((span.start, span.end) for span in spans):
+            busy_us += max(0.0, end - max(start, reached))
+            reached = max(reached, end)
+        return busy_us / 1e3
+
     def watch_routes(self: Any) -> None:
         """Only steps outside CUDA graphs are seen, such as a long prompt's."""
         self.routes = []
