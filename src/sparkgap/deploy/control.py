@@ -21,6 +21,7 @@ from sparkgap.recipes.loading import RecipeFile
 from sparkgap.supplies.jobs import Job
 
 STOP_LIMIT_S = 300
+EXIT_LIMIT_S = 3
 
 
 @contextlib.asynccontextmanager
@@ -136,12 +137,20 @@ async def _wait_until_ready(order: Order, progress: Progress) -> None:
             if _replaced(order):
                 raise SparkgapError("Another command replaced this launch.", fix="see `sparkgap status`.")
             if not alive or (ours and current.phase == "failed"):
+                await _let_supervisor_leave(current)
                 raise why_not_ready(current)
             if current.doing != doing:
                 step.say(doing := current.doing)
             for line in list(follower.lines())[-1:]:
                 step.say(f"rank {line.rank}: {line.text}")
             await asyncio.sleep(0.05)
+
+
+async def _let_supervisor_leave(current: state.State) -> None:
+    """It reports a failed start just before it exits, and the next command must not hand it an order."""
+    deadline = time.monotonic() + EXIT_LIMIT_S
+    while current.supervisor_pid and time.monotonic() < deadline:
+        await asyncio.sleep(0.02)
 
 
 def why_not_ready(current: state.State) -> SparkgapError:

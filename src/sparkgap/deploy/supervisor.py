@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import signal
 import sys
 import time
@@ -219,5 +220,6 @@ async def _main(order: Order) -> None:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # What is imported stays, so no collection need look at it, the one at exit included.
     if sys.stdin.read() == "go" and (first_order := state.read_order()):
         asyncio.run(_main(first_order))
