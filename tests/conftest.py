@@ -11,6 +11,9 @@ from tests.bed.warm import Warm
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("repeatable")
+# Workers share the cores, and torch's threads would spin while they wait for each other.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Each worker imports torch as it collects, and would search its objects for garbage again and again.
 gc.set_threshold(100_000)
 

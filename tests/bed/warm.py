@@ -1,7 +1,7 @@
-"""Runs the `sparkgap` command in a fork of a process that has already imported its libraries.
+"""Runs the `sparkgap` command in a fork of a process that has already imported it.
 
-They are two thirds of what a short command costs. Each command still has a process, a session and an environment of
-its own, and imports every module of sparkgap afresh.
+Imports are three quarters of what a short command costs. Each command still has a process, a session and an
+environment of its own, and the supervisor, the node program and the hub's client start as they always do.
 """
 
 import ctypes
@@ -9,6 +9,7 @@ import gc
 import importlib
 import json
 import os
+import pkgutil
 import signal
 import socket
 import subprocess
@@ -17,8 +18,13 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-LIBRARIES = ["aiohttp", "asyncio", "filelock", "importlib.metadata", "pydantic.main", "pydantic.types", "typer"]
-LIBRARIES += ["prometheus_client.parser", "rich.console", "rich.table", "tomlkit", "tomllib", "yaml"]
+import sparkgap
+from sparkgap.__main__ import main
+from sparkgap.value import Value
+
+# These run only in processes of their own. The hub's library reads the environment as it is imported.
+APART = ("sparkgap.checkpoint.download", "sparkgap.checkpoint.hub_client", "sparkgap.node.", "sparkgap.gateway.")
+APART += ("sparkgap.deploy.supervisor", "sparkgap.deploy.watchdog")
 
 
 class Warm:
@@ -67,8 +73,6 @@ def _command(argv, env, beside, cwd):
         os.environ.clear()
         os.environ.update(env)
         sys.argv = argv
-        from sparkgap.__main__ import main
-
         main()
     except SystemExit as ending:
         return ending.code or 0
@@ -78,13 +82,20 @@ def _command(argv, env, beside, cwd):
     return 0
 
 
-def _serve():
+def _preload():
     gc.disable()
-    for name in LIBRARIES:
-        importlib.import_module(name)
+    for module in pkgutil.walk_packages(sparkgap.__path__, "sparkgap."):
+        if not module.name.startswith(APART):
+            importlib.import_module(module.name)
+    importlib.import_module("filelock")
+    for kind in Value.__subclasses__():
+        kind.model_rebuild()
     gc.freeze()
     gc.enable()
-    sys.dont_write_bytecode = False  # An installed sparkgap has its bytecode.
+
+
+def _serve():
+    _preload()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     jobs = socket.socket(fileno=os.dup(0))
     while (received := socket.recv_fds(jobs, 2**20, 3))[0]:
