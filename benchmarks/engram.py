@@ -28,8 +28,8 @@ from sparkgap_vllm.shards import Stored
 
 TABLES, COLUMNS, VALUE_BYTES, SCALE_BYTES = 2, 12, 256, 8
 HEADER_BYTES = 664  # as in the original shards, so that rows lie across sectors
-STEP_TOKENS, STEPS = 6, 300
-CHUNK_TOKENS, CHUNKS = 2048, 3
+STEP_TOKENS, STEPS = 6, 100
+CHUNK_TOKENS, CHUNKS = 2048, 2
 ROUNDS, FIO_SECONDS = 5, 2
 
 random = np.random.default_rng()

@@ -16,6 +16,7 @@ import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import tomlkit
@@ -90,8 +91,8 @@ def measure(recipe: Path, bench_file: Path) -> dict[str, float]:
     engine = Engine(f"http://127.0.0.1:{argv[argv.index('--port') + 1]}", model)
     return {
         "weights_gib": float(re.findall(r"Model loading took ([\d.]+) GiB", output("logs"))[-1]),
-        **{f"decode_tok_s_at_{each['streams']}": each["total_tok_s"] for each in bench["decode"]},
-        "prefill_tok_s_at_8k": bench["prefill"][0]["tok_s"],
+        **{f"decode_tok_s_at_{each['streams']}": median(each["total_samples"]) for each in bench["decode"]},
+        "prefill_tok_s_at_8k": median(bench["prefill"][0]["samples"]),  # The first round compiles kernels.
         **{f"gpu_ms_a_step_at_{n}": engine.gpu_busy_ms(n, 1, TRACED_STEPS) / TRACED_STEPS for n in STREAMS},
         "gpu_ms_of_8k_prefill": engine.gpu_busy_ms(1, PROMPT_TOKENS, 1),
         **engine.route_spread(),
