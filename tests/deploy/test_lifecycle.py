@@ -1,8 +1,10 @@
 """The commands on one machine, with the stand-in engine."""
 
+import contextlib
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import stat
@@ -12,7 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.bed.head import eventually, free_port, is_running
+from sparkgap.deploy import state
+from tests.bed.head import Head, eventually, free_port, is_running
+
+NOTHING_LEFT = {"state": "failed", "supervisor_pid": None, "ranks": []}
 
 
 def processes_of(status):
@@ -86,7 +91,6 @@ def test_in_the_foreground_a_signal_stops_the_ranks(head):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--die", "0:0"], "head: rank 0 exited with status 1."),
         (["--mute"], "does not generate"),
         (["--boot-s", 600], "no token in 4 s"),
     ],
@@ -94,7 +98,7 @@ def test_in_the_foreground_a_signal_stops_the_ranks(head):
 def test_a_start_that_gives_no_token_fails_and_leaves_nothing(head, flags, words):
     recipe = head.standin_recipe(*flags, settings={"start_timeout_s": 4} if "--boot-s" in flags else {})
     assert words in head.run("up", recipe, status=1).stderr
-    assert head.json("status").items() >= {"state": "failed", "supervisor_pid": None, "ranks": []}.items()
+    assert head.json("status").items() >= NOTHING_LEFT.items()
 
 
 def test_a_taken_port_and_a_missing_engine_are_found_before_anything_starts(head):
@@ -146,22 +150,34 @@ def test_another_launch_replaces_the_running_one_with_yes_even_on_another_port(h
         head.http("/health")
 
 
-def test_only_the_last_ten_launches_keep_their_logs(head, monkeypatch):
-    from sparkgap.deploy import state
+@pytest.mark.xdist_group("failed start")
+class TestAStartThatFailed:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def failed(cls, tmp_path_factory, warm):
+        """The command, and what its `up` said."""
+        with contextlib.closing(Head(tmp_path_factory.mktemp("failed"), warm=warm)) as head:
+            recipe = head.recipe(engine="command", args=[sys.executable, "-m", "json.tool", "--port={engine_port}"])
+            yield head, head.run("up", recipe, status=1).stderr
 
-    head.run("up", head.standin_recipe("--die", "0:0"), status=1)
-    monkeypatch.setenv("SPARKGAP_HOME", head.env["SPARKGAP_HOME"])
-    made = [state.new_launch(state.current_plan()) for _ in range(10)]
-    assert state.launches() == made
-    for path in head.state.rglob("*.json"):
-        assert (json.loads(path.read_text())["format"], stat.S_IMODE(path.stat().st_mode)) == (1, 0o600)
+    def test_it_names_the_rank_and_leaves_nothing(self, failed):
+        head, said = failed
+        assert "head: rank 0 exited with status 2." in said
+        assert head.json("status").items() >= NOTHING_LEFT.items()
 
+    def test_it_is_explained(self, failed):
+        head, said = failed
+        assert "Fix: remove or correct the flag" in said
+        explained = head.json("explain")
+        assert (explained["rank"], explained["findings"][0]["id"]) == (0, "unknown-flag")
 
-def test_a_failed_start_is_explained(head):
-    recipe = head.recipe(engine="command", args=[sys.executable, "-m", "json.tool", "--port={engine_port}"])
-    assert "Fix: remove or correct the flag" in head.run("up", recipe, status=1).stderr
-    explained = head.json("explain")
-    assert (explained["rank"], explained["findings"][0]["id"]) == (0, "unknown-flag")
+    def test_only_the_last_ten_launches_keep_their_logs(self, failed, tmp_path, monkeypatch):
+        home = shutil.copytree(failed[0].folder / "home", tmp_path / "home")
+        monkeypatch.setenv("SPARKGAP_HOME", str(home))
+        made = [state.new_launch(state.current_plan()) for _ in range(10)]
+        assert state.launches() == made
+        for path in (home / "state").rglob("*.json"):
+            assert (json.loads(path.read_text())["format"], stat.S_IMODE(path.stat().st_mode)) == (1, 0o600)
 
 
 def test_the_unit_verifies_and_keeps_text_as_text(head, tmp_path):

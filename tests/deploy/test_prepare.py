@@ -7,7 +7,6 @@ import re
 import threading
 
 import pytest
-from huggingface_hub import snapshot_download
 
 from tests.bed.head import eventually
 from tests.bed.hosts import run
@@ -166,6 +165,8 @@ def test_init_saves_a_scripts_env_file_for_the_recipe_that_replaces_them(cluster
 
 
 def test_an_edited_file_is_kept_and_a_cache_from_another_tool_is_the_same_offline(head):
+    from huggingface_hub import snapshot_download
+
     head.env["HF_HUB_CACHE"] = str(head.folder / "hub")
     snapshot, steps = head.folder / "hub" / SNAPSHOT, {"copy": {"start_from": ["tables"]}}
     recipe = head.standin_recipe("{copy}", inputs={"tables": {"hub": "org/model", "revision": COMMIT}}, steps=steps)

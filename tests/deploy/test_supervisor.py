@@ -21,20 +21,31 @@ def ask(head, text="hi", **script):
     )
 
 
+def assert_it_came_back(head, rank, words):
+    events = head.wait_for(phase="ready", restarts=1)["events"]
+    assert any(words in event["message"] for event in events)
+    assert (ask(head)[0], is_running(rank["pid"])) == (200, False)
+
+
+def test_a_killed_rank_comes_back_and_the_logs_follow_into_its_launch(head):
+    (rank,) = head.up(head.standin_recipe())["ranks"]
+    logs = head.spawn("logs", "-f", stderr=subprocess.STDOUT)
+    assert "rank 0 extra" in logs.stdout.readline()
+    os.kill(rank["pid"], signal.SIGKILL)
+    assert_it_came_back(head, rank, "killed by signal 9")
+    assert any("rank 0 extra" in line for line in logs.stdout)
+    head.run("down")
+    assert eventually(lambda: logs.poll() is not None)
+
+
 @pytest.mark.parametrize(
     ("victim", "number", "words"),
-    [
-        ("pid", signal.SIGKILL, "killed by signal 9"),
-        ("pid", signal.SIGSTOP, "The engine hangs"),
-        ("guard_pid", signal.SIGKILL, "gone with its guard"),
-    ],
+    [("pid", signal.SIGSTOP, "The engine hangs"), ("guard_pid", signal.SIGKILL, "gone with its guard")],
 )
 def test_the_service_comes_back_by_itself(head, victim, number, words):
     (rank,) = head.up(head.standin_recipe(), stall_s=1)["ranks"]
     os.kill(rank[victim], number)
-    events = head.wait_for(phase="ready", restarts=1)["events"]
-    assert any(words in event["message"] for event in events)
-    assert (ask(head)[0], is_running(rank["pid"])) == (200, False)
+    assert_it_came_back(head, rank, words)
 
 
 def test_a_long_silent_prefill_is_no_hang(head):
@@ -102,16 +113,6 @@ def test_a_hang_is_noticed_while_requests_keep_coming(head):
                 break
         head.run("down")
     assert noticed
-
-
-def test_logs_follow_into_the_next_launch(head):
-    (rank,) = head.up(head.standin_recipe())["ranks"]
-    logs = head.spawn("logs", "-f", stderr=subprocess.STDOUT)
-    assert "rank 0 extra" in logs.stdout.readline()
-    os.kill(rank["pid"], signal.SIGKILL)
-    assert any("rank 0 extra" in line for line in logs.stdout)
-    head.run("down")
-    assert eventually(lambda: logs.poll() is not None)
 
 
 def test_a_supervisor_of_an_earlier_release_is_replaced_by_a_restart(head):

@@ -6,7 +6,6 @@ import shutil
 import signal
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 from sparkgap.measure.verify.images import solid_png
 
@@ -15,6 +14,8 @@ MARKUP = "<img src=x onerror=alert(1)>"
 
 @pytest.fixture
 def page():
+    from playwright.sync_api import expect, sync_playwright
+
     if not (chromium := shutil.which("chromium")):
         pytest.skip("Chromium is not installed")
     with sync_playwright() as playwright:
@@ -25,6 +26,8 @@ def page():
 
 
 def test_the_page_unlocks_shows_the_cluster_chats_and_follows_a_restart(head, page):
+    from playwright.sync_api import expect
+
     (rank,) = head.up(head.standin_recipe(), api_key="on", served_name=MARKUP)["ranks"]
     key, fetched, errors = head.run("key").stdout.strip(), [], []
     page.on("request", lambda request: fetched.append(request.url))

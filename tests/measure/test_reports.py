@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
-from playwright.sync_api import sync_playwright
 from rich.console import Console
 
 from sparkgap.errors import UsageError
@@ -72,6 +71,8 @@ def test_a_models_text_stays_text_in_the_terminal_and_in_markdown():
 
 
 def test_the_html_draws_its_plots_in_a_browser_and_fetches_nothing(tmp_path):
+    from playwright.sync_api import sync_playwright
+
     (path := tmp_path / "report.html").write_text(to_html(page([with_model(BENCH, HOSTILE), VERIFY])), encoding="utf-8")
     with sync_playwright() as playwright:
         tab = playwright.chromium.launch(executable_path="/usr/bin/chromium").new_page()
