@@ -63,7 +63,7 @@ def bed(tmp_path):
     """Two hosts with real sshd. The worker cannot read anything under `tmp_path`."""
     if reason := hosts.why_not():
         pytest.skip(reason)
-    with hosts.Bed(tmp_path / "bed", 2, private=[tmp_path]) as bed:
+    with hosts.Bed(tmp_path / "bed", 2, private=[tmp_path], sshd_settings=hosts.QUICK_LOGIN) as bed:
         yield bed
 
 

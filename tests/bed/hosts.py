@@ -20,6 +20,8 @@ from tests.bed.head import CHECKOUT, STANDIN, Head, eventually
 
 CLONE_NEWNET = 0x40000000
 PATH = "/srv/bin:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
+# The default exchange is three quarters of what a login costs. Benchmarks keep it, as a user's nodes do.
+QUICK_LOGIN = ["KexAlgorithms curve25519-sha256"]
 
 
 def why_not():
@@ -49,13 +51,13 @@ class Host:
         shutil.copy(STANDIN, self.disk / "bin/standin-engine")
         self.host_key = make_key(self.disk / "host_key")
 
-    def boot(self, authorized_key, hidden):
+    def boot(self, authorized_key, hidden, more_settings):
         (self.home / ".ssh/authorized_keys").write_text(authorized_key)
         others = "".join(line for line in Path("/etc/passwd").read_text().splitlines(True) if line[:5] != "root:")
         (self.disk / "passwd").write_text(f"root:*:0:0::/srv/{self.name}:/bin/sh\n{others}")
         settings = ["ListenAddress 0.0.0.0", "HostKey /srv/host_key", "PidFile /srv/sshd.pid", "UsePAM no"]
         settings += ["StrictModes no", "PasswordAuthentication no", "KbdInteractiveAuthentication no"]
-        (self.disk / "sshd_config").write_text("\n".join([*settings, f"SetEnv PATH={PATH}"]) + "\n")
+        (self.disk / "sshd_config").write_text("\n".join([*settings, *more_settings, f"SetEnv PATH={PATH}"]) + "\n")
         script = [f"hostname {self.name}", f"mount --bind {shlex.quote(str(self.disk))} /srv"]
         script += ["mount --bind /srv/passwd /etc/passwd", "mount -t tmpfs tmpfs /dev/shm"]
         script += [f"[ ! -d {folder} ] || mount -t tmpfs tmpfs {folder}" for folder in map(shlex.quote, hidden)]
@@ -81,12 +83,12 @@ class Host:
 
 
 class Bed:
-    def __init__(self, folder, count, private=()):
+    def __init__(self, folder, count, private=(), sshd_settings=()):
         """`private` names more folders that only the head may read."""
         self.folder, self.tag = Path(folder), f"sparkgap-{secrets.token_hex(3)}"
         self.hosts = [Host(self, index) for index in range(count)]
         self._hidden = [str(each) for each in (*private, self.folder, hub_cache(), CHECKOUT)]
-        self._namespaces = []
+        self._namespaces, self._sshd_settings = [], sshd_settings
 
     def __enter__(self):
         with contextlib.ExitStack() as on_failure:
@@ -98,7 +100,7 @@ class Bed:
             (ssh / "config").write_text("".join(f"Host {h.name}\n HostName {h.address}\n" for h in self.hosts))
             Path("/run/sshd").mkdir(exist_ok=True)
             for index, host in enumerate(self.hosts):
-                host.boot(key, self._hidden if index else [])
+                host.boot(key, self._hidden if index else [], self._sshd_settings)
             on_failure.pop_all()
         return self
 

@@ -65,7 +65,7 @@ def test_a_ring_is_recognised(tmp_path, warm):
     if reason := hosts.why_not():
         pytest.skip(reason)
     sockets = [("enp1s0f0np0", "rocep1s0f0", "0000:01:00.0"), rails.TWINS[0]]
-    with hosts.Bed(tmp_path / "bed", 4) as bed:
+    with hosts.Bed(tmp_path / "bed", 4, sshd_settings=hosts.QUICK_LOGIN) as bed:
         for index, host in enumerate(bed.hosts):
             rails.cable(bed, [host, bed.hosts[(index + 1) % 4]], sockets, 80 + index)
         found = json.loads(bed.head(tmp_path / "head", warm).run("init", "--json").stdout)

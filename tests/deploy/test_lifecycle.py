@@ -11,6 +11,7 @@ import stat
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +23,11 @@ NOTHING_LEFT = {"state": "failed", "supervisor_pid": None, "ranks": []}
 
 def processes_of(status):
     return [status["supervisor_pid"], *(rank[key] for rank in status["ranks"] for key in ("pid", "guard_pid"))]
+
+
+def catches(pid, number):
+    mask = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_text())[1]
+    return int(mask, 16) >> (number - 1) & 1
 
 
 def test_up_serves_and_down_leaves_nothing_but_the_logs(head):
@@ -83,6 +89,7 @@ def test_in_the_foreground_a_signal_stops_the_ranks(head):
     up = head.spawn("up", head.standin_recipe(), "--foreground")
     assert any("Stop it" in line for line in up.stdout)
     status = head.get("/status.json")
+    eventually(lambda: catches(up.pid, signal.SIGTERM))
     up.terminate()
     up.communicate()
     assert (up.returncode, any(map(is_running, processes_of(status)))) == (0, False)
