@@ -10,6 +10,6 @@ unset PYTHONDONTWRITEBYTECODE
 ruff check
 ruff format --check
 mypy
-# These mostly wait for other processes, so more of them run at once than there are cores.
-pytest -q -m "not engine and not alone" -n 5 --dist loadgroup
+# These often wait for other processes, so more run at once than there are cores. Each worker costs 4 s of imports.
+pytest -q -m "not engine and not alone" -n 4 --dist loadgroup
 pytest -q -m "engine or alone"
