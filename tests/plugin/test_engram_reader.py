@@ -61,8 +61,10 @@ def read(reader, rows):
 
 @pytest.mark.parametrize("rank", [0, 1])
 @pytest.mark.parametrize("sectors", [(512,), (4096,), ()], ids=["512", "4096", "no direct I/O"])
-def test_rows_equal_the_tables_for_either_rank_and_past_4_gib(tmp_path, monkeypatch, rank, sectors):
-    monkeypatch.setattr(reader, "ROUND_ROWS", 50)
+@pytest.mark.parametrize("at_once", [50, 200], ids=["as a prefill", "as a decode step"])
+def test_rows_equal_the_tables_for_either_rank_and_past_4_gib(tmp_path, monkeypatch, rank, sectors, at_once):
+    monkeypatch.setattr(reader, "ROUND_ROWS", at_once)
+    monkeypatch.setattr(reader, "FEW_ROWS", at_once)
     monkeypatch.setattr(direct, "_reads_directly", lambda path, sector: sector in sectors)
     disk = Disk(tmp_path)
     content = disk.write(rows := disk.some_rows(SHARES[rank], tokens=6))
@@ -76,7 +78,7 @@ def test_another_ranks_rows_are_zeros_and_are_not_read(disk):
     assert not read(first := Reader(disk.tables, SHARES[0]), rows).any() and first.reads == 0
 
 
-def test_repeated_rows_are_read_once(disk, monkeypatch):
+def test_repeated_rows_of_a_prompt_are_read_once(disk, monkeypatch):
     monkeypatch.setattr(reader, "ROUND_ROWS", 7)
     content = disk.write(rows := disk.some_rows(SHARES[0], tokens=3))
     order = disk.random.integers(3, size=40)

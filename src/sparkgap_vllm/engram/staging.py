@@ -35,10 +35,12 @@ class Staging:
         """Rows past the batch's tokens keep their old values: they are a graph's padding."""
         tokens = batch.num_tokens
         starts = batch.query_start_loc[: batch.num_reqs + 1]
-        # This waits for the stream, so the last step's copy out of `_on_host` is over too.
+        on_host, on_device = self._on_host[:tokens], self._on_device[:tokens]
+        fetched = on_host.numpy()
+        # This waits for the stream, so the last step's copy out of `_on_host` is over too. From here the GPU is idle.
         rows = self._rows(batch.input_ids[:tokens], batch.positions[:tokens], starts, lookback)
-        self.reader.read(rows, self._on_host[:tokens].numpy())
-        self._on_device[:tokens].copy_(self._on_host[:tokens], non_blocking=True)
+        self.reader.read(rows, fetched)
+        on_device.copy_(on_host, non_blocking=True)
         if batch.has_prefill:
             self._expect_next_chunks(batch, requests, lookback)
 
@@ -64,4 +66,5 @@ class Staging:
         """vLLM's own hash, on the GPU: sampled and drafted tokens are known only there."""
         hashes = self._hash(ids, positions, starts, image_sentinel_mask(ids), lookback, image_sentinel_mask(lookback))
         with gpu_sync_allowed():
-            return np.asarray(hashes.cpu())[:, :, self._columns]
+            rows: NDArray[np.int32] = hashes.cpu().numpy()
+        return rows[:, :, self._columns]
