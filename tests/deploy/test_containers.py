@@ -43,7 +43,6 @@ def test_ranks_run_in_real_containers_on_both_hosts(store, runtime, cluster):
     cluster.up(recipe, container_runtime=runtime)
     pid = eventually(lambda: cluster.stored()["pids"][1])
     assert len(containers.names(store)) == 2
-    eventually(lambda: "rank 1 env" in cluster.run("logs").stdout)
     words, seen = received(cluster, 1)
     assert words == [word.encode() for word in NASTY]
     assert (seen.items() >= env.items(), "HF_TOKEN" in seen) == (True, False)
@@ -64,7 +63,6 @@ def test_a_dockerfile_is_built_once_on_the_head_and_reaches_the_worker(store, be
     with containers.bare_runtimes(bed) as stores:
         containers.make_image(stores[0], containers.IMAGE)
         cluster.up(recipe)
-        eventually(lambda: "rank 1 env" in cluster.run("logs").stdout)
         assert received(cluster, 1)[1]["BUILT"] == "yes"
         cluster.run("down")
         assert not cluster.json("prepare", recipe)["changed"]

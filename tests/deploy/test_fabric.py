@@ -9,7 +9,6 @@ import yaml
 
 from tests.bed import hosts, rails
 from tests.bed.awkward import received
-from tests.bed.head import eventually
 from tests.bed.hosts import run
 
 BOTH = "rocep1s0f1,roceP2p1s0f1"
@@ -34,7 +33,7 @@ def test_both_rails_are_found_though_ssh_goes_over_management_and_each_node_has_
         rails.write_device(rails.sys_class(bed.hosts[1]), *twin, address, gid_index=7)
     os.kill(pid, signal.SIGKILL)
     cluster.wait_for(phase="ready", restarts=1)
-    eventually(lambda: received(cluster, 1)[1]["NCCL_IB_GID_INDEX"] == "7")
+    assert received(cluster, 1)[1]["NCCL_IB_GID_INDEX"] == "7"
 
 
 def test_a_rail_that_is_down_or_silent_is_dropped_and_init_prints_netplan(bed, cluster):
