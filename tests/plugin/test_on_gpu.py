@@ -1,94 +1,32 @@
-"""Whole models with real widths on one GPU, with vLLM 0.35.0 beside pytest: four boots at once, 30 GB of disk."""
+"""Whole models with real widths on one GPU, with vLLM 0.35.0 beside pytest. `boots.py` says what they need."""
 
-import functools
 import json
 import os
 import re
 import shlex
-import shutil
-import subprocess
 import sys
+import tomllib
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 
 from sparkgap.measure.verify.images import with_picture
-from sparkgap_vllm.synthetic import SIX_LAYERS, Form, write_checkpoint, write_engram
 from tests.bed.head import CHECKOUT, NO_PROXY
+from tests.plugin.boots import Boots
 from tests.plugin.comparison import FAULTS, TOLERANCE, differences, row_errors
 
 pytestmark = [pytest.mark.gpu, pytest.mark.engine, pytest.mark.timeout(3600)]
-
-COMMON = ["--max-num-seqs", "4", "--kv-cache-memory-bytes", str(2**31), "--gpu-memory-utilization", "0.05"]
-COMMON += ["--kernel-config", '{"enable_jit_warmup":false,"enable_cutedsl_warmup":false}']
-FOR_LOGITS = ["--language-model-only", "--no-enable-prefix-caching"]
-FOR_LOGITS += ["--max-model-len", "8192", "--max-num-batched-tokens", "256"]
+needs = pytest.mark.boots
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("six-layers")
-    write_checkpoint(folder / "exl3", SIX_LAYERS, Form.EXL3, device="cuda")
-    write_engram(folder / "engram", SIX_LAYERS, "cuda")
-    yield folder
-    for name in ("exl3", "engram", "decoded"):  # The logs and logits stay.
-        shutil.rmtree(folder / name, ignore_errors=True)
-
-
-def loader_flags(folder, **options):
-    extra = json.dumps({"engram": str(folder / "engram"), **options})
-    return ["--load-format", "sparkgap", "--model-loader-extra-config", extra]
-
-
-def record(folder, metadata, name, runs, model, *flags):
-    paths = [CHECKOUT / "src", CHECKOUT, metadata, *filter(None, [os.environ.get("PYTHONPATH")])]
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths)), "PYTHONUNBUFFERED": "1"}
-    out, log = folder / f"{name}.pt", folder / f"{name}.log"
-    program = [sys.executable, "-m", "tests.plugin.inside.logits", out, ",".join(runs)]
-    with log.open("w") as file:
-        argv = [*program, "--model", folder / model, *COMMON, *FOR_LOGITS, *flags]
-        done = subprocess.run(argv, env=env, stdout=file, stderr=file)
-    assert done.returncode == 0, f"{log} ends:\n{log.read_text()[-6000:]}"
-    return torch.load(out)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def boots(request, folder, plugin_metadata):
-    """Starts at once all that the chosen tests will need: a boot takes minutes, and mostly of one core."""
-    boot = functools.partial(record, folder, plugin_metadata)
-
-    def on_disk():
-        return boot("on-disk", ["plain", "again", "trace", *FAULTS], "exl3", *loader_flags(folder))
-
-    def in_memory():
-        return boot("in-memory", ["plain"], "exl3", *loader_flags(folder, engram_in_memory=True))
-
-    def twin():
-        write_checkpoint(folder / "decoded", SIX_LAYERS | {"dspark_n_routed_experts": 1}, Form.DECODED, device="cuda")
-        torch.cuda.empty_cache()
-        return boot("twin", ["plain", "trace"], "decoded")
-
-    needed = {name for item in request.session.items if item.path == request.path for name in item.fixturenames}
-    with ThreadPoolExecutor(3) as pool:
-        yield {job.__name__: pool.submit(job) for job in (on_disk, in_memory, twin) if job.__name__ in needed}
-
-
-@pytest.fixture
-def on_disk(boots):
-    return boots["on_disk"].result()
-
-
-@pytest.fixture
-def in_memory(boots):
-    return boots["in_memory"].result()
-
-
-@pytest.fixture
-def twin(boots):
-    return boots["twin"].result()
+def boots(request, tmp_path_factory, plugin_metadata):
+    marks = (mark for item in request.session.items for mark in item.iter_markers("boots"))
+    names = dict.fromkeys(name for mark in marks for name in mark.args)
+    with Boots(tmp_path_factory.mktemp("six-layers"), plugin_metadata).running(names) as boots:
+        yield boots
 
 
 @pytest.fixture(autouse=True)
@@ -109,13 +47,22 @@ def ask(head, path, **body):
         pytest.fail(error.read().decode())
 
 
-def test_up_serves_four_streams_a_long_prompt_and_an_image(head, folder):
-    args = [*loader_flags(folder), *COMMON, "--max-model-len", "36864", "--max-num-batched-tokens", "2048"]
-    args += ["--speculative-config", '{"method":"dspark","num_speculative_tokens":5}']
-    env = {name: os.environ[name] for name in ["PYTHONPATH"] if name in os.environ}
+def recipe_for_one_gpu(folder):
+    """The catalog's recipe for two Sparks, with no container and with the generated model."""
+    recipe = tomllib.loads((CHECKOUT / "src/sparkgap/recipes/catalog/deepseek-v4.1-flash-vllm.toml").read_text())
+    for key in ("required_nodes", "model_revision", "docker_image", "image_gb", "inputs"):
+        del recipe[key]
+    recipe["settings"] |= {"host": "127.0.0.1", "served_name": "m", "min_avail_gib": 1}
+    recipe["settings"]["rdma"]["default"] = False
+    recipe["env"]["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
+    args = [word.replace("{engram}", str(folder / "engram")) for word in recipe["args"]]
+    args[args.index("--gpu-memory-utilization") + 1] = "0.05"  # Other boots share the GPU.
+    return recipe | {"model": str(folder / "exl3"), "args": args}
+
+
+def test_up_serves_four_streams_a_long_prompt_and_an_image(head, boots):
     try:
-        recipe = head.recipe(engine="vllm", model=str(folder / "exl3"), plugin=True, args=args, env=env)
-        head.up(recipe, served_name="m")
+        head.up(head.recipe(**recipe_for_one_gpu(boots.folder)))
 
         def stream(number):
             return ask(head, "/v1/completions", prompt=[1000 + number] * 9, stream=True, max_tokens=128)
@@ -137,29 +84,58 @@ def test_up_serves_four_streams_a_long_prompt_and_an_image(head, folder):
         assert drafted and float(drafted[1]) > 0
         assert head.json("status")["restarts"] == 0
     finally:
-        (folder / "up.log").write_text(log := head.spawn("logs").communicate()[0])
+        (boots.folder / "up.log").write_text(log := head.spawn("logs").communicate()[0])
         print(re.sub(r".*GET /(metrics|health).*\n", "", log)[-6000:])
     assert "Graph capturing finished" in log and "sparkgap: Engram rows are read from" in log
 
 
-def test_exl3_agrees_with_stock_vllm_on_the_decoded_weights(on_disk, twin):
-    assert "FULL" in on_disk["graphs"]
+@needs("twin", "on_disk")
+def test_exl3_agrees_with_stock_vllm_on_the_decoded_weights(boots):
+    found, twin = boots["on_disk"], boots["twin"]
+    assert "FULL" in found["graphs"]
     for part, exact in twin["trace"].items():
-        print(f"{part:10} size {exact.std():.2f}, off by {row_errors(on_disk['trace'][part], exact).median():.4f}")
-    assert all(median <= TOLERANCE for median in differences(on_disk["plain"], twin["plain"]).values())
+        print(f"{part:10} size {exact.std():.2f}, off by {row_errors(found['trace'][part], exact).median():.4f}")
+    assert max(differences(found["plain"], twin["plain"]).values()) <= TOLERANCE
 
 
+@needs("twin", "on_disk")
 @pytest.mark.parametrize("fault", FAULTS)
-def test_planted_fault_fails_that_comparison(on_disk, twin, fault):
-    assert differences(on_disk[fault], twin["plain"])["all"] > 2 * TOLERANCE
+def test_planted_fault_fails_that_comparison(boots, fault):
+    assert differences(boots["on_disk"][fault], boots["twin"]["plain"])["all"] > 2 * TOLERANCE
 
 
-def test_engram_on_disk_gives_the_logits_of_engram_in_memory(on_disk, in_memory):
-    noise = differences(on_disk["again"], on_disk["plain"])  # none, unless one of vLLM's kernels is not repeatable
-    found = differences(on_disk["plain"], in_memory["plain"])
+@needs("twin", "two_ranks")
+def test_two_ranks_agree_with_stock_vllm_on_one(boots):
+    assert max(differences(boots["two_ranks"]["plain"], boots["twin"]["plain"]).values()) <= TOLERANCE
+
+
+@needs("twin", "on_disk", "two_ranks")
+def test_indexers_choose_as_stock_vllms_do_in_a_long_prompt(boots):
+    """Each near tie among their 512 choices moves these logits, so they are judged beside a planted fault."""
+    runs = [("on_disk", "with_reversed_indexers"), ("on_disk", "after_long_prompt"), ("two_ranks", "after_long_prompt")]
+    exact = boots["twin"]["after_long_prompt"]
+    faulty, *sound = (row_errors(boots[boot][run], exact).median().item() for boot, run in runs)
+    print(f"one rank and two: {sound}; reversed: {faulty}")
+    assert max(sound) < faulty / 2
+
+
+@needs("on_disk", "in_memory", "native", "native_on_disk")
+@pytest.mark.parametrize(("on_disk", "in_memory"), [("on_disk", "in_memory"), ("native_on_disk", "native")])
+def test_engram_on_disk_gives_the_logits_of_engram_in_memory(boots, on_disk, in_memory):
+    noise = differences(boots[on_disk]["again"], boots[on_disk]["plain"])  # from vLLM's native kernels
+    found = differences(boots[on_disk]["plain"], boots[in_memory]["plain"])
     assert all(found[phase] <= max(1e-3, 2 * noise[phase]) for phase in found)
 
 
-def test_loading_takes_little_host_memory(on_disk):
-    print(f"{on_disk['loading_bytes'] / 2**30:.2f} GiB above the idle engine")
-    assert on_disk["loading_bytes"] <= 2 * 2**30
+@needs("native", "experts_only")
+def test_pack_of_experts_only_is_native_up_to_its_first_experts(boots):
+    found, native = boots["experts_only"], boots["native"]
+    attention, experts = (row_errors(found["trace"][part], native["trace"][part]) for part in ("0.attn", "0.ffn"))
+    assert attention.median() <= TOLERANCE < experts.median()  # vLLM's native kernels vary from run to run.
+    assert all(logits.isfinite().all() for logits in found["plain"].values())
+
+
+@needs("on_disk")
+def test_loading_takes_little_host_memory(boots):
+    print(f"{(taken := boots['on_disk']['loading_bytes']) / 2**30:.2f} GiB above the idle engine")
+    assert taken <= 2 * 2**30

@@ -11,15 +11,17 @@ from unittest import mock
 
 import torch
 from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm.distributed import get_world_group
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from sparkgap_vllm.engram.reader import Reader
 from sparkgap_vllm.loader import Loader
-from tests.plugin.inside import memory
+from tests.plugin.inside import memory, standin_nccl
 
 # With chunks of 256 tokens: prompts for a piecewise graph, for each kind of kernel, and of several chunks.
 PROMPT_LENGTHS = (5, 7, 30, 60, *range(70, 500, 24))
 DECODE_PROMPT, DECODE_STEPS, TRACED_PROMPT = 40, 48, 100
+LONG_PROMPT = 4400  # so that the indexers must choose among the tokens
 TOKEN_IDS = (1000, 40_000)
 
 
@@ -27,13 +29,13 @@ def tokens(count, seed):
     return torch.randint(*TOKEN_IDS, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
-def generate(engine, model, prompt, reply):
+def generate(engine, model, prompt, reply, chunks=1):
     """The logits of each step. The reply is forced, so that all models see the same tokens."""
     seen, compute = [], model.compute_logits
 
     def record(hidden_states):
         seen.append((logits := compute(hidden_states)).float().cpu())
-        logits[:, reply[min(len(seen), len(reply)) - 1]] = 1e4
+        logits[:, reply[min(max(len(seen) - chunks, 0), len(reply) - 1)]] = 1e4
         return logits
 
     with mock.patch.object(model, "compute_logits", record):
@@ -50,6 +52,20 @@ def measure(engine, model):
     prefill = [generate(engine, model, tokens(length, length), tokens(1, 0))[-1] for length in PROMPT_LENGTHS]
     decode = generate(engine, model, tokens(DECODE_PROMPT, 0), tokens(DECODE_STEPS + 1, 1))[1 : DECODE_STEPS + 1]
     return {"prefill": torch.stack(prefill), "decode": decode}
+
+
+def after_long_prompt(engine, model):
+    prompt = tokens(LONG_PROMPT, 0)
+    chunks = len(generate(engine, model, prompt, tokens(1, 0)))
+    return generate(engine, model, prompt, tokens(DECODE_STEPS + 1, 1), chunks)[chunks:][:DECODE_STEPS]
+
+
+def with_reversed_indexers(engine, model):
+    queries = [module for name, module in model.named_modules() if name.endswith("indexer.wq_b")]
+    with contextlib.ExitStack() as restored:
+        for scales in (layer.quant_method.linear._storage.svh for layer in queries):
+            restored.callback(scales.neg_().neg_)
+        return after_long_prompt(engine, model)
 
 
 def trace(engine, model):
@@ -94,6 +110,7 @@ def stale_rows(model, read=Reader.read):
 
 
 FAULTS = {fault.__name__: fault for fault in (swapped_slices, wrong_row_offset, stale_rows)}
+OTHER_RUNS = {run.__name__: run for run in (trace, after_long_prompt, with_reversed_indexers)}
 
 
 def boot(flags):
@@ -120,12 +137,14 @@ def record(engine, model, out, runs, **results):
     with torch.inference_mode():
         for run in runs:
             with FAULTS.get(run, contextlib.nullcontext)(model):
-                results[run] = trace(engine, model) if run == "trace" else measure(engine, model)
+                results[run] = OTHER_RUNS.get(run, measure)(engine, model)
             torch.save(results, out)  # A later run that fails keeps the earlier ones.
 
 
 if __name__ == "__main__":
-    *booted, loading_bytes = boot_watching_memory(sys.argv[3:])
+    ranks = standin_nccl.install() if "WORLD_SIZE" in os.environ else []
+    *booted, loading_bytes = boot_watching_memory([*sys.argv[3:], *ranks])
     record(*booted, sys.argv[1], sys.argv[2].split(","), loading_bytes=loading_bytes)
+    torch.distributed.barrier(get_world_group().cpu_group)
     sys.stdout.flush()
     os._exit(0)  # vLLM's own clean-up fails on a torch older than it asks for.

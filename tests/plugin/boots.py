@@ -1,0 +1,95 @@
+"""Boots of generated six-layer models, side by side on one GPU: about 75 GiB of its memory, and 45 GB of disk."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from sparkgap_vllm.synthetic import SIX_LAYERS, Form, write_checkpoint, write_engram
+from tests.bed.head import CHECKOUT, free_port
+from tests.plugin.comparison import FAULTS
+
+AT_ONCE = 4
+FLAGS = ["--language-model-only", "--no-enable-prefix-caching", "--max-model-len", "8192", "--max-num-seqs", "4"]
+FLAGS += ["--kv-cache-memory-bytes", "512M", "--gpu-memory-utilization", "0.02", "--max-num-batched-tokens", "256"]
+FLAGS += ["--kernel-config", '{"enable_jit_warmup":false,"enable_cutedsl_warmup":false}']
+
+
+class Boots:
+    """`boots[name]` waits for what the method of that name records. Logs and logits stay in the folder."""
+
+    def __init__(self, folder, plugin_metadata):
+        self.folder, self._generating, self._started = folder, threading.Lock(), {}
+        paths = [CHECKOUT / "src", CHECKOUT, plugin_metadata, *filter(None, [os.environ.get("PYTHONPATH")])]
+        self._env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths)), "PYTHONUNBUFFERED": "1"}
+
+    @contextlib.contextmanager
+    def running(self, names):
+        """A boot takes minutes, and mostly of one core."""
+        try:
+            write_engram(self.folder / "engram", SIX_LAYERS, "cuda")
+            self._model(Form.EXL3)
+            with ThreadPoolExecutor(AT_ONCE) as pool:
+                self._started = {name: pool.submit(getattr(self, name)) for name in names}
+                yield self
+        finally:
+            for name in ("engram", *(form.value for form in Form)):
+                shutil.rmtree(self.folder / name, ignore_errors=True)
+
+    def __getitem__(self, name):
+        return self._started[name].result()
+
+    def twin(self):
+        return self._record("twin", ["plain", "trace", "after_long_prompt"], self._model(Form.DECODED))
+
+    def on_disk(self):
+        runs = ["plain", "again", "trace", "after_long_prompt", "with_reversed_indexers", *FAULTS]
+        return self._record("on-disk", runs, self._plugin(Form.EXL3))
+
+    def in_memory(self):
+        return self._record("in-memory", ["plain"], self._plugin(Form.EXL3, engram_in_memory=True))
+
+    def native(self):
+        return self._record("native", ["plain", "trace"], self._model(Form.NATIVE))
+
+    def native_on_disk(self):
+        return self._record("native-on-disk", ["plain", "again"], self._plugin(Form.NATIVE))
+
+    def experts_only(self):
+        return self._record("experts-only", ["plain", "trace"], self._plugin(Form.EXPERTS))
+
+    def two_ranks(self):
+        """In chunks as long as the recipe's, for which vLLM shares more work between the ranks."""
+        flags = [*self._plugin(Form.EXL3), "--max-num-batched-tokens", "2048"]
+        group = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        runs = ["plain", "after_long_prompt"]
+        with ThreadPoolExecutor(2) as pool:
+            ranks = [pool.submit(self._record, f"rank-{n}", runs, flags, RANK=str(n), **group) for n in range(2)]
+            first, _ = (rank.result() for rank in ranks)
+        return first
+
+    def _model(self, form):
+        config = SIX_LAYERS if form is Form.EXL3 else SIX_LAYERS | {"dspark_n_routed_experts": 1}  # Only `up` drafts.
+        with self._generating:  # The generator seeds torch for the whole process.
+            if not (model := self.folder / form.value).exists():
+                write_checkpoint(model, config, form, device="cuda")
+                torch.cuda.empty_cache()
+        return ["--model", model]
+
+    def _plugin(self, form, **options):
+        extra = json.dumps({"engram": str(self.folder / "engram"), **options})
+        return [*self._model(form), "--load-format", "sparkgap", "--model-loader-extra-config", extra]
+
+    def _record(self, name, runs, flags, **env):
+        out, log = self.folder / f"{name}.pt", self.folder / f"{name}.log"
+        argv = [sys.executable, "-m", "tests.plugin.inside.logits", out, ",".join(runs), *FLAGS, *flags]
+        with log.open("w") as file:
+            done = subprocess.run(argv, env=self._env | env, stdout=file, stderr=file)
+        assert done.returncode == 0, f"{log} ends:\n{log.read_text()[-6000:]}"
+        return torch.load(out)
