@@ -1,4 +1,4 @@
-"""Boots of generated six-layer models, side by side on one GPU: about 75 GiB of its memory, and 45 GB of disk."""
+"""Boots of generated six-layer models, side by side on one GPU: about 50 GiB of its memory, and 45 GB of disk."""
 
 import contextlib
 import json

@@ -111,12 +111,11 @@ def test_two_ranks_agree_with_stock_vllm_on_one(boots):
 
 @needs("twin", "on_disk", "two_ranks")
 def test_indexers_choose_as_stock_vllms_do_in_a_long_prompt(boots):
-    """Each near tie among their 512 choices moves these logits, so they are judged beside a planted fault."""
     runs = [("on_disk", "with_reversed_indexers"), ("on_disk", "after_long_prompt"), ("two_ranks", "after_long_prompt")]
     exact = boots["twin"]["after_long_prompt"]
     faulty, *sound = (row_errors(boots[boot][run], exact).median().item() for boot, run in runs)
     print(f"one rank and two: {sound}; reversed: {faulty}")
-    assert max(sound) < faulty / 2
+    assert max(sound) <= TOLERANCE and faulty > 2 * TOLERANCE
 
 
 @needs("on_disk", "in_memory", "native", "native_on_disk")

@@ -1,4 +1,4 @@
-"""A stand-in for NCCL, which refuses two ranks on one GPU. Tensors go through the host and Gloo, so no graph can."""
+"""A stand-in for NCCL, which refuses two ranks on one GPU. Tensors go through the host, which rules out graphs."""
 
 import os
 
