@@ -13,16 +13,15 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from vllm import LLM, SamplingParams
 
 from sparkgap_vllm.engram.aio import Queue
 from sparkgap_vllm.engram.reader import Reader
-from sparkgap_vllm.engram.staging import Staging
 from sparkgap_vllm.synthetic import SIX_LAYERS, Form, write_checkpoint, write_engram
 
 DRAFTS, STEPS = 5, 300
@@ -30,6 +29,8 @@ LONGER_STEP_CYCLES = 10_000_000  # about 5 ms
 
 
 def boot(folder: Path) -> Any:
+    from vllm import LLM
+
     write_checkpoint(folder / "model", SIX_LAYERS, Form.EXL3, device="cuda")
     write_engram(folder / "engram", SIX_LAYERS, "cuda")
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that the clocks are in the engine's process
@@ -75,6 +76,10 @@ def clocked_on_gpu(work: Callable[..., None], times_ms: list[float]) -> Callable
 
 def measure(folder: Path) -> dict[str, list[float]]:
     """Each figure's quartiles."""
+    from vllm import SamplingParams
+
+    from sparkgap_vllm.engram.staging import Staging
+
     waits: list[float] = []
     reader: list[float] = []
     reads: list[float] = []
@@ -98,8 +103,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, metavar="FOLDER")
     options = parser.parse_args()
-    if not (torch.cuda.is_available() and options.folder.is_dir()):
-        parser.error("this needs an NVIDIA GPU and a CUDA build of torch, and FOLDER must be a folder.")
+    if not (torch.cuda.is_available() and find_spec("vllm")):
+        parser.error("this needs an NVIDIA GPU, a CUDA build of torch and vLLM.")
+    if not options.folder.is_dir():
+        parser.error("FOLDER must be a folder.")
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         print(json.dumps(measure(Path(folder))), flush=True)
 

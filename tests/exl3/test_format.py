@@ -58,7 +58,7 @@ def test_swapped_scales_are_refused():
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_ranks_shares_make_up_the_whole_matrix(ranks):
-    matrix = random_matrix(Spec(768, 768, 3, Codebook.MUL1))
+    matrix = random_matrix(Spec(128 * ranks, 256 * ranks, 3, Codebook.MUL1))
     whole = reference.weight(matrix)
     by_input = [reference.weight(matrix.cut_inputs(rank, ranks)) for rank in range(ranks)]
     by_output = [reference.weight(matrix.cut_outputs(rank, ranks)) for rank in range(ranks)]
