@@ -101,3 +101,8 @@ def test_large_work_is_shown_and_needs_a_yes(survey, capsys):
         consent(Steps(), yes=False, needs_answer=True)(found, work)
     assert capsys.readouterr().err.count("= 98.7 GiB of the 2794.0 GiB free") == 2
     consent(Steps(), yes=True, needs_answer=True)(found, work)
+
+
+def test_step_may_keep_a_name_that_a_newer_placeholder_has(survey):
+    rank = make_plan(survey(STEP + STEP.replace("out", "graph_sizes") + "[env]\nMADE = '{graph_sizes}'")).ranks[0]
+    assert "/derived/graph_sizes-" in rank.env["MADE"]

@@ -16,7 +16,7 @@ from sparkgap.engines.base import ENGINE_HOST
 from sparkgap.errors import SparkgapError
 from sparkgap.plan import private_ports
 from sparkgap.recipes import loading
-from sparkgap.recipes.arguments import DERIVED_NAMES, LAUNCH_NAMES, fill
+from sparkgap.recipes.arguments import BUILT_IN_NAMES, fill
 from sparkgap.recipes.loading import RecipeFile
 from sparkgap.recipes.preparation import MODEL
 from sparkgap.recipes.setting import Common, Extras, Scalar
@@ -74,7 +74,7 @@ async def read_facts(node: Node, wish: Wish | None = None) -> Facts:
 
 def _needs(wish: Wish, rank: int) -> dict[str, object]:
     recipe, runtime = wish.loaded.recipe, wish.settings["container_runtime"]
-    values = dict.fromkeys([*LAUNCH_NAMES, *DERIVED_NAMES, *recipe.inputs, *recipe.steps], "") | wish.settings
+    values = dict.fromkeys([*BUILT_IN_NAMES, *recipe.inputs, *recipe.steps], "") | wish.settings
     values |= {"rank": rank}
     names = [recipe.docker_image, *[images.alias(recipe.docker_image)] * bool(rank)]
     return {

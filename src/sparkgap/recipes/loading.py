@@ -11,7 +11,7 @@ from sparkgap.engines import ENGINES
 from sparkgap.errors import SparkgapError
 from sparkgap.measure.bench.prompts import KINDS
 from sparkgap.measure.verify import catalog as checks
-from sparkgap.recipes.arguments import DERIVED_NAMES, LAUNCH_NAMES, PLACEHOLDER, fill, fill_argument
+from sparkgap.recipes.arguments import BUILT_IN_NAMES, DERIVED_NAMES, LAUNCH_NAMES, PLACEHOLDER, fill, fill_argument
 from sparkgap.recipes.preparation import MODEL, OVERLAID, PLUGIN
 from sparkgap.recipes.recipe import Recipe
 from sparkgap.recipes.setting import Common, Scalar, parse_setting
@@ -161,7 +161,7 @@ def _check_folders(loaded: RecipeFile) -> None:
 
 def _check_templates(loaded: RecipeFile) -> None:
     recipe, error = loaded.recipe, loaded.file.error
-    values: dict[str, Scalar] = dict.fromkeys([*LAUNCH_NAMES, *DERIVED_NAMES, *recipe.inputs, *recipe.steps], 0)
+    values: dict[str, Scalar] = dict.fromkeys([*BUILT_IN_NAMES, *recipe.inputs, *recipe.steps], 0)
     values |= {name: each.default for name, each in recipe.all_settings().items()}
     for index, text in enumerate(recipe.args):
         _check_texts(loaded, ["args", index], [text], {}, values)
@@ -176,7 +176,7 @@ def _check_templates(loaded: RecipeFile) -> None:
             raise error(["settings", name], f"nothing uses the setting `{name}`.", f"did you mean `{meant}`?")
     counts = [recipe.settings[name].kind if name in recipe.settings else None for name in ("parallel", "drafts")]
     for name, relation in (("decode_rows", "is"), ("graph_sizes", "ends at")):
-        if name in used - recipe.settings.keys() and counts != ["int", "int"]:
+        if name in used - {*recipe.settings, *recipe.inputs, *recipe.steps} and counts != ["int", "int"]:
             cause = f"`{{{name}}}` {relation} parallel x (drafts + 1)."
             raise error(["settings"], cause, "declare the settings `parallel` and `drafts`, as whole numbers.")
     loaded.arguments(values)
