@@ -16,6 +16,8 @@ from tests.checks import inventory
 from tests.checks.cases import dspark, finding, severities
 
 SGLANG = {"engine": "sglang"}
+IMAGE = {"docker_image": "org/image:1"}
+PLUGIN, ENGRAM = ["--load-format", "sparkgap"], ["--model-loader-extra-config", '{"engram": "/nvme/tables"}']
 V4_PARSERS = ["--tool-call-parser", "deepseek_v4", "--enable-auto-tool-choice", "--reasoning-parser", "deepseek_v4"]
 
 
@@ -98,7 +100,17 @@ LONG = ["--max-model-len", 2**20 + 1]
         ("exl3", [], {}, "exl3-block-split", None),
         ("v41", [], FOUR, "exl3-block-split", None),
         ("exl3", [], {}, "engram-missing", "warning"),
-        ("exl3", ["--load-format", "sparkgap"], {}, "engram-missing", None),
+        ("exl3", PLUGIN, {}, "engram-missing", "warning"),
+        ("exl3", [*PLUGIN, *ENGRAM], {}, "engram-missing", None),
+        ("exl3", [*PLUGIN, ENGRAM[0], '{"engram": "/tables", "engram_in_memory": true}'], {}, "engram-missing", None),
+        ("exl3", PLUGIN, {}, "plugin-incomplete", "warning"),
+        ("exl3", [], {"plugin": True}, "plugin-incomplete", "warning"),
+        ("exl3", PLUGIN, {"plugin": True}, "plugin-incomplete", None),
+        ("exl3", PLUGIN, {"pipeline_parallel_size": 2}, "plugin-pipeline", "error"),
+        ("exl3", [], {"pipeline_parallel_size": 2}, "plugin-pipeline", None),
+        ("exl3", [*PLUGIN, *ENGRAM], {}, "engram-not-mounted", None),
+        ("exl3", [*PLUGIN, *ENGRAM], IMAGE, "engram-not-mounted", "warning"),
+        ("exl3", [*PLUGIN, *ENGRAM], IMAGE | {"container_options": ["-v", "/a:/nvme:ro"]}, "engram-not-mounted", None),
         ("v4", ["--max-model-len", "1M"], {}, "context-too-long", None),
         ("v4", LONG, {}, "context-too-long", "error"),
         ("v4", LONG, {"env": {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}}, "context-too-long", "warning"),

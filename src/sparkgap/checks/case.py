@@ -127,6 +127,16 @@ class Case:
         return self.recipe.tensor_ranks if everywhere else self.options.count("expert_ranks") or 1
 
     @property
+    def uses_plugin(self) -> bool:
+        return self.options.text("--load-format") == "sparkgap"
+
+    @property
+    def plugin_engram(self) -> str:
+        """The folder in which the plugin is told to look for the tables."""
+        folder = self.options.table("--model-loader-extra-config").get("engram")
+        return folder.strip() if self.uses_plugin and isinstance(folder, str) else ""
+
+    @property
     def engram_on_disk(self) -> bool:
         """Stock engines cannot leave the tables there. A launch that can shows it by a flag or a variable."""
         options = self.options
@@ -135,7 +145,7 @@ class Case:
         names = [name.lower() for name in (*options.env, *(given.where for given in options.flags))]
         return (
             not self.splits_weights
-            or options.text("--load-format") == "sparkgap"
+            or self.uses_plugin
             or "disk" in options.table("--engram-config").values()
             or options.env.get("OFFLOAD_MODE") == "nvme"
             or "DSV41_PACKED_DIR" in options.env

@@ -6,7 +6,16 @@ from pathlib import Path
 
 from sparkgap.checkpoint.contents import Contents
 from sparkgap.checkpoint.reading import read_contents
-from sparkgap.checks import draft_rules, fabric, host, memory_rules, model_rules, preparation, recipe_rules
+from sparkgap.checks import (
+    draft_rules,
+    fabric,
+    host,
+    memory_rules,
+    model_rules,
+    plugin_rules,
+    preparation,
+    recipe_rules,
+)
 from sparkgap.checks.case import Case
 from sparkgap.checks.finding import Finding, Severity
 from sparkgap.checks.memory_plan import MemoryPlan, make_memory_plan
@@ -15,7 +24,7 @@ from sparkgap.errors import Gated, NodeError, SparkgapError
 from sparkgap.plan import Plan, Survey
 from sparkgap.supplies.jobs import Job, jobs
 
-RULES = [*recipe_rules.RULES, *model_rules.RULES, *draft_rules.RULES]
+RULES = [*recipe_rules.RULES, *model_rules.RULES, *draft_rules.RULES, *plugin_rules.RULES]
 GRAVEST_FIRST = ("error", "warning", "info")
 # No waiver helps with these, or a setting does it better.
 PLAIN_FACTS = ("cannot-listen", "docker-access", "engine-missing", "memory-available", "model-gated")

@@ -79,10 +79,11 @@ def undivided(case: Case, ranks: int) -> list[str]:
     return [f"{count} {what}" for what, count in counts.items() if count % ranks]
 
 
-def _other_counts(counts: list[int]) -> str:
+def _other_counts(case: Case, counts: list[int]) -> str:
     """A Spark has one GPU, so the ranks cannot change without the nodes."""
     listed = " or ".join(filter(None, [", ".join(map(str, counts[:-1])), *map(str, counts[-1:])]))
-    return f"set `tensor_parallel_size` to {listed}, and `required_nodes` or `pipeline_parallel_size` to match."
+    rest = "`required_nodes`" if case.uses_plugin else "`required_nodes` or `pipeline_parallel_size`"
+    return f"set `tensor_parallel_size` to {listed}, and {rest} to match."
 
 
 def heads_against_ranks(case: Case) -> Iterator[Finding]:
@@ -96,7 +97,7 @@ def heads_against_ranks(case: Case) -> Iterator[Finding]:
         severity="warning" if pads else case.if_config_is_sure,
         message=f"The model's {' and '.join(uneven)} do not divide among {ranks} ranks.",
         evidence="This launch works only if its image pads them, as some forks do." if pads else "",
-        fix=f"{_other_counts(counts)} If the image pads, add --set waive=heads-not-divisible.",
+        fix=f"{_other_counts(case, counts)} If the image pads, add --set waive=heads-not-divisible.",
     )
 
 
@@ -139,7 +140,7 @@ def exl3_blocks(case: Case) -> Iterator[Finding]:
         message=f"An EXL3 matrix can be cut only at multiples of 128, and {width} over {pieces} ranks is"
         f" {width / pieces:g}.",
         evidence=name,
-        fix=f"{_other_counts(counts)} If the image cuts unevenly, add --set waive=exl3-block-split.",
+        fix=f"{_other_counts(case, counts)} If the image cuts unevenly, add --set waive=exl3-block-split.",
     )
 
 
@@ -171,7 +172,8 @@ def parsers_against_family(case: Case) -> Iterator[Finding]:
 
 def engram_tables(case: Case) -> Iterator[Finding]:
     stored = any(ENGRAM_TABLE in group.name for group in case.contents.groups)
-    if case.shape.text.get("engram_layer_ids") and case.contents.complete and not (stored or case.engram_on_disk):
+    named = case.plugin_engram if case.uses_plugin else case.engram_on_disk
+    if case.shape.text.get("engram_layer_ids") and case.contents.complete and not (stored or named):
         yield Finding(
             id="engram-missing",
             severity="warning",
