@@ -64,7 +64,6 @@ def read(reader, rows):
 @pytest.mark.parametrize("at_once", [50, 200], ids=["as a prefill", "as a decode step"])
 def test_rows_equal_the_tables_for_either_rank_and_past_4_gib(tmp_path, monkeypatch, rank, sectors, at_once):
     monkeypatch.setattr(reader, "ROUND_ROWS", at_once)
-    monkeypatch.setattr(reader, "FEW_ROWS", at_once)
     monkeypatch.setattr(direct, "_reads_directly", lambda path, sector: sector in sectors)
     disk = Disk(tmp_path)
     content = disk.write(rows := disk.some_rows(SHARES[rank], tokens=6))

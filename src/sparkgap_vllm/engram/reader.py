@@ -14,7 +14,6 @@ Integers = NDArray[np.int64]
 Rows = NDArray[np.void]  # NumPy moves a row much sooner as one item than as so many bytes.
 
 ROUND_ROWS = 2048  # sent to the disk together, as two reads each
-FEW_ROWS = 512  # as in decode, where the search for repeats takes longer than their reads
 MAX_EXPECTED_ROWS = 8192 * 24  # a large chunk of a prompt on one of two ranks: 52 MB
 ROW_BITS = 40  # a key is a table's number above a row's
 NOT_HELD = -1
@@ -52,7 +51,8 @@ class Reader:
 
     def read(self, rows: NDArray[np.integer], out: Bytes) -> None:
         """`rows` is [tokens, tables, columns]. `out` is contiguous, and gets each row's values and then its scales."""
-        if rows.size <= FEW_ROWS and not self._expected and self._is_held(rows).all():
+        # In a decode step the search for repeats would take longer than their reads.
+        if rows.size <= ROUND_ROWS and not self._expected and self._is_held(rows).all():
             self._fetch(self._tables, rows, out)
         else:
             self._read_each_once(self._keys(rows), out.reshape(-1).view(self._row))
