@@ -9,6 +9,7 @@ has six layers and DSpark. One rank reads both halves of each token's rows, twic
 import argparse
 import json
 import os
+import shutil
 import statistics
 import tempfile
 import time
@@ -25,6 +26,7 @@ from sparkgap_vllm.engram.reader import Reader
 from sparkgap_vllm.synthetic import SIX_LAYERS, Form, write_checkpoint, write_engram
 
 DRAFTS, STEPS = 5, 300
+NEEDED_BYTES = 8e9
 LONGER_STEP_CYCLES = 10_000_000  # about 5 ms
 
 
@@ -89,9 +91,9 @@ def measure(folder: Path) -> dict[str, list[float]]:
         patch.object(Reader, "read", clocked(Reader.read, reader)),
         patch.object(Queue, "run", clocked(Queue.run, reads)),
     ):
-        sampling = SamplingParams(temperature=0, max_tokens=STEPS + 20, ignore_eos=True)
+        sampling = SamplingParams(temperature=0, max_tokens=STEPS, ignore_eos=True)
         engine.generate({"prompt_token_ids": list(range(1000, 1020))}, sampling, use_tqdm=False)
-    steps = list(zip(waits[-STEPS:], reader[-STEPS:], reads[-STEPS:], strict=True))
+    steps = list(zip(waits[-len(reads) :], reader, reads, strict=True))[1:]  # The first is the prompt's.
     return {
         "reads_ms": statistics.quantiles(disk for _, _, disk in steps),
         "added_ms": statistics.quantiles(wait - disk for wait, _, disk in steps),
@@ -105,8 +107,8 @@ def main() -> None:
     options = parser.parse_args()
     if not (torch.cuda.is_available() and find_spec("vllm")):
         parser.error("this needs an NVIDIA GPU, a CUDA build of torch and vLLM.")
-    if not options.folder.is_dir():
-        parser.error("FOLDER must be a folder.")
+    if not options.folder.is_dir() or shutil.disk_usage(options.folder).free < NEEDED_BYTES:
+        parser.error(f"FOLDER must be a folder with {NEEDED_BYTES / 1e9:.0f} GB free.")
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         print(json.dumps(measure(Path(folder))), flush=True)
 

@@ -92,7 +92,7 @@ def measure(recipe: Path, bench_file: Path) -> dict[str, float]:
     return {
         "weights_gib": float(re.findall(r"Model loading took ([\d.]+) GiB", output("logs"))[-1]),
         **{f"decode_tok_s_at_{each['streams']}": median(each["total_samples"]) for each in bench["decode"]},
-        "prefill_tok_s_at_8k": median(bench["prefill"][0]["samples"]),  # The first round compiles kernels.
+        "prefill_tok_s_at_8k": median(bench["prefill"][0]["samples"]),  # Its first round is slow.
         **{f"gpu_ms_a_step_at_{n}": engine.gpu_busy_ms(n, 1, TRACED_STEPS) / TRACED_STEPS for n in STREAMS},
         "gpu_ms_of_8k_prefill": engine.gpu_busy_ms(1, PROMPT_TOKENS, 1),
         **engine.route_spread(),
@@ -116,8 +116,8 @@ def main() -> None:
     parser.add_argument("--only", choices=[form.value for form in FORMS])
     options = parser.parse_args()
     folder = options.folder.resolve()
-    if not torch.cuda.is_available():
-        parser.error("this needs an NVIDIA GPU and a CUDA build of torch.")
+    if not (torch.cuda.is_available() and shutil.which("vllm")):
+        parser.error("this needs an NVIDIA GPU, a CUDA build of torch and `vllm` on the PATH.")
     if not folder.is_dir() or shutil.disk_usage(folder).free < NEEDED_BYTES:
         parser.error(f"FOLDER must be a folder with {NEEDED_BYTES / 1e9:.0f} GB free.")
     files = {form: folder / f"{form.value}.json" for form in FORMS}

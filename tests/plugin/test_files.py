@@ -17,6 +17,7 @@ from sparkgap_vllm.errors import Refusal
 from sparkgap_vllm.exl3 import Codebook, Matrix
 from sparkgap_vllm.pack import Pack
 from sparkgap_vllm.synthetic import SIX_LAYERS, TINY, Form, files
+from sparkgap_vllm.synthetic import __main__ as command
 from sparkgap_vllm.synthetic.tensors import Projection
 from tests.plugin import checkpoints
 
@@ -124,3 +125,12 @@ def test_generator_has_the_published_names_dtypes_shapes_and_shards(shared, form
     generated = files.shards(checkpoints.real_config(shared)["text_config"] | one_expert, form)
     for (file, weights), (real_file, prefixes, *_) in zip(generated.items(), map(dict.values, listing), strict=True):
         assert file == real_file and all(f"{weight.name}.".startswith(tuple(prefixes)) for weight in weights)
+
+
+def test_generator_that_cannot_write_says_so_and_leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(command, "SIX_LAYERS", TINY)
+    monkeypatch.setattr("sys.argv", ["synthetic", str(tmp_path), "--experts", "8"])
+    monkeypatch.setattr(files, "save_file", lambda tensors, path, metadata: save_file(tensors, path / "absent"))
+    with pytest.raises(SystemExit, match=r"Cannot write to .* room to spare"):
+        command.main()
+    assert not any(tmp_path.iterdir())

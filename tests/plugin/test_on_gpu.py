@@ -137,4 +137,4 @@ def test_pack_of_experts_only_is_native_up_to_its_first_experts(boots):
 @needs("on_disk")
 def test_loading_takes_little_host_memory(boots):
     print(f"{(taken := boots['on_disk']['loading_bytes']) / 2**30:.2f} GiB above the idle engine")
-    assert taken <= 2 * 2**30
+    assert 0 < taken <= 2 * 2**30
