@@ -220,7 +220,7 @@ def test_what_only_sounds_secret_stays():
 
 def test_the_manual_lists_every_finding():
     modules = ["recipe_rules", "model_rules", "draft_rules", "memory_rules", "inquiry", "examine"]
-    modules += ["fabric", "preparation"]
+    modules += ["fabric", "preparation", "plugin_rules"]
     source = "".join((CHECKOUT / f"src/sparkgap/checks/{name}.py").read_text() for name in modules)
     given_ids = set(
         re.findall(
