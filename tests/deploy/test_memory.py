@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -50,18 +51,19 @@ def test_the_guard_kills_at_the_hard_floor_with_no_supervisor(head):
 
 
 def test_admission_learns_what_prompts_take_and_the_rank_lives(head):
-    # A token takes 256 KiB, so about 12,000 of them fit.
+    # A token takes 256 KiB, so 12,000 of them fit, and more if the kernel has freed pages parked.
     recipe = head.standin_recipe("--prompt-kib", 256, "--tokenize")
     (rank,) = head.up(recipe, memguard_gib=floor(3.2), memguard_hold_s=0)["ranks"]
     assert ask(head, 4000, silent_s=1.5)[0] == 200
 
-    status, _, text = ask(head, 20_000, silent_s=1.5)
+    status, _, text = ask(head, 30_000, silent_s=1.5)
     assert (status, json.loads(text)["error"]["code"]) == (400, "context_length_exceeded")
+    over_half = int(0.6 * int(re.search(r"> (\d+) maximum", text)[1]))
     with ThreadPoolExecutor() as pool:
-        assert [reply[0] for reply in pool.map(lambda _: ask(head, 7500, silent_s=1), range(2))] == [200, 200]
+        assert [reply[0] for reply in pool.map(lambda _: ask(head, over_half, silent_s=1), range(2))] == [200, 200]
     seen = head.get("/v1/seen")
     assert is_running(rank["pid"])
-    assert seen["most_held"] == 7500 * 256 * 1024
+    assert seen["most_held"] == over_half * 256 * 1024
 
     assert ask(head, 100)[0] == 200
     assert head.get("/v1/seen")["tokenized"] == seen["tokenized"] > 0
