@@ -56,9 +56,11 @@ def test_admission_learns_what_prompts_take_and_the_rank_lives(head):
     (rank,) = head.up(recipe, memguard_gib=floor(3.2), memguard_hold_s=0)["ranks"]
     assert ask(head, 4000, silent_s=1.5)[0] == 200
 
-    status, _, text = ask(head, 30_000, silent_s=1.5)
+    status, _, text = ask(head, 20_000, silent_s=1.5)
     assert (status, json.loads(text)["error"]["code"]) == (400, "context_length_exceeded")
-    over_half = int(0.6 * int(re.search(r"> (\d+) maximum", text)[1]))
+    most = int(re.search(r"> (\d+) maximum", text)[1])
+    assert most >= 7500
+    over_half = int(0.6 * most)
     with ThreadPoolExecutor() as pool:
         assert [reply[0] for reply in pool.map(lambda _: ask(head, over_half, silent_s=1), range(2))] == [200, 200]
     seen = head.get("/v1/seen")
