@@ -13,7 +13,7 @@ from sparkgap.gateway import admission, dialect
 from sparkgap.gateway.admission import Admission, Ticket
 from sparkgap.gateway.meter import read_figures
 from sparkgap.gateway.stream import whole_events
-from sparkgap.recipes.setting import Common
+from sparkgap.recipes.setting import ADMISSION_MARGIN, Common
 
 GIB = 2**30
 
@@ -96,7 +96,7 @@ def test_a_warm_up_and_other_programs_are_not_blamed_on_prompts():
 def test_memory_that_the_engine_keeps_counts_where_it_grows_and_is_used_again():
     node = Node()
     node.serve(1000, peak_gib=3, kept_gib=3)
-    assert node.serve(4000, peak_gib=6, kept_gib=6) == pytest.approx(8500 / admission.MARGIN)
+    assert node.serve(4000, peak_gib=6, kept_gib=6) == pytest.approx(8500 / ADMISSION_MARGIN)
 
 
 def test_a_longer_prompt_corrects_what_a_short_one_suggested():
@@ -104,7 +104,7 @@ def test_a_longer_prompt_corrects_what_a_short_one_suggested():
     assert node.serve(1000, peak_gib=1) < 10_000 < 50_000 < node.serve(8000, peak_gib=1.2)
 
 
-@pytest.mark.parametrize(("others_gib", "limit"), [(0, 50_000 / admission.MARGIN), (12, math.inf)])
+@pytest.mark.parametrize(("others_gib", "limit"), [(0, 50_000 / ADMISSION_MARGIN), (12, math.inf)])
 def test_a_guard_kill_is_blamed_on_the_prompt_unless_others_took_the_memory(others_gib, limit):
     node = Node()
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from sparkgap.checkpoint.shape import positive
 from sparkgap.checkpoint.split import Layout, Part, bytes_per_step
 from sparkgap.checks.case import Case
+from sparkgap.recipes.setting import ADMISSION_MARGIN
 from sparkgap.value import Value
 
 GIB = 2**30
@@ -18,7 +19,6 @@ CPU_WORKSPACE_BYTES = GIB
 VLLM_FRACTION, VLLM_BATCH_TOKENS = 0.92, 8192
 # A server that cannot take a prompt this long does not fit, whatever the gateway turns away.
 SHORT_PROMPT_TOKENS = 32768
-ADMISSION_MARGIN = 1.1  # the gateway's, which is slow to import
 FLOAT_BITS = {"float32": 32, "float": 32, "bfloat16": 16, "float16": 16, "half": 16}
 # Types in which every layer keeps a key and a value for every token, unless it has a window.
 PLAIN_ATTENTION = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")

@@ -12,9 +12,8 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 from sparkgap.gateway.dialect import ApiError
-from sparkgap.recipes.setting import Common
+from sparkgap.recipes.setting import ADMISSION_MARGIN, Common
 
-MARGIN = 1.1
 # Less than these is noise, or the engine's fixed costs.
 LEAST_TOKENS, LEAST_BYTES = 500, 64 * 2**20
 SETTLE_S = 0.3
@@ -114,7 +113,7 @@ class Admission:
         longest = max((each.tokens for each in node.sightings), default=0)
         reusable = min(node.held - node.idle, rate * max(longest, _load(self._heaviest)))
         room = (node.available if now else node.best_share - node.held) + reusable
-        return max(0.0, room - self._common.memguard_gib * 2**30) / (rate * MARGIN)
+        return max(0.0, room - self._common.memguard_gib * 2**30) / (rate * ADMISSION_MARGIN)
 
     async def settle(self, tokens: int) -> None:
         """Before a much longer prompt, wait the moment it takes to see what the last one cost."""

@@ -102,6 +102,10 @@ def _about(default: Scalar, help: str, **limits: Any) -> Any:
     return Field(default, description=help, json_schema_extra=limits)
 
 
+# Admission allows this much more than a prompt's expected memory, and the memory plan follows it.
+ADMISSION_MARGIN = 1.1
+
+
 class Common(Value):
     """The settings that every recipe has. A recipe may give them other defaults."""
 
