@@ -22,7 +22,7 @@ from typing import Any
 import tomlkit
 import torch
 
-from benchmarks.v41_on_one_gpu import fetch, output
+from benchmarks.v41_on_one_gpu import engine_url, fetch, output
 from sparkgap_vllm.synthetic import SIX_LAYERS, Form, write_checkpoint, write_engram
 
 CONFIG = SIX_LAYERS | {"n_routed_experts": 384, "dspark_n_routed_experts": 1}  # The drafter is not loaded.
@@ -87,8 +87,7 @@ def measure(recipe: Path, bench_file: Path) -> dict[str, float]:
     model = json.loads(output("up", str(recipe), "--json"))["model"]
     bench_file.write_text(output("bench", *BENCH, "--json"))
     bench = json.loads(bench_file.read_text())
-    argv = json.loads(output("up", str(recipe), "--dry-run", "--json"))["ranks"][0]["argv"]
-    engine = Engine(f"http://127.0.0.1:{argv[argv.index('--port') + 1]}", model)
+    engine = Engine(engine_url(recipe), model)
     return {
         "weights_gib": float(re.findall(r"Model loading took ([\d.]+) GiB", output("logs"))[-1]),
         **{f"decode_tok_s_at_{each['streams']}": median(each["total_samples"]) for each in bench["decode"]},

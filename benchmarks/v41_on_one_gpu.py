@@ -76,6 +76,12 @@ def output(*args: str) -> str:
     return text
 
 
+def engine_url(recipe: Path) -> str:
+    """vLLM's own port, behind the gateway."""
+    argv = json.loads(output("up", str(recipe), "--dry-run", "--json"))["ranks"][0]["argv"]
+    return f"http://127.0.0.1:{argv[argv.index('--port') + 1]}"
+
+
 def fetch(url: str, body: dict[str, Any] | None = None) -> str:
     request = urllib.request.Request(url, body and json.dumps(body).encode(), {"Content-Type": "application/json"})
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=300) as reply:
@@ -103,9 +109,8 @@ def measure(recipe: Path) -> dict[str, Any]:
         assert chat.stdout
         pieces = list(iter(functools.partial(os.read, chat.stdout.fileno(), 2**16), b""))
     result |= {"chat_pieces": len(pieces), "chat_begins": b"".join(pieces).decode(errors="replace")[:60]}
-    url, engine = status["endpoint"].removesuffix("/v1"), json.loads(output("up", str(recipe), "--dry-run", "--json"))
-    argv = engine["ranks"][0]["argv"]
-    for name, base in (("gateway", url), ("direct", f"http://127.0.0.1:{argv[argv.index('--port') + 1]}")):
+    url = status["endpoint"].removesuffix("/v1")
+    for name, base in (("gateway", url), ("direct", engine_url(recipe))):
         result[f"decode_tok_s_{name}"] = [decode_rate(base, status["model"]) for _ in range(3)]
     drafted = re.search(r"^vllm:spec_decode_num_draft_tokens_total\S* (\S+)", fetch(f"{url}/metrics"), re.MULTILINE)
     graphs = re.search(r"Graph capturing finished.*", output("logs"))

@@ -1,7 +1,6 @@
 """Boots of generated six-layer models, side by side on one GPU: about 50 GiB of its memory, and 45 GB of disk."""
 
 import contextlib
-import json
 import os
 import shutil
 import subprocess
@@ -13,6 +12,7 @@ import torch
 
 from sparkgap_vllm.synthetic import SIX_LAYERS, Form, write_checkpoint, write_engram
 from tests.bed.head import CHECKOUT, free_port
+from tests.plugin.checkpoints import with_plugin
 from tests.plugin.comparison import FAULTS
 
 AT_ONCE = 4
@@ -83,8 +83,8 @@ class Boots:
         return ["--model", model]
 
     def _plugin(self, form, **options):
-        extra = json.dumps({"engram": str(self.folder / "engram"), **options})
-        return [*self._model(form), "--load-format", "sparkgap", "--model-loader-extra-config", extra]
+        flag, model = self._model(form)
+        return [flag, *with_plugin(model, engram=self.folder / "engram", **options)]
 
     def _record(self, name, runs, flags, **env):
         out, log = self.folder / f"{name}.pt", self.folder / f"{name}.log"

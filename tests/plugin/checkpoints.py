@@ -15,6 +15,11 @@ from sparkgap_vllm.synthetic import files
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
+def with_plugin(folder, **options):
+    """vLLM's words for loading that folder through the plugin."""
+    return [folder, "--load-format", "sparkgap", "--model-loader-extra-config", json.dumps(options, default=str)]
+
+
 def write_sparse(path, tensors, header_padding=0):
     """`tensors` gives each name's dtype and shape. Returns where each begins in the file."""
     header, end = {}, 0

@@ -16,6 +16,7 @@ from tests.bed.head import CHECKOUT
 from tests.bed.standin_gpu import GB10, HOPPER
 from tests.bed.vllm_source import Refused, VllmProcess
 from tests.plugin import checkpoints
+from tests.plugin.checkpoints import with_plugin
 from tests.recipes.offline import plan_of
 
 pytestmark = pytest.mark.engine
@@ -23,10 +24,6 @@ pytestmark = pytest.mark.engine
 DSPARK = ["--speculative-config", '{"method":"dspark","num_speculative_tokens":5}']
 TABLES_ON_DEVICE = ["--engram-config", '{"cpu_offload":false}']  # Pinned memory needs a GPU.
 TOLERANCE = 0.01  # The twin's weights and both sides' activations are rounded to BF16.
-
-
-def plugin(folder, **options):
-    return [folder, "--load-format", "sparkgap", "--model-loader-extra-config", json.dumps(options, default=str)]
 
 
 def error(found, exact):
@@ -80,7 +77,7 @@ def models(ranks, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def exl3(models):
-    return plugin(models / "exl3", engram=models / "engram")
+    return with_plugin(models / "exl3", engram=models / "engram")
 
 
 @pytest.fixture(scope="module")
@@ -130,19 +127,23 @@ def test_plugin_extends_the_classes_that_vllm_picks_for_the_gpu(described, worke
 def test_native_weights_load_as_stock_vllm_loads_them(ranks, models):
     native = models / "native"
     stock = ranks.one("loading:parameters", [native, *TABLES_ON_DEVICE, *DSPARK])
-    in_memory = ranks.one("loading:parameters", [*plugin(native, engram_in_memory=True), *TABLES_ON_DEVICE, *DSPARK])
-    on_disk = ranks.one("loading:parameters", [*plugin(native), *DSPARK])
+    in_memory = ranks.one(
+        "loading:parameters", [*with_plugin(native, engram_in_memory=True), *TABLES_ON_DEVICE, *DSPARK]
+    )
+    on_disk = ranks.one("loading:parameters", [*with_plugin(native), *DSPARK])
     assert in_memory == stock
     assert on_disk == {name: value for name, value in stock.items() if "engram.embed" not in name} != stock
 
-    mixed = ranks.one("loading:parameters", [*plugin(models / "experts"), *DSPARK])
+    mixed = ranks.one("loading:parameters", [*with_plugin(models / "experts"), *DSPARK])
     left_native = {name: value for name, value in on_disk.items() if "routed" not in name or "drafter" in name}
     assert mixed == left_native != on_disk
 
 
 def test_pack_of_experts_only_computes_its_experts(ranks, models):
     exact = ranks.one("loading:routed_experts", [models / "decoded", *TABLES_ON_DEVICE])
-    assert error(ranks.one("loading:routed_experts", plugin(models / "experts")).float(), exact.float()) < TOLERANCE
+    assert (
+        error(ranks.one("loading:routed_experts", with_plugin(models / "experts")).float(), exact.float()) < TOLERANCE
+    )
 
 
 def test_nothing_stays_rebound_for_the_next_model(ranks, models, exl3):
@@ -156,7 +157,7 @@ def test_every_tensor_of_the_published_packs_has_a_destination(ranks, shared, tm
     for process, pack in enumerate(["exl3-2.9bpw-39shard", "exl3-2.9bpw-43shard"]):
         files.write_description(model := tmp_path / pack, real["text_config"], Form.EXL3, vision=real["vision_config"])
         packs.append(checkpoints.write_sparse(model / "all.safetensors", checkpoints.inventory(shared, pack)))
-        ranks.begin(process, "loading:tensors_used", [*plugin(model, engram=tmp_path / "engram"), *DSPARK])
+        ranks.begin(process, "loading:tensors_used", [*with_plugin(model, engram=tmp_path / "engram"), *DSPARK])
     for offsets, used in zip(packs, ranks.both_results(), strict=True):
         unused = [name for name, offset in offsets.items() if offset not in used]
         # A codebook's marker says all that it has to say by its name.
@@ -168,7 +169,7 @@ def test_loading_real_widths_takes_under_two_gib_and_leaves_no_page_cache(ranks,
     checkpoints.write_sparse_tables(tmp_path / "engram", SIX_LAYERS)
     for file, tensors in checkpoints.generated_headers(SIX_LAYERS, Form.EXL3).items():
         checkpoints.write_sparse(model / file, tensors)
-    above_idle = ranks.one("loading:memory_above_idle", plugin(model, engram=tmp_path / "engram"))
+    above_idle = ranks.one("loading:memory_above_idle", with_plugin(model, engram=tmp_path / "engram"))
     cached = sum(map(checkpoints.cached_bytes, model.glob("*.safetensors")))
     print(f"{above_idle / 2**30:.2f} GiB above idle, {cached / 2**20:.1f} MiB cached")
     assert above_idle < 2 * 2**30 and cached < 2**22
@@ -210,7 +211,7 @@ def test_checkpoint_that_lacks_a_plain_tensor_is_refused(ranks, models, tmp_path
     shard = copy / json.loads((copy / files.INDEX).read_text())["weight_map"]["norm.weight"]
     save_file({name: tensor.clone() for name, tensor in load_file(shard).items() if name != "norm.weight"}, shard)
     with pytest.raises(Refused, match=r"nothing for 1 of the model's parameters, such as .*model\.norm\.weight"):
-        ranks.one("loading:load", plugin(copy, engram=models / "engram"))
+        ranks.one("loading:load", with_plugin(copy, engram=models / "engram"))
 
 
 def test_other_models_are_left_alone(ranks, tmp_path):

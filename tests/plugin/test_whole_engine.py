@@ -7,6 +7,7 @@ import pytest
 
 from sparkgap_vllm.synthetic import TINY, Form, write_checkpoint, write_engram
 from tests.bed.vllm_source import VllmProcess
+from tests.plugin.checkpoints import with_plugin
 from tests.plugin.comparison import FAULTS, TOLERANCE, differences
 
 pytestmark = pytest.mark.engine
@@ -27,8 +28,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def exl3(folder):
-    extra = json.dumps({"engram": str(folder / "engram")})
-    return [folder / "exl3", "--load-format", "sparkgap", "--model-loader-extra-config", extra]
+    return with_plugin(folder / "exl3", engram=folder / "engram")
 
 
 @pytest.fixture(scope="module")
