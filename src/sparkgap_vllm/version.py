@@ -2,7 +2,7 @@
 
 from sparkgap_vllm.errors import Refusal
 
-SUPPORTED = ("0.35.0",)
+SUPPORTED = ("0.36.0",)
 
 
 def objection() -> Refusal | None:

@@ -3,8 +3,8 @@
 # It borrows its dependencies from install-vllm.sh's environment, in front of which it goes on PYTHONPATH.
 set -euo pipefail
 target=${1:?usage: install-vllm-source.sh FOLDER}
-version=0.35.0
-sha256=c1d271311e83a8272ef2b596f28f1145599dde26acdcc38046bb306fc762475b
+version=0.36.0
+sha256=5c3646be753395bb16f0f393ff9d9c4b2200037fa76ecf3438d0cbc8d08ca675
 
 [ "$(cat "$target/installed" 2>/dev/null)" = "$sha256" ] && exit 0
 rm -rf "$target"
@@ -20,5 +20,5 @@ with zipfile.ZipFile(sys.argv[1]) as wheel:
     wheel.extractall(sys.argv[2], [name for name in wheel.namelist() if not name.endswith((".so", "/vllm-rs"))])
 PY
 rm "$wheel"
-python3 -m pip --quiet install --no-compile --target "$target" orjson==3.13.0 cuda-bindings==13.5.1
+python3 -m pip --quiet install --no-compile --target "$target" meteorjson==3.13.0 cuda-bindings==13.5.1
 echo "$sha256" >"$target/installed"

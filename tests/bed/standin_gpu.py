@@ -71,6 +71,7 @@ def install():
         get_device_name = classmethod(lambda cls, device_id=0: "stand-in")
         get_device_communicator_cls = classmethod(lambda cls: GLOO_COMMUNICATOR)
         get_device_total_memory = classmethod(lambda cls, device_id=0: 2**37)
+        is_arch_support_pdl = classmethod(lambda cls: False)  # the interpreter has no dependent launch
 
     vllm.platforms._current_platform = StandInPlatform()
 

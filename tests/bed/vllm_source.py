@@ -1,4 +1,4 @@
-"""The real Python code of vLLM 0.35.0, in processes of its own, on a stand-in for a GPU."""
+"""The real Python code of vLLM 0.36.0, in processes of its own, on a stand-in for a GPU."""
 
 import atexit
 import functools

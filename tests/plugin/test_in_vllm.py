@@ -1,4 +1,4 @@
-"""The plugin inside vLLM 0.35.0's real Python code, on a stand-in for a GPU. The oracle is stock vLLM."""
+"""The plugin inside vLLM 0.36.0's real Python code, on a stand-in for a GPU. The oracle is stock vLLM."""
 
 import json
 import os
@@ -239,4 +239,4 @@ get_model_loader(LoadConfig(load_format="sparkgap"))
     env = os.environ | {"PYTHONPATH": f"{CHECKOUT / 'src'}:{plugin_metadata}", "PYTHONDONTWRITEBYTECODE": ""}
     done = subprocess.run([engines.vllm().with_name("python"), "-c", script], env=env, capture_output=True, text=True)
     assert "DefaultModelLoader" in done.stdout, done.stderr
-    assert "sparkgap: this plugin supports vLLM 0.35.0, not 0.32.0" in done.stderr.splitlines()[-1]
+    assert "sparkgap: this plugin supports vLLM 0.36.0, not 0.32.0" in done.stderr.splitlines()[-1]

@@ -1,4 +1,4 @@
-"""Whole models with real widths on one GPU, with vLLM 0.35.0 beside pytest. `boots.py` says what they need."""
+"""Whole models with real widths on one GPU, with vLLM 0.36.0 beside pytest. `boots.py` says what they need."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""The plugin under vLLM 0.35.0's scheduler and model runner, on a stand-in for a GPU and for attention."""
+"""The plugin under vLLM 0.36.0's scheduler and model runner, on a stand-in for a GPU and for attention."""
 
 import contextlib
 import json
