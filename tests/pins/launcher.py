@@ -1,0 +1,59 @@
+"""The only Python names of the launcher that the pins use. A rename is mended here, and never in `recorded/`."""
+
+import asyncio
+import contextlib
+import io
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from sparkgap import cli
+from sparkgap.cli import tune
+from sparkgap.config import Request
+from sparkgap.deploy.survey import Wish, imagine
+from sparkgap.measure import deployed
+from sparkgap.measure.bench.workloads import TUNING
+from sparkgap.measure.tune import Search
+from sparkgap.plan import make_plan
+from sparkgap.recipes import loading
+from sparkgap.supplies import products
+
+CATALOG = Path(loading.__file__).with_name("catalog")
+
+
+def plugin_source(folder):
+    """A context in which `folder` is taken for the plugin's source."""
+    return patch.object(products, "PLUGIN_SOURCE", folder)
+
+
+def output_of(*args):
+    """What the `sparkgap` command prints."""
+    with patch.object(sys, "argv", ["sparkgap", *args]), contextlib.redirect_stdout(io.StringIO()) as printed:
+        try:
+            cli.main()
+        except SystemExit as ending:
+            assert not ending.code
+    return printed.getvalue()
+
+
+def plan_and_folders(recipe, assignments):
+    """The plan for stock Sparks, and the name of every derived folder of each rank, mounted or not."""
+    wish = Wish.of(Request.of(recipe, list(assignments)))
+    survey = asyncio.run(imagine(wish, wish.loaded.recipe.nodes))
+    folders = [
+        [Path(survey.folder(name, rank, rank)).name for name in made] for rank, made in enumerate(survey.products)
+    ]
+    return make_plan(survey), folders
+
+
+def result_setup(plan):
+    """What a result of `bench` or `verify` says that it measured."""
+    return deployed._setup(plan).model_dump(mode="json", include={"engine", "recipe", "image", "revisions", "settings"})
+
+
+def tune_subject(plan):
+    """The digest by which `tune` knows its unfinished search again."""
+    rig = SimpleNamespace(plan=plan, workload=TUNING, checks=[None] * 5, steps=SimpleNamespace(note=print))
+    with patch.object(Search, "run", lambda search, *_: search._journal.subject):
+        return tune._search(rig, {"stall_s": ["30", "90"]}, 0, False)
