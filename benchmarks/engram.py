@@ -20,11 +20,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from sparkgap_vllm.direct import DirectFile, aligned_bytes
+from sparkgap_vllm.checkpoint.direct import DirectFile, aligned_bytes
+from sparkgap_vllm.checkpoint.shards import Stored
 from sparkgap_vllm.engram.aio import Queue
 from sparkgap_vllm.engram.reader import Reader
 from sparkgap_vllm.engram.tables import Table
-from sparkgap_vllm.shards import Stored
 
 TABLES, COLUMNS, VALUE_BYTES, SCALE_BYTES = 2, 12, 256, 8
 HEADER_BYTES = 664  # as in the original shards, so that rows lie across sectors

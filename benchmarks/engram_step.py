@@ -80,7 +80,7 @@ def measure(folder: Path) -> dict[str, list[float]]:
     """Each figure's quartiles."""
     from vllm import SamplingParams
 
-    from sparkgap_vllm.engram.staging import Staging
+    from sparkgap_vllm.adapter.v41.staging import Staging
 
     waits: list[float] = []
     reader: list[float] = []

@@ -8,8 +8,8 @@ import mmap
 
 import numpy as np
 
+from sparkgap_vllm.checkpoint.shards import DTYPES
 from sparkgap_vllm.exl3 import Codebook
-from sparkgap_vllm.shards import DTYPES
 from sparkgap_vllm.synthetic import files
 
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}

@@ -1,9 +1,14 @@
+import shutil
 import tomllib
 
 import pytest
 import torch
 
+from sparkgap_vllm.synthetic import TINY, Form, write_checkpoint, write_engram
 from tests.bed.head import CHECKOUT
+from tests.bed.standin_gpu import GB10, HOPPER
+from tests.plugin.checkpoints import with_plugin
+from tests.plugin.ranks import DSPARK, TABLES_ON_DEVICE, Ranks
 
 
 def pytest_runtest_setup(item):
@@ -21,3 +26,35 @@ def plugin_metadata(tmp_path_factory):
     lines = [f"{name} = {target}" for name, target in entry_points["vllm.general_plugins"].items()]
     (info / "entry_points.txt").write_text("\n".join(["[vllm.general_plugins]", *lines]))
     return folder
+
+
+@pytest.fixture(scope="session")
+def ranks(plugin_metadata, tmp_path_factory):
+    ranks = Ranks(plugin_metadata, tmp_path_factory.mktemp("meetings"))
+    yield ranks
+    for process in ranks.processes:
+        process.close()
+
+
+@pytest.fixture(scope="session")
+def models(ranks, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for form in Form:
+        write_checkpoint(folder / form.value, TINY, form)
+    write_engram(folder / "engram", TINY)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def exl3(models):
+    return with_plugin(models / "exl3", engram=models / "engram")
+
+
+@pytest.fixture(scope="session")
+def described(ranks, models, exl3):
+    ranks.begin(1, "layers:describe", [models / "decoded", *TABLES_ON_DEVICE, *DSPARK])
+    ranks.begin(0, "layers:describe", [*exl3, *DSPARK], gpu=HOPPER)
+    hopper, stock = ranks.both_results()
+    first, second = ranks.two("layers:describe", [*exl3, *DSPARK], gpu=GB10)
+    return {"stock": stock, "Hopper": hopper, "first GB10": first, "second GB10": second}

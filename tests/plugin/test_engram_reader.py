@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from sparkgap_vllm import direct, shards
+from sparkgap_vllm.checkpoint import direct, shards
 from sparkgap_vllm.engram import aio, reader, tables
 from sparkgap_vllm.engram.reader import Reader
 from sparkgap_vllm.errors import Refusal

@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
-from sparkgap_vllm import direct, shards
+from sparkgap_vllm.checkpoint import direct, shards
+from sparkgap_vllm.checkpoint.pack import Pack
 from sparkgap_vllm.errors import Refusal
 from sparkgap_vllm.exl3 import Codebook, Matrix
-from sparkgap_vllm.pack import Pack
 from sparkgap_vllm.synthetic import SIX_LAYERS, TINY, Form, files
 from sparkgap_vllm.synthetic import __main__ as command
 from sparkgap_vllm.synthetic.tensors import Projection

@@ -1,95 +1,18 @@
 """The plugin inside vLLM 0.36.0's real Python code, on a stand-in for a GPU. The oracle is stock vLLM."""
 
 import json
-import os
 import shutil
-import subprocess
-import uuid
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
-from sparkgap_vllm.synthetic import SIX_LAYERS, TINY, Form, files, write_checkpoint, write_engram
-from tests.bed import engines
-from tests.bed.head import CHECKOUT
-from tests.bed.standin_gpu import GB10, HOPPER
-from tests.bed.vllm_source import Refused, VllmProcess
+from sparkgap_vllm.synthetic import SIX_LAYERS, Form, files
+from tests.bed.vllm_source import Refused
 from tests.plugin import checkpoints
 from tests.plugin.checkpoints import with_plugin
-from tests.recipes.offline import plan_of
+from tests.plugin.ranks import DSPARK, TABLES_ON_DEVICE, TOLERANCE, each_worker, error
 
 pytestmark = pytest.mark.engine
-
-DSPARK = ["--speculative-config", '{"method":"dspark","num_speculative_tokens":5}']
-TABLES_ON_DEVICE = ["--engram-config", '{"cpu_offload":false}']  # Pinned memory needs a GPU.
-TOLERANCE = 0.01  # The twin's weights and both sides' activations are rounded to BF16.
-
-
-def error(found, exact):
-    assert found.shape == exact.shape
-    return ((found - exact).norm() / exact.norm()).item()
-
-
-class Ranks:
-    def __init__(self, metadata, folder):
-        self.processes, self.folder = [VllmProcess(metadata) for _ in range(2)], folder
-
-    def begin(self, process, function, argv, meeting=None, **where):
-        meeting = meeting or self.folder / uuid.uuid4().hex
-        self.processes[process].begin(f"tests.plugin.inside.{function}", argv, meeting, **where)
-
-    def one(self, function, argv, **where):
-        self.begin(0, function, argv, **where)
-        return self.processes[0].result()
-
-    def two(self, function, argv, **where):
-        meeting = self.folder / uuid.uuid4().hex
-        for rank in range(2):
-            self.begin(rank, function, argv, meeting, rank=rank, ranks=2, **where)
-        return self.both_results()
-
-    def both_results(self):
-        try:
-            first = self.processes[0].result()
-        finally:  # or a later test would get this answer
-            second = self.processes[1].result()
-        return first, second
-
-
-@pytest.fixture(scope="module")
-def ranks(plugin_metadata, tmp_path_factory):
-    ranks = Ranks(plugin_metadata, tmp_path_factory.mktemp("meetings"))
-    yield ranks
-    for process in ranks.processes:
-        process.close()
-
-
-@pytest.fixture(scope="module")
-def models(ranks, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    for form in Form:
-        write_checkpoint(folder / form.value, TINY, form)
-    write_engram(folder / "engram", TINY)
-    yield folder
-    shutil.rmtree(folder)
-
-
-@pytest.fixture(scope="module")
-def exl3(models):
-    return with_plugin(models / "exl3", engram=models / "engram")
-
-
-@pytest.fixture(scope="module")
-def described(ranks, models, exl3):
-    ranks.begin(1, "layers:describe", [models / "decoded", *TABLES_ON_DEVICE, *DSPARK])
-    ranks.begin(0, "layers:describe", [*exl3, *DSPARK], gpu=HOPPER)
-    hopper, stock = ranks.both_results()
-    first, second = ranks.two("layers:describe", [*exl3, *DSPARK], gpu=GB10)
-    return {"stock": stock, "Hopper": hopper, "first GB10": first, "second GB10": second}
-
-
-each_worker = pytest.mark.parametrize("worker", ["Hopper", "first GB10", "second GB10"])
 
 
 @each_worker
@@ -97,31 +20,6 @@ def test_every_kind_of_layer_equals_the_unsplit_decoded_one(described, worker):
     found, exact = described[worker]["outputs"], described["stock"]["outputs"]
     errors = {name: error(found[name], exact[name]) for name in exact}
     assert len(errors) > 20 and all(value < TOLERANCE for value in errors.values()), errors
-
-
-@each_worker
-def test_engram_on_disk_gives_the_rows_of_engram_in_memory_at_every_step(described, worker):
-    for found, exact in zip(described[worker]["steps"], described["stock"]["steps"], strict=True):
-        assert torch.equal(found["rows"], exact["rows"]), exact["name"]
-        assert error(found["projected"], exact["projected"]) < TOLERANCE, exact["name"]
-
-
-@each_worker
-def test_a_prompts_next_chunk_is_read_ahead(described, worker):
-    waited_for = {step["name"]: step["reads waited for"] for step in described[worker]["steps"]}
-    assert waited_for["first chunk"] > 0 and waited_for["decode"] > 0
-    assert waited_for["chunk that ends inside an image"] == 0
-
-
-@pytest.mark.parametrize(
-    ("worker", "attention", "state"),
-    [
-        ("Hopper", "DeepseekV41HopperAttention", "DeepseekV41MetadataGraphModelState"),
-        ("first GB10", "DeepseekV4FlashInferSM120Attention", "DeepseekV41ModelState"),
-    ],
-)
-def test_plugin_extends_the_classes_that_vllm_picks_for_the_gpu(described, worker, attention, state):
-    assert described[worker]["classes"][:3] == [attention, "StagingModelState", state]
 
 
 def test_native_weights_load_as_stock_vllm_loads_them(ranks, models):
@@ -144,11 +42,6 @@ def test_pack_of_experts_only_computes_its_experts(ranks, models):
     assert (
         error(ranks.one("loading:routed_experts", with_plugin(models / "experts")).float(), exact.float()) < TOLERANCE
     )
-
-
-def test_nothing_stays_rebound_for_the_next_model(ranks, models, exl3):
-    assert ranks.one("loading:load", [*exl3, "--language-model-only"]) == ["SlicedWoA", "DiskEngram"]
-    assert ranks.one("loading:load", [models / "decoded", *TABLES_ON_DEVICE]) == ["DeepseekV4GroupedWoA", "Engram"]
 
 
 def test_every_tensor_of_the_published_packs_has_a_destination(ranks, shared, tmp_path):
@@ -198,14 +91,6 @@ def test_rank_count_that_cannot_work_is_refused_before_anything_is_built(ranks, 
         ranks.processes[0].call("tests.plugin.inside.loading:check_only", exl3, 4)
 
 
-@pytest.mark.parametrize(("streams", "drafts"), [(1, 5), (4, 4), (4, 5), (7, 0)])
-def test_recipe_gets_a_cuda_graph_for_its_busiest_decode_step(ranks, tmp_path, streams, drafts):
-    files.write_description(tmp_path, SIX_LAYERS, Form.EXL3)
-    flags = plan_of("deepseek-v4.1-flash-vllm", f"parallel={streams}", f"drafts={drafts}").ranks[0].argv[3:]
-    sizes = ranks.processes[0].call("tests.plugin.inside.engine:graph_sizes", [tmp_path, *flags])
-    assert sizes == (streams, streams * (drafts + 1))
-
-
 def test_checkpoint_that_lacks_a_plain_tensor_is_refused(ranks, models, tmp_path):
     shutil.copytree(models / "exl3", copy := tmp_path / "copy")
     shard = copy / json.loads((copy / files.INDEX).read_text())["weight_map"]["norm.weight"]
@@ -223,20 +108,3 @@ def test_other_models_are_left_alone(ranks, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(llama | {"quantization_config": {"quant_method": "exl3"}}))
     with pytest.raises(Refused, match="Unknown quantization method: exl3"):
         ranks.processes[0].call("tests.plugin.inside.loading:check_only", argv, 1)
-
-
-def test_another_vllm_is_told_the_supported_versions_and_otherwise_works(plugin_metadata):
-    script = """
-import sys
-from vllm.config import LoadConfig
-from vllm.model_executor.model_loader import get_model_loader
-from vllm.plugins import load_general_plugins
-load_general_plugins()
-assert "sparkgap" not in sys.modules and "sparkgap_vllm.exl3" not in sys.modules
-print(type(get_model_loader(LoadConfig())).__name__)
-get_model_loader(LoadConfig(load_format="sparkgap"))
-"""
-    env = os.environ | {"PYTHONPATH": f"{CHECKOUT / 'src'}:{plugin_metadata}", "PYTHONDONTWRITEBYTECODE": ""}
-    done = subprocess.run([engines.vllm().with_name("python"), "-c", script], env=env, capture_output=True, text=True)
-    assert "DefaultModelLoader" in done.stdout, done.stderr
-    assert "sparkgap: this plugin supports vLLM 0.36.0, not 0.32.0" in done.stderr.splitlines()[-1]

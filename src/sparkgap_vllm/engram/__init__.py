@@ -1,1 +1,1 @@
-"""Engram's tables, left on the disk in their original shards. Only `layer` and `staging` need vLLM."""
+"""Engram's tables, left on the disk in their original shards. It does not import vLLM."""

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from sparkgap_vllm.direct import Bytes, aligned_bytes
+from sparkgap_vllm.checkpoint.direct import Bytes, aligned_bytes
 from sparkgap_vllm.engram.aio import Queue
 from sparkgap_vllm.engram.tables import Table
 

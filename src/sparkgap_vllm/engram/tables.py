@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from sparkgap_vllm.checkpoint.shards import Stored
 from sparkgap_vllm.errors import Refusal
-from sparkgap_vllm.shards import Stored
 
 VALUES_PER_SCALE = 32
 

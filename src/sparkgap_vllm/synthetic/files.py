@@ -7,8 +7,8 @@ from typing import Any
 
 from safetensors.torch import save_file
 
+from sparkgap_vllm.checkpoint.shards import INDEX
 from sparkgap_vllm.exl3 import Codebook
-from sparkgap_vllm.shards import INDEX
 from sparkgap_vllm.synthetic import layout, tokenizer
 from sparkgap_vllm.synthetic.sizes import VISION, Config
 from sparkgap_vllm.synthetic.tensors import Form, Lookup, Weight

@@ -7,8 +7,8 @@ from unittest import mock
 import torch
 from vllm.model_executor.model_loader import base_loader
 
+from sparkgap_vllm.checkpoint.shards import Stored
 from sparkgap_vllm.exl3.storage import Storage
-from sparkgap_vllm.shards import Stored
 from tests.plugin.inside import engine, layers, memory, standins
 
 

@@ -14,8 +14,8 @@ from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.distributed import get_world_group
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from sparkgap_vllm.adapter.loader import Loader
 from sparkgap_vllm.engram.reader import Reader
-from sparkgap_vllm.loader import Loader
 from tests.plugin.inside import memory, standin_nccl
 
 # With chunks of 256 tokens: prompts for a piecewise graph, for each kind of kernel, and of several chunks.

@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 from vllm import SamplingParams
 
+from sparkgap_vllm.adapter.v41.engram_layer import DiskEngram
+from sparkgap_vllm.checkpoint.shards import tensors_in
 from sparkgap_vllm.engram import tables
-from sparkgap_vllm.engram.layer import DiskEngram
-from sparkgap_vllm.shards import tensors_in
 from tests.plugin.inside import logits
 from tests.plugin.inside.standins import IMAGE_TOKEN
 

@@ -119,7 +119,7 @@ def _operators(case: Case) -> Iterator[Finding]:
 
 def _plugin(case: Case) -> Iterator[Finding]:
     if case.plan.recipe.plugin and case.plan.recipe.engine == "vllm" and (release := case.release("vllm")):
-        from sparkgap_vllm.version import SUPPORTED
+        from sparkgap_vllm.adapter.version import SUPPORTED
 
         if ".".join(map(str, release)) not in SUPPORTED:
             cause = f"there is {case.named('vllm')}, and sparkgap's plugin supports {', '.join(SUPPORTED)}."

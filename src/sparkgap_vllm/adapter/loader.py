@@ -6,9 +6,9 @@ from typing import Any
 
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
-from sparkgap_vllm import version
-from sparkgap_vllm.options import Options, check_served
-from sparkgap_vllm.quantization import Exl3Config
+from sparkgap_vllm.adapter import version
+from sparkgap_vllm.adapter.options import Options, check_served
+from sparkgap_vllm.adapter.quantization import Exl3Config
 
 DRAFTER = "DSparkV41DraftModel"
 # The drafter is given the model's own once it is loaded.
@@ -29,9 +29,10 @@ class Loader(BaseModelLoader):
     def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         check_served(vllm_config, model_config)
 
-        from sparkgap_vllm import rebinding, shards
-        from sparkgap_vllm.engram import staging, tables
-        from sparkgap_vllm.pack import Pack
+        from sparkgap_vllm.adapter.v41 import rebinding, staging
+        from sparkgap_vllm.checkpoint import shards
+        from sparkgap_vllm.checkpoint.pack import Pack
+        from sparkgap_vllm.engram import tables
 
         folder, config = Path(model_config.model), model_config.hf_config
         is_drafter = DRAFTER in model_config.architectures
@@ -59,7 +60,7 @@ class Loader(BaseModelLoader):
         return model
 
     def load_weights(self, model: Any, model_config: Any) -> None:
-        from sparkgap_vllm import weights
+        from sparkgap_vllm.adapter import weights
 
         loaded = weights.load(model, self._pack)
         weights.check_complete(model, loaded | BORROWED_BY_DRAFTER if DRAFTER in model_config.architectures else loaded)

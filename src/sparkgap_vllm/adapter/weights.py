@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from sparkgap_vllm import log
+from sparkgap_vllm.adapter import log
+from sparkgap_vllm.adapter.methods import Destination, Exl3Method
+from sparkgap_vllm.checkpoint.pack import SUFFIXES, Pack
+from sparkgap_vllm.checkpoint.shards import Stored
 from sparkgap_vllm.errors import Refusal
 from sparkgap_vllm.exl3 import reference
-from sparkgap_vllm.methods import Destination, Exl3Method
-from sparkgap_vllm.pack import SUFFIXES, Pack
-from sparkgap_vllm.shards import Stored
 
 READERS = 8
 AHEAD_BYTES = 256 * 2**20

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from sparkgap_vllm.checkpoint.shards import Stored
 from sparkgap_vllm.errors import Refusal
 from sparkgap_vllm.exl3 import Codebook, Matrix, Spec, check_ranks
 from sparkgap_vllm.exl3.format import share, tiles
-from sparkgap_vllm.shards import Stored
 
 SUFFIXES = ("trellis", "suh", "svh", "mul1", "mcg")
 FUSED = {"fused_wqa_wkv": ("wq_a", "wkv"), "gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from sparkgap_vllm.direct import DirectFile
+from sparkgap_vllm.checkpoint.direct import DirectFile
 from sparkgap_vllm.errors import Refusal
 
 INDEX = "model.safetensors.index.json"

@@ -12,11 +12,11 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.models.deepseek_v4.common.grouped_wo_a import DeepseekV4GroupedWoA
 from vllm.models.deepseek_v41.quant_config import DeepseekV4FP8Config
 
+from sparkgap_vllm.adapter.quantization import Exl3Config
+from sparkgap_vllm.checkpoint.pack import Pack, Piece
 from sparkgap_vllm.errors import Refusal
 from sparkgap_vllm.exl3 import Experts, Linear, Matrix
 from sparkgap_vllm.exl3.layers import Role
-from sparkgap_vllm.pack import Pack, Piece
-from sparkgap_vllm.quantization import Exl3Config
 
 Destination = tuple[Piece, Callable[[Matrix], None]]
 

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from sparkgap_vllm import LOAD_FORMAT, version
+from sparkgap_vllm.adapter import LOAD_FORMAT, version
 from sparkgap_vllm.errors import Refusal
 
 if TYPE_CHECKING:
-    from sparkgap_vllm.pack import Pack
+    from sparkgap_vllm.checkpoint.pack import Pack
 
 MODEL_TYPE = "deepseek_v41"
 
@@ -49,7 +49,7 @@ class Exl3Config(QuantizationConfig):
         return [torch.bfloat16]
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        from sparkgap_vllm import methods
+        from sparkgap_vllm.adapter import methods
 
         if self.pack is None:
             raise Refusal(f"EXL3 weights need the plugin's loader. Add `--load-format {LOAD_FORMAT}`.")

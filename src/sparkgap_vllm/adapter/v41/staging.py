@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from vllm.models.deepseek_v41.common.mm_preprocess import image_sentinel_mask
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
-from sparkgap_vllm import log
+from sparkgap_vllm.adapter import log
 from sparkgap_vllm.engram.reader import Reader
 from sparkgap_vllm.engram.tables import Table
 

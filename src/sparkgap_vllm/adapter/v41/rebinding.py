@@ -15,8 +15,8 @@ from vllm.models.deepseek_v4.common.grouped_wo_a import DeepseekV4GroupedWoA
 from vllm.models.deepseek_v41 import attention
 from vllm.models.deepseek_v41.nvidia import model as backbone
 
-from sparkgap_vllm.engram.layer import DiskEngram
-from sparkgap_vllm.methods import Exl3LinearMethod
+from sparkgap_vllm.adapter.methods import Exl3LinearMethod
+from sparkgap_vllm.adapter.v41.engram_layer import DiskEngram
 
 
 class SlicedWoA(DeepseekV4GroupedWoA):

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from sparkgap_vllm import LOAD_FORMAT
+from sparkgap_vllm.adapter import LOAD_FORMAT
+from sparkgap_vllm.adapter.quantization import MODEL_TYPE, Exl3Config
 from sparkgap_vllm.errors import Refusal
-from sparkgap_vllm.quantization import MODEL_TYPE, Exl3Config
 
 
 @dataclass(frozen=True)

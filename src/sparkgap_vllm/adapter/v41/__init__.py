@@ -1,0 +1,1 @@
+"""What only DeepSeek-V4.1 needs: its tensor names, its rebound layers and Engram on disk."""
