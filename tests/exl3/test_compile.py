@@ -5,6 +5,8 @@ By default each way of building a kernel is tried once. EXL3_COMPILE_ALL=1 tries
 
 import os
 import re
+from functools import cache
+from itertools import pairwise
 
 import pytest
 
@@ -43,16 +45,30 @@ def all_other_kernels():
 
 
 KERNELS = dict.fromkeys([*chosen_kernels(), *(all_other_kernels() if os.environ.get("EXL3_COMPILE_ALL") else ())])
+WITH_A_RING = [kernel for kernel in KERNELS if kernel.header in ("decode.cuh", "prefill.cuh")]
+
+
+@cache
+def for_gb10(kernel):
+    return jit.compile_kernel(kernel, GB10)
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.instance)
 def test_kernel_fits_gb10_without_spills(kernel):
-    _, report = jit.compile_kernel(kernel, GB10)
+    report = for_gb10(kernel).report
     assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
     static_shared = sum(map(int, re.findall(r"(\d+) bytes smem", report)))
     assert static_shared + kernel.shared_bytes <= GB10_SHARED_BYTES
     registers = int(re.search(r"Used (\d+) registers", report)[1])
     assert kernels.divide_up(kernel.threads, 4 * kernels.WARP) * kernels.WARP * registers <= REGISTERS_OF_A_SCHEDULER
+
+
+@pytest.mark.parametrize("kernel", WITH_A_RING, ids=lambda kernel: kernel.instance)
+def test_stage_is_fenced_between_its_last_read_and_its_release(kernel):
+    """Without the fence the copy engine may refill a stage too soon, on GB10, and no run on Hopper would show it."""
+    read, fence, release = "ld.shared", "fence.proxy.async", "mbarrier.arrive.shared"
+    steps = re.findall("|".join(map(re.escape, (read, fence, release))), for_gb10(kernel).ptx)
+    assert {before for before, step in pairwise(steps) if step == release} == {fence}
 
 
 def test_kernel_is_compiled_once_for_each_architecture(tmp_path, monkeypatch):

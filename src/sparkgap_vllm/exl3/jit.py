@@ -38,8 +38,14 @@ class Binary:
     cubin: bytes
 
 
-def compile_kernel(kernel: Kernel, architecture: str) -> tuple[Binary, str]:
-    """The machine code, and the assembler's report of the registers and memory that it uses."""
+@dataclass(frozen=True)
+class Compilation:
+    binary: Binary
+    ptx: str
+    report: str  # the assembler's, of the registers and memory that the kernel uses
+
+
+def compile_kernel(kernel: Kernel, architecture: str) -> Compilation:
     source, instance = f'#include "{kernel.header}"'.encode(), kernel.instance.encode()
     options = [option.encode() for option in (*OPTIONS, f"-I{SOURCES}", f"-arch={architecture}")]
     program = _checked(nvrtc.nvrtcCreateProgram(source, b"exl3.cu", 0, [], []))
@@ -52,7 +58,10 @@ def compile_kernel(kernel: Kernel, architecture: str) -> tuple[Binary, str]:
             raise RuntimeError(f"{kernel.instance} does not compile for {architecture}:\n{report.decode()}")
         cubin = bytes(_checked(nvrtc.nvrtcGetCUBINSize(program)))
         _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
-        return Binary(_checked(nvrtc.nvrtcGetLoweredName(program, instance)), cubin), report.decode()
+        ptx = bytes(_checked(nvrtc.nvrtcGetPTXSize(program)))
+        _checked(nvrtc.nvrtcGetPTX(program, ptx))
+        symbol = _checked(nvrtc.nvrtcGetLoweredName(program, instance))
+        return Compilation(Binary(symbol, cubin), ptx.decode(), report.decode())
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
@@ -69,7 +78,7 @@ def cached_binary(kernel: Kernel, architecture: str) -> Binary:
     try:
         return Binary(*path.read_bytes().split(b"\n", 1))
     except OSError:
-        binary, _ = compile_kernel(kernel, architecture)
+        binary = compile_kernel(kernel, architecture).binary
     try:
         _write_atomically(path, binary.symbol + b"\n" + binary.cubin)
     except OSError as error:

@@ -17,7 +17,7 @@ struct Ring {
     if (threadIdx.x < STAGES) {
       barrier_init(filled() + 16 * threadIdx.x, writers);
       barrier_init(freed() + 16 * threadIdx.x, 32 * reading_warps);
-      show_barriers_to_copy_engine();
+      fence_for_copy_engine();
     }
   }
 
@@ -38,6 +38,7 @@ struct Ring {
 
   // Every lane arrives. One could stand for its warp, but compute-sanitizer cannot follow that.
   DEVICE void release() {
+    fence_for_copy_engine();  // or the refill could overtake this warp's loads from the stage
     barrier_arrive(freed());
     advance();
   }
