@@ -11,7 +11,6 @@ from sparkgap_vllm.exl3.format import BLOCK
 from sparkgap_vllm.exl3.kernels import Arithmetic, divide_up
 from sparkgap_vllm.exl3.storage import Storage, Trellis
 
-DECODE_ROWS = 64
 UNPACKING_IN_ROWS = 64  # in prefill, unpacking a weight costs as much as multiplying this many rows by it
 
 # The kernels' arguments. The structs mirror those of the same names in the CUDA sources.
@@ -37,8 +36,8 @@ class Batch:
         self.top_k = 1 if ids is None else ids.shape[1]
         self.slot_count = rows * self.top_k
         self.slots = SLOTS.pack(_address(ids), 0, self.slot_count, self.top_k, layer.experts)
-        self.decodes = rows <= DECODE_ROWS and self.slot_count <= kernels.MAX_DECODE_SLOTS
-        self.arithmetic = Arithmetic.for_decode(layer.codebook) if self.decodes else Arithmetic.PREFILL
+        self.arithmetic = Arithmetic.of(layer.codebook, rows, self.top_k)
+        self.decodes = self.arithmetic is not Arithmetic.PREFILL
         self.tile_rows = kernels.prefill_tile_rows(self.slot_count / layer.experts)
         self.tiles: torch.Tensor | None = None
         self.tile_count: torch.Tensor | None = None

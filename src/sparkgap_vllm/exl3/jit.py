@@ -1,4 +1,4 @@
-"""Compiles a CUDA kernel at its first use, keeps it on disk, and launches it on torch's current stream.
+"""Compiles CUDA kernels, ahead or at their first use, keeps them on disk, and launches them on torch's current stream.
 
 NVRTC and its bindings come with every CUDA build of torch, so there is no toolkit to install and no C++ ABI to match.
 """
@@ -8,6 +8,8 @@ import hashlib
 import logging
 import os
 import tempfile
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
@@ -18,6 +20,7 @@ from cuda.bindings import driver, nvrtc
 
 SOURCES = Path(__file__).parent / "cuda"
 OPTIONS = ("--std=c++20", "--device-as-default-execution-space", "--ptxas-options=--verbose")
+COMPILERS = 4  # at once. Together they take 0.35 GiB, which on a Spark is the GPU's memory too.
 
 log = logging.getLogger(__name__)
 
@@ -84,6 +87,20 @@ def cached_binary(kernel: Kernel, architecture: str) -> Binary:
     except OSError as error:
         log.warning("%s will be compiled at every start: %s. Set SPARKGAP_KERNEL_CACHE.", kernel.instance, error)
     return binary
+
+
+def compile_ahead(kernels: Iterable[Kernel], device: torch.device) -> None:
+    """Compiles the kernels that the cache lacks and loads them all on the GPU, so that no launch waits for either."""
+    if device.type != "cuda":
+        return
+    device = torch.empty(0, device=device).device  # with its index, as a layer has it
+
+    def load(kernel: Kernel) -> None:
+        _checked(driver.cuCtxSetCurrent(_context(device)))
+        _function(kernel, device)
+
+    with ThreadPoolExecutor(COMPILERS) as pool:
+        list(pool.map(load, set(kernels)))
 
 
 class Stream:

@@ -16,6 +16,7 @@ RUNS_PER_TILE = 8
 ROW_GRAIN = 16
 MAX_DECODE_SLOTS = 512
 
+DECODE_ROWS = 64
 SHARED_BYTES = 99 * 1024  # the most that GB10 gives a thread block
 DECODE_PLAN_BYTES = 9 * 1024
 
@@ -26,7 +27,9 @@ class Arithmetic(Enum):
     PREFILL = 2
 
     @classmethod
-    def for_decode(cls, codebook: Codebook) -> "Arithmetic":
+    def of(cls, codebook: Codebook, rows: int, top_k: int) -> "Arithmetic":
+        if rows > DECODE_ROWS or rows * top_k > MAX_DECODE_SLOTS:
+            return cls.PREFILL
         return cls.DECODE_BYTES if codebook is Codebook.MUL1 else cls.DECODE_HALVES
 
 
