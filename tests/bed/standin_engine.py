@@ -22,6 +22,7 @@ parser.add_argument("--port", type=int)
 parser.add_argument("--rank", type=int, default=0)
 parser.add_argument("--name", default="standin-model")
 parser.add_argument("--boot-s", type=float, default=0)
+parser.add_argument("--gap-s", type=float, default=0, help="between the words of a stream")
 parser.add_argument("--die", default="", help="ranks that die during the start, as RANK:SECONDS,...")
 parser.add_argument("--die-if", type=Path, help="die during the start if this file exists")
 parser.add_argument("--straggler", action="store_true", help="leave a child in a session of its own")
@@ -108,7 +109,7 @@ class Handler(BaseHTTPRequestHandler):
             time.sleep(script.get("silent_s", 0))
         if not body.get("stream"):
             return self.whole(body, script)
-        for event in self.anthropic(script) if self.path == "/v1/messages" else self.openai(script):
+        for event in self.anthropic(script) if self.path == "/v1/messages" else self.openai(body, script):
             self.wfile.write(b"%x\r\n%s\r\n" % (len(event), event))
         self.wfile.write(b"0\r\n\r\n")
 
@@ -127,11 +128,11 @@ class Handler(BaseHTTPRequestHandler):
         for count in range(script.get("chunks", 3)):
             if count == script.get("die_after"):
                 os._exit(3)
-            time.sleep(script.get("gap_s", 0))
+            time.sleep(script.get("gap_s", options.gap_s))
             seen["generated"] += 1
             yield "word "
 
-    def openai(self, script):
+    def openai(self, body, script):
         def chunk(delta, finish=None):
             head = {"id": "c", "object": "chat.completion.chunk", "created": 1, "model": options.name}
             choices = [{"index": 0, "delta": delta, "finish_reason": finish}]
@@ -142,6 +143,9 @@ class Handler(BaseHTTPRequestHandler):
             yield chunk({script["thinking"]: "hmm"})
         yield from (chunk({"content": word}) for word in self.words(script))
         yield chunk({}, "stop")
+        if body.get("stream_options", {}).get("include_usage"):
+            usage = {"prompt_tokens": prompt_tokens(body), "completion_tokens": script.get("chunks", 3)}
+            yield f"data: {json.dumps({'choices': [], 'usage': usage})}\n\n".encode()
         yield b"data: [DONE]\n\n"
 
     def anthropic(self, script):
