@@ -20,11 +20,11 @@ from pathlib import Path
 
 import sparkgap
 from sparkgap.__main__ import main
-from sparkgap.value import Value
+from sparkgap.core.value import Value
 
 # These run only in processes of their own. The hub's library reads the environment as it is imported.
 APART = ("sparkgap.checkpoint.download", "sparkgap.checkpoint.hub_client", "sparkgap.node.", "sparkgap.gateway.")
-APART += ("sparkgap.deploy.supervisor", "sparkgap.deploy.watchdog")
+APART += ("sparkgap.supervisor.supervisor", "sparkgap.supervisor.watchdog")
 
 
 class Warm:

@@ -10,13 +10,14 @@ import tomlkit
 from typer.testing import CliRunner
 
 from sparkgap.checkpoint.contents import Contents
-from sparkgap.checks.case import Case
-from sparkgap.checks.examine import examine_case
+from sparkgap.checks.context import Case
+from sparkgap.checks.run import examine_case
 from sparkgap.cli import app
-from sparkgap.config import Request
-from sparkgap.deploy.survey import Wish, imagine
-from sparkgap.errors import HubUnreachable
-from sparkgap.plan import make_plan
+from sparkgap.config.request import Request
+from sparkgap.config.spec import Wish
+from sparkgap.core.errors import HubUnreachable
+from sparkgap.deploy.survey import imagine
+from sparkgap.plan.planner import make_plan
 
 PINNED = {"model": "org/model", "model_revision": "0" * 40}
 

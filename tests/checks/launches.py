@@ -5,10 +5,11 @@ import textwrap
 
 import tomlkit
 
-from sparkgap.checks import stack
-from sparkgap.config import Request
-from sparkgap.deploy.survey import Wish, imagine
-from sparkgap.plan import make_plan
+from sparkgap.checks.rules import stack
+from sparkgap.config.request import Request
+from sparkgap.config.spec import Wish
+from sparkgap.deploy.survey import imagine
+from sparkgap.plan.planner import make_plan
 
 VISION = {"architectures": ["DeepseekV4ForCausalLM"], "model_type": "deepseek_v4", "scoring_func": "sqrtsoftplus"}
 VISION |= {"vision_n_layers": 32, "num_nextn_predict_layers": 3, "dspark_block_size": 5}

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparkgap.checks.secrets import Scrubber, named_secrets
-from sparkgap.errors import SparkgapError
+from sparkgap.core.errors import SparkgapError
+from sparkgap.deploy.secrets import Scrubber, named_secrets
 from tests.bed.head import CHECKOUT
 from tests.checks.inventory import write_llama
 
@@ -93,7 +93,7 @@ def test_a_link_that_is_not_there_hides_nothing(desk, monkeypatch):
     async def unlinked(*_, **__):
         raise SparkgapError("No link joins the nodes.")
 
-    monkeypatch.setattr("sparkgap.checks.inquiry.survey", unlinked)
+    monkeypatch.setattr("sparkgap.deploy.assess.survey", unlinked)
     answer = desk.check(desk.recipe("--max-num-seqs", 0, required_nodes=1), status=1)
     assert ids(answer) == ["no-plan", "value-out-of-range"]
 
@@ -219,8 +219,8 @@ def test_what_only_sounds_secret_stays():
 
 
 def test_the_manual_lists_every_finding():
-    modules = ["recipe_rules", "model_rules", "draft_rules", "memory_rules", "inquiry", "examine"]
-    modules += ["fabric", "preparation", "plugin_rules"]
+    modules = ["rules/recipe", "rules/model", "rules/drafts", "rules/memory", "../deploy/assess", "run"]
+    modules += ["rules/fabric", "rules/preparation", "rules/plugin"]
     source = "".join((CHECKOUT / f"src/sparkgap/checks/{name}.py").read_text() for name in modules)
     given_ids = set(
         re.findall(

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from sparkgap.checks import deep
+from sparkgap.checks.rules import deep
 from sparkgap.node import gauges
 from tests.bed import engines
 from tests.checks.launches import launch, lay

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from sparkgap.checks.explain import explain, known_errors
 from sparkgap.cli import app
-from sparkgap.errors import SparkgapError
+from sparkgap.core.errors import SparkgapError
 
 REAL_LOGS = {
     "llamacpp-conda-no-rpc": ("invalid argument: --rpc", "unknown-flag"),

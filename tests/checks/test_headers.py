@@ -13,7 +13,7 @@ from sparkgap.checkpoint.contents import summarise
 from sparkgap.checkpoint.files import Checkpoint, ModelFile, from_folder
 from sparkgap.checkpoint.headers import BadHeader, parse_header, read_header
 from sparkgap.checkpoint.reading import read_contents
-from sparkgap.errors import Gated, SparkgapError
+from sparkgap.core.errors import Gated, SparkgapError
 from tests.bed.standin_hub import COMMIT, standin_hub
 from tests.checks.inventory import shard_start, write_llama
 

@@ -11,12 +11,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparkgap.checks import host
 from sparkgap.checks.host_state import Host, HostState, read_host
+from sparkgap.checks.rules import host
 from sparkgap.cluster.node import HEAD, connect
 from sparkgap.deploy.survey import survey
 from sparkgap.node import host as node_host
-from sparkgap.plan import make_plan
+from sparkgap.plan.planner import make_plan
 from tests.checks.launches import launch, lay, severities, wish
 
 GIB = 2**30

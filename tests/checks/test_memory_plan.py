@@ -10,7 +10,7 @@ import pytest
 from sparkgap.checkpoint.contents import Contents
 from sparkgap.checkpoint.files import from_folder
 from sparkgap.checkpoint.reading import read_contents
-from sparkgap.checks.examine import examine_case
+from sparkgap.checks.run import examine_case
 from sparkgap.gateway.admission import Admission
 from tests.bed import engines
 from tests.checks import inventory

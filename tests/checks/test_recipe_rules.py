@@ -8,9 +8,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from sparkgap.checkpoint.contents import Contents, Group
-from sparkgap.checks.examine import examine, examine_case
 from sparkgap.checks.options import QUANTITIES
-from sparkgap.recipes.loading import catalog_names
+from sparkgap.checks.run import examine, examine_case
+from sparkgap.config.loading import catalog_names
 from tests.bed.head import CHECKOUT
 from tests.checks import inventory
 from tests.checks.cases import dspark, finding, severities

@@ -10,13 +10,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparkgap.checks import stack
-from sparkgap.checks.stack.case import Case, Image, Probe, Stack
+from sparkgap.checks.rules import stack
+from sparkgap.checks.rules.stack.case import Case, Image, Probe, Stack
 from sparkgap.cluster.node import HEAD, connect
+from sparkgap.core.errors import UsageError
 from sparkgap.deploy.survey import survey
-from sparkgap.errors import UsageError
 from sparkgap.node import stack_binaries
-from sparkgap.plan import make_plan
+from sparkgap.plan.planner import make_plan
 from tests.bed import containers
 from tests.checks.launches import VISION, VISION_PARTS, dspark, launch, lay, probe_folder, severities, wish
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from sparkgap.checks.stack.code import may_have
+from sparkgap.checks.rules.stack.code import may_have
 from sparkgap.node import stack_binaries, stack_scan
 from sparkgap.node.stack_source import Packages
 from tests.bed import engines, sglang_source, vllm_source

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from sparkgap.deploy import state
+from sparkgap.state import deployment as state
 from tests.bed.head import Head, eventually, free_port, is_running
 
 NOTHING_LEFT = {"state": "failed", "supervisor_pid": None, "ranks": []}

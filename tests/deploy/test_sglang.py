@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from sparkgap.recipes import loading
+from sparkgap.config import loading
 from tests.bed import containers, hosts, rails, sglang_source, standin_sglang
 from tests.bed.standin_hub import standin_hub
 

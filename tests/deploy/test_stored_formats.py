@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from sparkgap import config
-from sparkgap.deploy import control, state, status
-from sparkgap.errors import SparkgapError
+from sparkgap.config import settings as config
+from sparkgap.core.errors import SparkgapError
+from sparkgap.deploy import control
+from sparkgap.state import deployment as state
+from sparkgap.state import status
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save
 
-from sparkgap.recipes.loading import CATALOG
+from sparkgap.recipes.recipe_file import CATALOG
 from tests.bed import containers, rails, standin_tensorfold
 from tests.bed.head import eventually
 from tests.bed.standin_hub import standin_hub

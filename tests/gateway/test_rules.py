@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparkgap.deploy import state
 from sparkgap.gateway import admission, dialect
 from sparkgap.gateway.admission import Admission, Ticket
 from sparkgap.gateway.meter import read_figures
 from sparkgap.gateway.stream import whole_events
 from sparkgap.recipes.setting import ADMISSION_MARGIN, Common
+from sparkgap.state import deployment as state
 
 GIB = 2**30
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sparkgap.errors import SparkgapError, UsageError
+from sparkgap.core.errors import SparkgapError, UsageError
 from sparkgap.measure.bench.prompts import KINDS, prompts
 from sparkgap.measure.bench.workloads import FULL, QUICK, adjusted
 from sparkgap.measure.results import Reference, Setup

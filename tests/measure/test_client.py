@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as LoopbackServer
 
-from sparkgap.errors import SparkgapError
+from sparkgap.core.errors import SparkgapError
 from sparkgap.measure.client import open_client
 from sparkgap.measure.reply import ServerError
 from sparkgap.measure.server import connect

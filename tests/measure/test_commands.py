@@ -9,9 +9,9 @@ import threading
 
 import pytest
 
-from sparkgap.errors import SparkgapError
-from sparkgap.measure.deployed import smoke_warnings
-from sparkgap.recipes.loading import load
+from sparkgap.config.loading import load
+from sparkgap.core.errors import SparkgapError
+from sparkgap.deploy.target import smoke_warnings
 from tests.bed.head import CHECKOUT, Head, eventually, free_port
 from tests.measure.scripted import Script, ScriptedServer
 

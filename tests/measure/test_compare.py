@@ -3,7 +3,7 @@ from statistics import fmean
 
 import pytest
 
-from sparkgap.errors import UsageError
+from sparkgap.core.errors import UsageError
 from sparkgap.measure.compare import compare
 from sparkgap.measure.stats import mcnemar, speed_ratio, t_critical
 from tests.measure.scripted import Script, ScriptedServer

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from sparkgap.errors import UsageError
+from sparkgap.core.errors import UsageError
+from sparkgap.core.sse import EventParser
 from sparkgap.measure.counters import BY_POSITION, parse_counters
 from sparkgap.measure.reply import Refused, Reply, ServerError
-from sparkgap.measure.sse import EventParser
 from sparkgap.measure.target import base_url
 from sparkgap.measure.wire import failure, read_anthropic, read_openai
 

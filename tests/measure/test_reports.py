@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from rich.console import Console
 
-from sparkgap.errors import UsageError
+from sparkgap.core.errors import UsageError
 from sparkgap.measure.compare import compare
 from sparkgap.measure.report.blocks import Line, table
 from sparkgap.measure.report.changes import comparison_page

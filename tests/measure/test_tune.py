@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from sparkgap.errors import SparkgapError
+from sparkgap.core.errors import SparkgapError
 from sparkgap.measure.tune import Search, open_journal
 from tests.measure.scripted import Script, ScriptedServer
 from tests.measure.simulation import benched, changed, verified

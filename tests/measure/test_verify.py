@@ -2,7 +2,7 @@
 
 import pytest
 
-from sparkgap.errors import UsageError
+from sparkgap.core.errors import UsageError
 from sparkgap.measure.target import Deployment, NodeMemory
 from sparkgap.measure.verify.catalog import FEATURES, NAMES, select
 from sparkgap.measure.verify.smoke import smoke_problem

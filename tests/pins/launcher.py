@@ -10,16 +10,15 @@ from unittest.mock import patch
 
 from sparkgap import cli
 from sparkgap.cli import tune
-from sparkgap.config import Request
-from sparkgap.deploy.survey import Wish, imagine
-from sparkgap.measure import deployed
+from sparkgap.config.request import Request
+from sparkgap.config.spec import Wish
+from sparkgap.deploy import target as deployed
+from sparkgap.deploy.survey import imagine
 from sparkgap.measure.bench.workloads import TUNING
 from sparkgap.measure.tune import Search
-from sparkgap.plan import make_plan
-from sparkgap.recipes import loading
-from sparkgap.supplies import products
-
-CATALOG = Path(loading.__file__).with_name("catalog")
+from sparkgap.plan import derived as products
+from sparkgap.plan.planner import make_plan
+from sparkgap.recipes.recipe_file import CATALOG as CATALOG
 
 
 def plugin_source(folder):

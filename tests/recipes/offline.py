@@ -5,10 +5,11 @@ import json
 from unittest.mock import patch
 
 from sparkgap.checkpoint import hub
-from sparkgap.config import Request
-from sparkgap.deploy.survey import Wish, imagine
-from sparkgap.errors import HubUnreachable
-from sparkgap.plan import make_plan
+from sparkgap.config.request import Request
+from sparkgap.config.spec import Wish
+from sparkgap.core.errors import HubUnreachable
+from sparkgap.deploy.survey import imagine
+from sparkgap.plan.planner import make_plan
 
 
 def plan_of(recipe, *assignments):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparkgap.recipes.arguments import fill_argument
+from sparkgap.recipes.placeholders import fill_argument
 
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(st.characters(exclude_characters="{", codec="utf-8")),

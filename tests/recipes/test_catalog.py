@@ -6,9 +6,9 @@ import shlex
 
 import pytest
 
-from sparkgap.checks.draft_rules import streams_with_a_graph, vllm_graph_sizes
 from sparkgap.checks.options import Options
-from sparkgap.recipes import loading
+from sparkgap.checks.rules.drafts import streams_with_a_graph, vllm_graph_sizes
+from sparkgap.config import loading
 from tests.bed import sglang_source, vllm_source
 from tests.recipes.offline import flags_of, plan_of
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sparkgap.errors import SparkgapError
-from sparkgap.recipes import env_file
+from sparkgap.config.foreign import env_file
+from sparkgap.core.errors import SparkgapError
 from tests.recipes.offline import flags_of, plan_of
 
 ENV = """\

@@ -1,10 +1,9 @@
 import pytest
 
-from sparkgap.checks.fabric import judge
+from sparkgap.checks.rules.fabric import judge
 from sparkgap.cluster.fabric import derive
 from sparkgap.cluster.facts import Interface, stock_spark
-from sparkgap.errors import SparkgapError
-from sparkgap.recipes.setting import Extras
+from sparkgap.core.errors import SparkgapError
 
 
 def sparks(count=2, twin=lambda rank: {}, first=lambda rank: {}):
@@ -19,7 +18,7 @@ def sparks(count=2, twin=lambda rank: {}, first=lambda rank: {}):
 
 
 def outcome(nodes, **settings):
-    fabric = derive(nodes, Extras(**settings))
+    fabric = derive(nodes, **settings)
     return fabric.shape, [len(end.rails) for end in fabric.ends], [f.id for f in judge(fabric, nodes, stock_nccl=True)]
 
 
@@ -29,7 +28,7 @@ def test_four_sparks_on_a_switch_use_both_rails():
 
 
 def test_twins_on_one_subnet_are_paired_with_each_other():
-    fabric = derive(sparks(twin=lambda rank: {"address": f"192.0.2.{rank + 11}/24"}), Extras())
+    fabric = derive(sparks(twin=lambda rank: {"address": f"192.0.2.{rank + 11}/24"}))
     assert [[end.name for end in rail] for rail in fabric.rails] == [["enp1s0f1np1"] * 2, ["enP2p1s0f1np1"] * 2]
 
 
@@ -40,7 +39,7 @@ def test_a_twin_that_one_node_cannot_use_is_used_by_none(flaw):
 
 def test_an_unknown_gid_is_left_unset_and_not_empty():
     nodes = sparks(first=lambda rank: {"gid_index": None}, twin=lambda rank: {"gid_index": None})
-    assert "NCCL_IB_GID_INDEX" not in derive(nodes, Extras()).ends[0].env
+    assert "NCCL_IB_GID_INDEX" not in derive(nodes).ends[0].env
     assert set(outcome(nodes)[2]) == {"fabric-gid"}
 
 
@@ -49,7 +48,7 @@ def test_cabled_sparks_with_no_addresses_fall_back_to_tcp_with_a_warning():
 
 
 def test_the_fabric_setting_chooses_the_subnet():
-    assert derive(sparks(), Extras(fabric="198.51.100.2")).ends[0].devices == "roceP2p1s0f1,rocep1s0f1"
-    assert outcome(sparks(), fabric="10.0.0.2")[0] == "tcp"
+    assert derive(sparks(), "198.51.100.2").ends[0].devices == "roceP2p1s0f1,rocep1s0f1"
+    assert outcome(sparks(), addresses="10.0.0.2")[0] == "tcp"
     with pytest.raises(SparkgapError, match="not every node has an address"):
         outcome(sparks(), fabric="172.16.0.2")

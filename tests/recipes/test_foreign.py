@@ -8,9 +8,9 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sparkgap.errors import SparkgapError
-from sparkgap.recipes import loading
-from sparkgap.recipes.foreign import script
+from sparkgap.config import loading
+from sparkgap.config.foreign import script
+from sparkgap.core.errors import SparkgapError
 from tests.recipes.offline import flags_of, plan_of
 
 EUGR = """\

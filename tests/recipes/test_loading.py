@@ -5,8 +5,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from sparkgap.errors import SparkgapError
-from sparkgap.recipes import loading
+from sparkgap.config import loading
+from sparkgap.core.errors import SparkgapError
 
 RECIPE = """# The model is small, and so is its context.
 engine = "vllm"

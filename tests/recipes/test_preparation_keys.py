@@ -3,15 +3,16 @@ from dataclasses import replace
 
 import pytest
 
-from sparkgap.checks import preparation
+from sparkgap.checks.rules import preparation
 from sparkgap.cli.prepare import consent
-from sparkgap.cli.steps import Steps
+from sparkgap.cli.terminal import Steps
 from sparkgap.cluster.facts import Disk, Image
-from sparkgap.config import Request
-from sparkgap.deploy.survey import Wish, imagine
-from sparkgap.errors import SparkgapError
-from sparkgap.plan import make_plan
-from sparkgap.supplies.jobs import jobs
+from sparkgap.config.request import Request
+from sparkgap.config.spec import Wish
+from sparkgap.core.errors import SparkgapError
+from sparkgap.deploy.survey import imagine
+from sparkgap.plan.jobs import jobs
+from sparkgap.plan.planner import make_plan
 
 START = 'engine = "command"\ndocker_image = "a/b:1"\nrequired_nodes = 2\nargs = ["run", "{engine_port}", "{out}"]\n'
 STEP = '[steps.out]\nrun = [["make", "{out}"]]\n'

@@ -1,8 +1,9 @@
 import pytest
 
-from sparkgap import config
-from sparkgap.errors import SparkgapError, UsageError
-from sparkgap.recipes import loading
+from sparkgap.config import loading
+from sparkgap.config import settings as config
+from sparkgap.config.request import Request
+from sparkgap.core.errors import SparkgapError, UsageError
 
 RECIPE = """engine = "vllm"
 model = "org/model"
@@ -18,7 +19,7 @@ CONFIG = "home/config/config.toml"
 def choose(write):
     def choose(*assignments):
         loaded = loading.load(write(RECIPE))
-        chosen = config.choose(loaded, config.Request.of(loaded.source, list(assignments)))
+        chosen = config.choose(loaded, Request.of(loaded.source, list(assignments)))
         return {name: each.value for name, each in chosen.items()}
 
     return choose

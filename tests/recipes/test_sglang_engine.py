@@ -2,11 +2,12 @@ import asyncio
 
 import pytest
 
-from sparkgap.config import Request
-from sparkgap.deploy.survey import Wish, imagine
+from sparkgap.config.request import Request
+from sparkgap.config.spec import Wish
+from sparkgap.core.errors import SparkgapError
+from sparkgap.deploy.survey import imagine
 from sparkgap.engines.base import flag_values
-from sparkgap.errors import SparkgapError
-from sparkgap.plan import make_plan
+from sparkgap.plan.planner import make_plan
 from tests.bed import sglang_source
 
 

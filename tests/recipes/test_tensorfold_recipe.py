@@ -2,9 +2,9 @@
 
 import pytest
 
-from sparkgap.errors import SparkgapError
-from sparkgap.recipes import loading
-from sparkgap.recipes.default import default_recipe
+from sparkgap.config.default import default_recipe
+from sparkgap.core.errors import SparkgapError
+from sparkgap.recipes.recipe_file import CATALOG
 from tests.recipes.offline import flags_of, plan_of
 
 NAME = "deepseek-v4.1-flash"
@@ -76,7 +76,7 @@ def test_one_setting_reaches_both_ranks():
 
 
 def test_a_second_context_is_refused(write):
-    text = (loading.CATALOG / f"{NAME}.toml").read_text().replace('"--backend",', '"--context=4096", "--backend",')
+    text = (CATALOG / f"{NAME}.toml").read_text().replace('"--backend",', '"--context=4096", "--backend",')
     with pytest.raises(SparkgapError, match="--context exactly once"):
         plan_of(write(text))
 
@@ -103,5 +103,5 @@ def test_a_bare_up_goes_by_the_number_of_sparks(sparks, name):
     ("gpu", "workers", "name"), [("GB10", "b", NAME), ("GB10", "", "starter"), ("H100", "b", "starter")]
 )
 def test_only_machines_with_a_gb10_count_as_sparks(monkeypatch, gpu, workers, name):
-    monkeypatch.setattr("sparkgap.recipes.default.gpus", lambda: [f"NVIDIA {gpu}"])
+    monkeypatch.setattr("sparkgap.config.default.gpus", lambda: [f"NVIDIA {gpu}"])
     assert default_recipe([f"workers={workers}", "context=8192"]) == name

@@ -17,7 +17,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 
 from sparkgap.node import Refusal
 from sparkgap.node import files as stored
-from sparkgap.node.arrival import CHUNK_BYTES, Arrival, arriving
+from sparkgap.node.partial import CHUNK_BYTES, Arrival, arriving
 
 FILES_AT_ONCE = 4
 RANGE_BYTES = 4 * 2**30

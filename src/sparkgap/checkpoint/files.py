@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 
-from sparkgap.errors import SparkgapError
-from sparkgap.value import Value
+from sparkgap.core.errors import SparkgapError
+from sparkgap.core.value import Value
 
 MOST_FILES = 10_000
 # Beside safetensors, these are the same weights again for other runtimes.

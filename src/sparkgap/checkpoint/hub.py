@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from sparkgap import store
 from sparkgap.checkpoint.contents import Contents
 from sparkgap.checkpoint.files import Checkpoint, ModelFile, list_folder, wanted
-from sparkgap.errors import Gated, HubUnreachable, SparkgapError
+from sparkgap.core import store
+from sparkgap.core.errors import Gated, HubUnreachable, SparkgapError
 from sparkgap.node.disk import hub_cache, own_folder
 
 Listeners = Mapping[str, Callable[[Any], None]]

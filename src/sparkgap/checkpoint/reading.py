@@ -7,15 +7,15 @@ import json
 import os
 from pathlib import Path
 
-from sparkgap import store
 from sparkgap.checkpoint import hub
 from sparkgap.checkpoint.contents import CONFIG, INDEX, Contents, summarise
 from sparkgap.checkpoint.files import Checkpoint
 from sparkgap.checkpoint.headers import local_start
-from sparkgap.errors import Gated, SparkgapError
+from sparkgap.core import store
+from sparkgap.core.errors import Gated, SparkgapError
+from sparkgap.core.value import Value
 from sparkgap.node.disk import hub_cache, own_folder
 from sparkgap.node.files import missing
-from sparkgap.value import Value
 
 HUB_LIMIT_S = 60
 

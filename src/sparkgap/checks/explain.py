@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from sparkgap.checks.finding import Finding as Finding
-from sparkgap.value import Value
+from sparkgap.core.finding import Finding
+from sparkgap.core.value import Value
 
 # What journald, Compose and a container's runtime put before a line; then the process and the logger of an engine.
 PREFIX = re.compile(

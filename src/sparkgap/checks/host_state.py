@@ -3,11 +3,12 @@
 import os
 from dataclasses import dataclass
 
-from sparkgap.checks.finding import Finding, Severity
 from sparkgap.cluster.node import Node, describe
-from sparkgap.plan import Plan, Rank, Site, Survey
+from sparkgap.core.finding import Finding, Severity
+from sparkgap.core.value import Value
+from sparkgap.plan.launch import Plan, Rank
+from sparkgap.plan.survey import Site, Survey
 from sparkgap.recipes.preparation import MODEL
-from sparkgap.value import Value
 
 CACHE_VARIABLES = ("_CACHE_DIR", "_CACHE_ROOT", "_KERNEL_CACHE", "_WORKSPACE_BASE", "XDG_CACHE_HOME")
 

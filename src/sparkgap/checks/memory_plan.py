@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from sparkgap.checkpoint.shape import positive
 from sparkgap.checkpoint.split import Layout, Part, bytes_per_step
-from sparkgap.checks.case import Case
+from sparkgap.checks.context import Case
+from sparkgap.core.value import Value
 from sparkgap.recipes.setting import ADMISSION_MARGIN
-from sparkgap.value import Value
 
 GIB = 2**30
 SPARK_BANDWIDTH = 273e9

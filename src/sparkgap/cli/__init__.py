@@ -22,8 +22,8 @@ from sparkgap.cli import (
     service,
     tune,
 )
-from sparkgap.cli.options import printable
-from sparkgap.errors import SparkgapError
+from sparkgap.core.errors import SparkgapError
+from sparkgap.core.text import printable
 
 COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Set up": [init.init, recipes.recipes, check.check, prepare.prepare],

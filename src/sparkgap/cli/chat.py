@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from sparkgap.cli import options
-from sparkgap.cli.options import printable
-from sparkgap.errors import SparkgapError, UsageError
+from sparkgap.core.errors import SparkgapError, UsageError
+from sparkgap.core.text import printable
 
 PROMPT_LIMIT = 32 * 2**20
 Messages = list[dict[str, str]]
@@ -21,7 +21,8 @@ def chat(
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest reply")] = None,
 ) -> None:
     """Talk to the running model. Its thinking goes to standard error."""
-    from sparkgap.deploy import state, status
+    from sparkgap.state import deployment as state
+    from sparkgap.state import status
 
     plan, now = status.serving()
     headers = {"x-api-key": state.client_key(plan)}

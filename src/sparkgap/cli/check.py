@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from sparkgap.cli import options
-from sparkgap.errors import UsageError
+from sparkgap.core.errors import UsageError
 
 
 def check(
@@ -22,10 +22,10 @@ def check(
     as_json: options.Json = False,
 ) -> None:
     """Find what would stop a launch, before anything is downloaded or started."""
-    from sparkgap.checks.inquiry import inquire
-    from sparkgap.cli import verdict
-    from sparkgap.config import Request
-    from sparkgap.recipes.default import default_recipe
+    from sparkgap.cli import check_output as verdict
+    from sparkgap.config.default import default_recipe
+    from sparkgap.config.request import Request
+    from sparkgap.deploy.assess import inquire
 
     if sparks and deep:
         raise UsageError("--deep measures real nodes, and --sparks contacts none.", fix="leave one of them out.")

@@ -11,10 +11,10 @@ import typer
 
 from sparkgap.cli import options
 from sparkgap.cli.options import say
-from sparkgap.errors import UsageError
+from sparkgap.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from sparkgap.plan import Plan
+    from sparkgap.plan.launch import Plan
 
 ASSUMED_CONTEXT = 131_072
 SHORTEST_TIMEOUT_S = 1800
@@ -30,8 +30,8 @@ class Access:
 
     @classmethod
     def of(cls, plan: "Plan", status: dict[str, Any]) -> "Access":
-        from sparkgap.deploy import state
-        from sparkgap.deploy.status import usable_context
+        from sparkgap.state import deployment as state
+        from sparkgap.state.status import usable_context
 
         common = plan.common
         url = f"http://{socket.gethostname()}:{common.port}" if common.host in ("0.0.0.0", "::") else plan.url
@@ -137,8 +137,8 @@ def connect(
     as_json: options.Json = False,
 ) -> None:
     """Print ready configuration for a client or a coding agent."""
-    from sparkgap.deploy import status
-    from sparkgap.tomlfile import suggest
+    from sparkgap.core.text import suggest
+    from sparkgap.state import status
 
     if client and client not in CLIENTS:
         raise UsageError(f"Unknown client `{client}`.", fix=suggest(client, CLIENTS))
@@ -154,7 +154,7 @@ def connect(
 
 def key(as_json: options.Json = False) -> None:
     """Print the API key."""
-    from sparkgap.deploy import state
+    from sparkgap.state import deployment as state
 
     if as_json:
         options.print_json({"key": state.api_key()})

@@ -3,12 +3,14 @@
 import contextlib
 import shlex
 
-from sparkgap.checks.examine import Verdict, examine
+from sparkgap.checks.run import Verdict, examine
 from sparkgap.cli.options import print_json, say
 from sparkgap.cluster import ssh
 from sparkgap.cluster.node import Node, connect, describe
-from sparkgap.deploy.survey import Wish, imagine, survey
-from sparkgap.plan import Plan, make_plan
+from sparkgap.config.spec import Wish
+from sparkgap.deploy.survey import imagine, survey
+from sparkgap.plan.launch import Plan
+from sparkgap.plan.planner import make_plan
 
 
 async def show_plan(wish: Wish, sparks: int | None, as_json: bool) -> None:

@@ -12,7 +12,7 @@ import typer
 from sparkgap.cli import options
 from sparkgap.cli.observe import Back, earlier_launch
 from sparkgap.cli.options import say
-from sparkgap.errors import SparkgapError
+from sparkgap.core.errors import SparkgapError
 
 if TYPE_CHECKING:
     from sparkgap.checks.explain import Explanation
@@ -28,9 +28,9 @@ def explain(
 ) -> None:
     """Find the error that came first in the logs, and say what is known of its cause and fix."""
     from sparkgap.checks.explain import explain as scan
-    from sparkgap.deploy import logs
+    from sparkgap.supervisor import failures
 
-    found = scan(_lines(file)) if file else logs.explain_launch(earlier_launch(back))
+    found = scan(_lines(file)) if file else failures.explain_launch(earlier_launch(back))
     if as_json:
         options.print_json(found.model_dump())
     else:
@@ -51,7 +51,7 @@ def _show(found: "Explanation", hint: str) -> None:
 
 
 def _lines(path: Path) -> Iterator[tuple[int | None, str]]:
-    from sparkgap.deploy.logs import ESCAPES
+    from sparkgap.state.logs import ESCAPES
 
     try:
         with path.open("rb") as raw:

@@ -7,7 +7,8 @@ import typer
 
 from sparkgap.cli import options
 from sparkgap.cli.options import say, table
-from sparkgap.errors import SparkgapError
+from sparkgap.config.request import Request, parse_assignments
+from sparkgap.core.errors import SparkgapError
 
 if TYPE_CHECKING:
     from sparkgap.cluster.fabric import End, Fabric
@@ -25,19 +26,20 @@ def init(
     as_json: options.Json = False,
 ) -> None:
     """Check this machine and its workers, find the link between them, and save them with any settings."""
-    from sparkgap import config
-    from sparkgap.checks.fabric import judge
+    from sparkgap.checks.rules.fabric import judge
     from sparkgap.cluster import netplan
     from sparkgap.cluster.node import HEAD
-    from sparkgap.recipes import env_file as env_files
-    from sparkgap.recipes import loading
-    from sparkgap.recipes.setting import Extras, render
+    from sparkgap.config import loading
+    from sparkgap.config import settings as config
+    from sparkgap.config.foreign import env_file as env_files
+    from sparkgap.recipes.setting import Extras
+    from sparkgap.recipes.words import render
 
     imported = env_files.read(env_file.expanduser()) if env_file else env_files.Imported()
     given = [*(f"{name}={render(value)}" for name, value in imported.shared.items()), *(assignments or [])]
     shared, own = _sorted_settings([*given, *([f"workers={','.join(workers)}"] if workers else [])])
-    settings = config.choose(loading.load(loading.DEFAULT), config.Request.of(loading.DEFAULT, shared))
-    saved = {name: settings[name].value for name in [*config.parse_assignments(shared), "workers"]}
+    settings = config.choose(loading.load(loading.DEFAULT), Request.of(loading.DEFAULT, shared))
+    saved = {name: settings[name].value for name in [*parse_assignments(shared), "workers"]}
     hosts = [HEAD, *filter(None, str(saved["workers"]).split(","))]
     facts = options.run(_read_facts(hosts))
     fabric = _fabric(hosts, facts, Extras.model_validate({key: settings[key].value for key in ("fabric", "max_rails")}))
@@ -65,19 +67,19 @@ def init(
 
 def _sorted_settings(assignments: list[str]) -> tuple[list[str], dict[str, dict[str, "Scalar"]]]:
     """Those that every recipe can take, and those that belong to the catalog's Spark recipes, by recipe."""
-    from sparkgap import config
-    from sparkgap.recipes import loading
-    from sparkgap.recipes.default import default_recipe
+    from sparkgap.config import loading
+    from sparkgap.config import settings as config
+    from sparkgap.config.default import default_recipe
 
     shared, own = [], {name: dict[str, "Scalar"]() for name in loading.catalog_names()}
-    for name, text in config.parse_assignments(assignments).items():
+    for name, text in parse_assignments(assignments).items():
         general = name in loading.load(loading.DEFAULT).recipe.all_settings()
         takers = [] if general else [each for each in map(loading.load, own) if name in each.recipe.settings]
         takers += [loading.load(default_recipe(assignments))] if name in FOR_ONE_RECIPE else []
         refusals = []
         for loaded in takers:
             try:
-                chosen = config.choose(loaded, config.Request(recipe=loaded.name, given={name: text}))
+                chosen = config.choose(loaded, Request(recipe=loaded.name, given={name: text}))
                 own[loaded.name][name] = chosen[name].value
             except SparkgapError as error:
                 refusals.append(error)
@@ -103,7 +105,7 @@ def _fabric(hosts: list[str], facts: list["Facts"], extras: "Extras") -> "Fabric
     from sparkgap.cluster import fabric, netplan
 
     try:
-        return fabric.derive(facts, extras)
+        return fabric.derive(facts, extras.fabric, extras.max_rails)
     except SparkgapError as error:
         error.detail = f"{error.detail}\n{_netplan_advice(hosts, netplan.files(facts))}".strip()
         raise
@@ -116,7 +118,7 @@ def _node(rank: int, host: str, facts: "Facts", end: "End") -> dict[str, Any]:
 
 
 def _table(hosts: list[str], facts: list["Facts"], fabric: "Fabric") -> str:
-    from sparkgap.value import gib
+    from sparkgap.core.value import gib
 
     rows = [["RANK", "HOST", "GPU", "MEMORY AVAILABLE", "LINK"]]
     for rank, (node, end) in enumerate(zip(facts, fabric.ends, strict=True)):
@@ -141,7 +143,7 @@ def _netplan_advice(hosts: list[str], files: list[str]) -> str:
 
 
 def _import_report(taken: dict[str, "Scalar"], ignored: dict[str, str]) -> str:
-    from sparkgap.recipes.setting import render
+    from sparkgap.recipes.words import render
 
     lines = [f"Imported: {', '.join(f'{name}={render(value)}' for name, value in taken.items())}"] if taken else []
     return "\n".join([*lines, *(f"Not imported: {name}: {reason}" for name, reason in ignored.items())])

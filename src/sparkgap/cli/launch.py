@@ -9,13 +9,13 @@ import typer
 from sparkgap.cli import options
 from sparkgap.cli.options import say
 from sparkgap.cli.prepare import INTERRUPTED, consent
-from sparkgap.cli.steps import Steps
-from sparkgap.errors import SparkgapError, UsageError
+from sparkgap.cli.terminal import Steps
+from sparkgap.core.errors import SparkgapError, UsageError
 
 if TYPE_CHECKING:
-    from sparkgap.config import Request
-    from sparkgap.deploy.survey import Wish
-    from sparkgap.plan import Plan
+    from sparkgap.config.request import Request
+    from sparkgap.config.spec import Wish
+    from sparkgap.plan.launch import Plan
 
 
 def up(
@@ -28,9 +28,9 @@ def up(
     as_json: options.Json = False,
 ) -> None:
     """Check, prepare and start a recipe; return once it has generated a token."""
-    from sparkgap.config import Request
-    from sparkgap.deploy.survey import Wish
-    from sparkgap.recipes.default import default_recipe
+    from sparkgap.config.default import default_recipe
+    from sparkgap.config.request import Request
+    from sparkgap.config.spec import Wish
 
     if sparks and not dry_run:
         raise UsageError("--sparks plans for imagined machines, which cannot be started.", fix="add --dry-run.")
@@ -63,7 +63,9 @@ def _may_replace(running: "Plan", new: "Plan") -> bool:
 
 def _launch(wish: "Wish", should_replace: Callable[["Plan", "Plan"], bool], yes: bool, as_json: bool) -> None:
     from sparkgap.cli.connect import Access
-    from sparkgap.deploy import control, state, status
+    from sparkgap.deploy import control
+    from sparkgap.state import deployment as state
+    from sparkgap.state import status
 
     steps = Steps()
     # Scripts that start their own recipes were never asked, and are not now.
@@ -92,7 +94,7 @@ def _launch(wish: "Wish", should_replace: Callable[["Plan", "Plan"], bool], yes:
 
 
 def _first_answers(steps: Steps) -> list[str]:
-    from sparkgap.measure.deployed import smoke_warnings
+    from sparkgap.deploy.target import smoke_warnings
 
     with steps.step("Check its first answers"):
         return options.run(smoke_warnings(), "Interrupted. The server is running; `sparkgap down` stops it.")
@@ -102,7 +104,9 @@ async def _stay() -> None:
     import asyncio
 
     from sparkgap.cli.observe import log_line
-    from sparkgap.deploy import control, logs, state
+    from sparkgap.deploy import control
+    from sparkgap.state import deployment as state
+    from sparkgap.state import logs
 
     follower, told = logs.Follower(logs.Reader(state.read().launch, last_bytes=0)), state.read().events[-1:]
     try:
@@ -125,7 +129,8 @@ def down(
     as_json: options.Json = False,
 ) -> None:
     """Stop every rank and the gateway. The logs of the last ten launches stay."""
-    from sparkgap.deploy import control, status
+    from sparkgap.deploy import control
+    from sparkgap.state import status
 
     changed = options.run(control.down(Steps(), forget=forget))
     if as_json:
@@ -136,10 +141,10 @@ def down(
 
 def last_request(recipe: str | None, assignments: list[str] | None) -> "Request":
     """What was asked for last, with these changes; naming another recipe starts afresh."""
-    from sparkgap.config import Request
-    from sparkgap.deploy import state
-    from sparkgap.recipes import loading
-    from sparkgap.recipes.default import default_recipe
+    from sparkgap.config import loading
+    from sparkgap.config.default import default_recipe
+    from sparkgap.config.request import Request
+    from sparkgap.state import deployment as state
 
     last = state.current_plan()
     if last and (recipe is None or loading.load(recipe).source == last.request.recipe):
@@ -154,8 +159,8 @@ def restart(
     as_json: options.Json = False,
 ) -> None:
     """Start the last launch again, or another. If a check fails, the running server is left alone."""
-    from sparkgap.deploy import state
-    from sparkgap.deploy.survey import Wish
+    from sparkgap.config.spec import Wish
+    from sparkgap.state import deployment as state
 
     if recipe is None and state.current_plan() is None:
         raise SparkgapError("Nothing has been started yet.", fix="run `sparkgap up`.")

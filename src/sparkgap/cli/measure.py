@@ -7,8 +7,8 @@ import typer
 
 from sparkgap.cli import measure_options as options
 from sparkgap.cli.options import Json, run
-from sparkgap.cli.steps import Steps
-from sparkgap.errors import UsageError
+from sparkgap.cli.terminal import Steps
+from sparkgap.core.errors import UsageError
 
 if TYPE_CHECKING:
     from sparkgap.measure.results import AnyRun

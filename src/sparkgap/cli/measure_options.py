@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from sparkgap.cli.options import print_json
-from sparkgap.cli.steps import Steps
-from sparkgap.errors import SparkgapError, UsageError
+from sparkgap.cli.terminal import Steps
+from sparkgap.core.errors import SparkgapError, UsageError
 
 if TYPE_CHECKING:
     from sparkgap.measure.report.blocks import Block
@@ -34,8 +34,8 @@ PIPED_WIDTH = 160
 
 
 def target(url: str | None, model: str | None, key_env: str | None, context: str | None) -> "Target":
+    from sparkgap.deploy.target import find_target
     from sparkgap.measure.bench.workloads import count
-    from sparkgap.measure.deployed import find_target
     from sparkgap.measure.target import base_url
 
     longest = None if context is None else count(context, "--context", 512, 2**24)

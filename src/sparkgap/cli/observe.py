@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from sparkgap.cli import options
-from sparkgap.cli.options import printable, say, table
-from sparkgap.errors import SparkgapError, UsageError
+from sparkgap.cli.options import say, table
+from sparkgap.core.errors import SparkgapError, UsageError
+from sparkgap.core.text import printable
 
 if TYPE_CHECKING:
-    from sparkgap.deploy.logs import Line
+    from sparkgap.state.logs import Line
 
 Back = Annotated[int, typer.Option(min=0, metavar="N", help="The launch N before the latest")]
 
@@ -22,7 +23,7 @@ def status(
     as_json: options.Json = False,
 ) -> None:
     """Show the state, each node's memory, live rates and recent events."""
-    from sparkgap.deploy.status import read
+    from sparkgap.state.status import read
 
     if watch and as_json:
         raise UsageError("--json prints one object, so it cannot watch.", fix="poll the gateway's /status.json.")
@@ -72,7 +73,7 @@ def _load(now: dict[str, Any]) -> list[list[str]]:
 
 
 def _rank_row(rank: dict[str, Any]) -> list[str]:
-    from sparkgap.value import gib
+    from sparkgap.core.value import gib
 
     sizes = [
         gib(rank["memory"][f"{key}_bytes"]) if rank["memory"] else "-" for key in ("available", "low_water", "floor")
@@ -86,7 +87,7 @@ def log_line(line: "Line") -> str:
 
 
 def earlier_launch(back: int) -> str:
-    from sparkgap.deploy import state
+    from sparkgap.state import deployment as state
 
     if not (launches := state.launches()):
         raise SparkgapError("Nothing has been started yet, so there are no logs.", fix="run `sparkgap up`.")
@@ -101,8 +102,8 @@ def logs(
     back: Back = 0,
 ) -> None:
     """Print the ranks' logs, merged by time."""
-    from sparkgap.deploy import state
-    from sparkgap.deploy.logs import Follower, Reader
+    from sparkgap.state import deployment as state
+    from sparkgap.state.logs import Follower, Reader
 
     plan = state.launch_plan(launch := earlier_launch(back))
     if plan and rank is not None and rank >= len(plan.ranks):

@@ -1,7 +1,6 @@
 """What several commands share: options, plain output and questions."""
 
 import json
-import re
 import signal
 import sys
 from collections.abc import Coroutine
@@ -9,7 +8,8 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from sparkgap.errors import SparkgapError
+from sparkgap.core.errors import SparkgapError
+from sparkgap.core.text import printable
 
 T = TypeVar("T")
 
@@ -17,13 +17,6 @@ Recipe = Annotated[str | None, typer.Argument(help="A catalog name or a file", s
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Change a setting; may be repeated")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Answer every question with yes")]
-
-CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """Text from a recipe, a log or a model cannot steer the terminal."""
-    return CONTROL.sub("", text)
 
 
 def say(text: str = "") -> None:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from sparkgap.cli import options
-from sparkgap.cli.steps import Steps
-from sparkgap.errors import SparkgapError
+from sparkgap.cli.terminal import Steps
+from sparkgap.core.errors import SparkgapError
 
 if TYPE_CHECKING:
     from sparkgap.deploy.readying import Consent
-    from sparkgap.plan import Survey
-    from sparkgap.supplies.jobs import Job
+    from sparkgap.plan.jobs import Job
+    from sparkgap.plan.survey import Survey
 
 ASK_FROM_BYTES = 10 * 10**9
 INTERRUPTED = "Interrupted. Finished work is kept, and downloads go on from where they stopped."
@@ -24,10 +24,10 @@ def prepare(
     as_json: options.Json = False,
 ) -> None:
     """Get a recipe's image, files and derived files onto every node, and start nothing."""
-    from sparkgap.config import Request
+    from sparkgap.config.default import default_recipe
+    from sparkgap.config.request import Request
+    from sparkgap.config.spec import Wish
     from sparkgap.deploy import control
-    from sparkgap.deploy.survey import Wish
-    from sparkgap.recipes.default import default_recipe
 
     wish, steps = Wish.of(Request.of(recipe or default_recipe(assignments or []), assignments or [])), Steps()
     work = options.run(control.prepare(wish, steps, consent(steps, yes=yes, needs_answer=True)), INTERRUPTED)
@@ -53,8 +53,8 @@ def consent(steps: Steps, *, yes: bool, needs_answer: bool) -> "Consent":
 
 def _bill(survey: "Survey", work: Sequence["Job"]) -> str:
     from sparkgap.cluster.node import describe
-    from sparkgap.supplies.jobs import by_filesystem
-    from sparkgap.value import gib
+    from sparkgap.core.value import gib
+    from sparkgap.plan.jobs import by_filesystem
 
     lines = []
     for rank, site in enumerate(survey.sites):

@@ -4,14 +4,15 @@ from typing import TYPE_CHECKING, Any
 
 from sparkgap.cli import options
 from sparkgap.cli.options import say, table
+from sparkgap.config.request import Request
 
 if TYPE_CHECKING:
-    from sparkgap.recipes.loading import RecipeFile
+    from sparkgap.recipes.recipe_file import RecipeFile
 
 
 def recipes(recipe: options.Recipe = None, assignments: options.Set = None, as_json: options.Json = False) -> None:
     """List the catalog, or show one recipe with its settings."""
-    from sparkgap.recipes import loading
+    from sparkgap.config import loading
 
     names = [recipe] if recipe else loading.catalog_names()
     entries = [_entry(loading.load(name), assignments or [], shown=bool(recipe)) for name in names]
@@ -25,10 +26,10 @@ def recipes(recipe: options.Recipe = None, assignments: options.Set = None, as_j
 
 
 def _entry(loaded: "RecipeFile", assignments: list[str], *, shown: bool) -> dict[str, Any]:
-    from sparkgap import config
-    from sparkgap.recipes.swaps import swapped
+    from sparkgap.config import settings as config
+    from sparkgap.config.swaps import swapped
 
-    recipe, chosen = loaded.recipe, config.choose(loaded, config.Request.of(loaded.source, assignments))
+    recipe, chosen = loaded.recipe, config.choose(loaded, Request.of(loaded.source, assignments))
     recipe = swapped(recipe, recipe.extras({name: each.value for name, each in chosen.items()})) if shown else recipe
     settings = {
         name: {"type": setting.kind, "default": setting.default, "choices": setting.choices, "help": setting.help}
@@ -55,7 +56,7 @@ def _entry(loaded: "RecipeFile", assignments: list[str], *, shown: bool) -> dict
 
 
 def _show(entry: dict[str, Any]) -> None:
-    from sparkgap.recipes.setting import render
+    from sparkgap.recipes.words import render
 
     about = [
         [key.replace("_", " "), str(value)]

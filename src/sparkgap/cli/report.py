@@ -9,7 +9,8 @@ import typer
 
 from sparkgap.cli import options
 from sparkgap.cli.observe import Back, earlier_launch
-from sparkgap.errors import SparkgapError
+from sparkgap.core.errors import SparkgapError
+from sparkgap.core.text import printable
 
 
 def report(
@@ -23,13 +24,13 @@ def report(
     as_json: options.Json = False,
 ) -> None:
     """Write facts, plan, findings and logs into one file for a bug report, with secrets removed."""
-    from sparkgap.checks.bundle import bundle
-    from sparkgap.checks.inquiry import inquire
-    from sparkgap.cli import verdict
-    from sparkgap.config import Request
-    from sparkgap.deploy import state
+    from sparkgap.cli import check_output as verdict
+    from sparkgap.config.default import default_recipe
+    from sparkgap.config.request import Request
+    from sparkgap.deploy.assess import inquire
+    from sparkgap.deploy.report import bundle
     from sparkgap.node.disk import write_whole
-    from sparkgap.recipes.default import default_recipe
+    from sparkgap.state import deployment as state
 
     path = (output or Path(time.strftime("sparkgap-report-%Y%m%d-%H%M%S.md"))).absolute()
     if path.exists() and not path.is_file():
@@ -42,7 +43,7 @@ def report(
         request = plan.request if not recipe and (plan := state.launch_plan(launch)) else None
     request = (request or Request(recipe=recipe or default_recipe(assignments or []))).amended(assignments or [])
     inquiry = options.run(inquire(request))
-    write_whole(path, options.printable(bundle(inquiry, verdict.as_text(request, inquiry), launch)))
+    write_whole(path, printable(bundle(inquiry, verdict.as_text(request, inquiry), launch)))
     if as_json:
         options.print_json({"file": str(path)})
     else:

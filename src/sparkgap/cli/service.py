@@ -17,8 +17,8 @@ def install(
     as_json: options.Json = False,
 ) -> None:
     """Write, enable and start the unit, for a recipe or for the last launch."""
+    from sparkgap.config.spec import Wish
     from sparkgap.deploy import systemd
-    from sparkgap.deploy.survey import Wish
 
     request = Wish.of(last_request(recipe, assignments)).request
     left = systemd.install(request)

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sparkgap.cli import measure_options, options
-from sparkgap.cli.steps import Steps
-from sparkgap.errors import SparkgapError, UsageError
+from sparkgap.cli.terminal import Steps
+from sparkgap.core.errors import SparkgapError, UsageError
 
 if TYPE_CHECKING:
-    from sparkgap.measure.rig import DeploymentRig
+    from sparkgap.deploy.rig import DeploymentRig
     from sparkgap.measure.tune import Tuning
-    from sparkgap.plan import Plan
+    from sparkgap.plan.launch import Plan
 
 TRY_HELP = "Tune only this setting, with the recipe's candidates or with these; may be repeated"
 
@@ -34,11 +34,11 @@ def tune(
     as_json: options.Json = False,
 ) -> None:
     """Search the running recipe's tunable settings, and keep those that are faster and still right."""
-    from sparkgap.deploy import status
+    from sparkgap.deploy.rig import DeploymentRig
     from sparkgap.measure.bench.workloads import QUICK, TUNING, adjusted
     from sparkgap.measure.report.changes import tuning_page
-    from sparkgap.measure.rig import DeploymentRig
     from sparkgap.measure.verify.catalog import select
+    from sparkgap.state import status
 
     workload = adjusted(QUICK if quick else TUNING, kinds, streams, prefill, tokens, repeats)
     if workload.repeats < 2:
@@ -56,8 +56,8 @@ def tune(
 
 def _space(plan: "Plan", wanted: list[str]) -> dict[str, list[str]]:
     """Each setting's candidates, spelled as the recipe's own values are."""
-    from sparkgap.recipes.setting import render
-    from sparkgap.tomlfile import suggest
+    from sparkgap.core.text import suggest
+    from sparkgap.recipes.words import render
 
     declared, space = plan.recipe.all_settings(), {}
     tunable = [name for name, setting in declared.items() if setting.tune]
@@ -78,10 +78,10 @@ def _search(rig: "DeploymentRig", space: dict[str, list[str]], budget_s: float, 
     import hashlib
     import json
 
-    from sparkgap import config
-    from sparkgap.deploy import state
+    from sparkgap.config import settings as config
     from sparkgap.measure.tune import Search, open_journal
-    from sparkgap.recipes.setting import render
+    from sparkgap.recipes.words import render
+    from sparkgap.state import deployment as state
 
     plan, path = rig.plan, state.folder() / "tune.json"
     if fresh:
@@ -111,7 +111,7 @@ def _search(rig: "DeploymentRig", space: dict[str, list[str]], budget_s: float, 
 def _only_one_search() -> Iterator[None]:
     import filelock
 
-    from sparkgap.deploy import state
+    from sparkgap.state import deployment as state
 
     try:
         held = filelock.FileLock(state.folder() / "tune.lock").acquire(blocking=False)

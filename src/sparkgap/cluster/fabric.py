@@ -9,8 +9,7 @@ from typing import Literal
 from sparkgap.cluster import link
 from sparkgap.cluster.facts import Facts, Interface
 from sparkgap.cluster.link import Link
-from sparkgap.errors import SparkgapError
-from sparkgap.recipes.setting import Extras
+from sparkgap.core.errors import SparkgapError
 
 Shape = Literal["single", "tcp", "pair", "switch", "ring"]
 
@@ -49,15 +48,15 @@ class Fabric:
         return [list(rail) for rail in zip(*(end.rails for end in self.ends), strict=True)]
 
 
-def derive(nodes: Sequence[Facts], extras: Extras) -> Fabric:
+def derive(nodes: Sequence[Facts], addresses: str = "", max_rails: int = 2) -> Fabric:
     if len(nodes) == 1:
         return Fabric("single", [End(link.LOOPBACK)])
     candidates = link.with_rdma(nodes)
-    first = _named(nodes, extras.fabric) if extras.fabric else min(candidates, key=_flaws, default=None)
+    first = _named(nodes, addresses) if addresses else min(candidates, key=_flaws, default=None)
     if first is None or first not in candidates:
         shape: Shape = "ring" if not candidates and _is_ring(nodes) else "tcp"
         return Fabric(shape, [End(end) for end in first or link.choose(nodes)])
-    twin, dropped = _twin(nodes, first, candidates) if extras.max_rails > 1 else (None, [])
+    twin, dropped = _twin(nodes, first, candidates) if max_rails > 1 else (None, [])
     rails = [first, twin] if twin else [first]
     ends = [End(end, [rail[rank] for rail in rails]) for rank, end in enumerate(first)]
     return Fabric("pair" if len(nodes) == 2 else "switch", ends, dropped)

@@ -3,7 +3,7 @@
 from ipaddress import IPv4Address, IPv4Interface
 from pathlib import Path
 
-from sparkgap.value import Value
+from sparkgap.core.value import Value
 
 
 class Interface(Value):

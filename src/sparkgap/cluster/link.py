@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from ipaddress import IPv4Interface
 
 from sparkgap.cluster.facts import Facts, Interface
-from sparkgap.errors import SparkgapError
+from sparkgap.core.errors import SparkgapError
 
 LOOPBACK = Interface(name="lo", address=IPv4Interface("127.0.0.1/8"))
 

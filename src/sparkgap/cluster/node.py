@@ -11,16 +11,15 @@ import marshal
 import os
 import sys
 import zipfile
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from sparkgap.cluster import ssh
-from sparkgap.errors import NodeError, SparkgapError, Unreachable
+from sparkgap.core.errors import NodeError, SparkgapError, Unreachable
 
 HEAD = "localhost"
-T = TypeVar("T")
 
 # Takes the node program from standard input into a file with no name, so that nothing is installed.
 BOOTSTRAP = (
@@ -163,14 +162,3 @@ async def connected(rank: int, host: str) -> AsyncIterator[Node]:
         yield node
     finally:
         await node.close()
-
-
-async def together(work: Iterable[Awaitable[T]]) -> list[T]:
-    """Run side by side. The first failure cancels the rest and is raised as it is."""
-    tasks = [asyncio.ensure_future(each) for each in work]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)

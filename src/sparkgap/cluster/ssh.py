@@ -9,7 +9,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from sparkgap.errors import Unreachable
+from sparkgap.core.errors import Unreachable
 from sparkgap.node.disk import own_folder
 
 OPTIONS = ["BatchMode=yes", "ConnectTimeout=5", "ServerAliveInterval=3", "ServerAliveCountMax=3"]

@@ -7,18 +7,21 @@ import time
 from collections.abc import AsyncIterator, Callable
 
 from sparkgap.cluster.node import HEAD, connect
-from sparkgap.deploy import logs, readying, state
-from sparkgap.deploy.group import stop_ranks, unstopped
-from sparkgap.deploy.progress import Progress
+from sparkgap.config.spec import Wish
+from sparkgap.core.errors import SparkgapError
+from sparkgap.core.progress import Progress
+from sparkgap.deploy import readying
 from sparkgap.deploy.readying import Consent
-from sparkgap.deploy.standby import supervisor_on_standby
-from sparkgap.deploy.state import Failure, Order
-from sparkgap.deploy.survey import Wish, hang_up_if_idle
-from sparkgap.errors import SparkgapError
+from sparkgap.deploy.survey import hang_up_if_idle
 from sparkgap.node import processes
-from sparkgap.plan import Plan
-from sparkgap.recipes.loading import RecipeFile
-from sparkgap.supplies.jobs import Job
+from sparkgap.plan.jobs import Job
+from sparkgap.plan.launch import Plan
+from sparkgap.recipes.recipe_file import RecipeFile
+from sparkgap.state import deployment as state
+from sparkgap.state import logs
+from sparkgap.state.deployment import Failure, Order
+from sparkgap.supervisor.ranks import stop_ranks, unstopped
+from sparkgap.supervisor.standby import supervisor_on_standby
 
 STOP_LIMIT_S = 300
 EXIT_LIMIT_S = 3

@@ -3,15 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from sparkgap.checks.examine import examine, examine_engine
-from sparkgap.checks.finding import Severity
-from sparkgap.checks.preparation import LIVE_SERVER
+from sparkgap.checks.rules.preparation import LIVE_SERVER
+from sparkgap.checks.run import examine, examine_engine
 from sparkgap.cluster.node import Node
-from sparkgap.deploy.prepare import prepare
-from sparkgap.deploy.progress import Progress
-from sparkgap.deploy.survey import Wish, survey
-from sparkgap.plan import Plan, Survey, make_plan
-from sparkgap.supplies.jobs import Job
+from sparkgap.config.spec import Wish
+from sparkgap.core.finding import Severity
+from sparkgap.core.progress import Progress
+from sparkgap.deploy.prepare.run import prepare
+from sparkgap.deploy.survey import survey
+from sparkgap.plan.jobs import Job
+from sparkgap.plan.launch import Plan
+from sparkgap.plan.planner import make_plan
+from sparkgap.plan.survey import Survey
 
 # Raises if the user does not want these jobs done.
 Consent = Callable[[Survey, Sequence[Job]], None]

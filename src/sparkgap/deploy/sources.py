@@ -8,12 +8,12 @@ from pathlib import Path
 from sparkgap.checkpoint import hub
 from sparkgap.checkpoint.files import Checkpoint, ModelFile, from_file, from_folder, wanted
 from sparkgap.cluster.facts import Facts
-from sparkgap.cluster.node import together
-from sparkgap.errors import HubUnreachable, SparkgapError
+from sparkgap.core.errors import HubUnreachable, SparkgapError
+from sparkgap.core.tasks import together
+from sparkgap.plan.survey import Holding, Unlisted
 from sparkgap.recipes.preparation import LAST_SHARD, MODEL, OVERLAY
 from sparkgap.recipes.recipe import Recipe
 from sparkgap.recipes.setting import Extras
-from sparkgap.supplies.survey import Holding, Unlisted
 
 
 async def resolve(recipe: Recipe, extras: Extras, *, dry: bool) -> tuple[dict[str, Checkpoint], list[Unlisted]]:

@@ -2,65 +2,32 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from sparkgap import config
 from sparkgap.checkpoint.files import Checkpoint
 from sparkgap.cluster import link, ssh
 from sparkgap.cluster.facts import Facts, Image, stock_spark
-from sparkgap.cluster.node import HEAD, Node, together
-from sparkgap.config import Request
-from sparkgap.deploy import sources, state
+from sparkgap.cluster.node import HEAD, Node
+from sparkgap.config.spec import Wish
+from sparkgap.core.errors import SparkgapError
+from sparkgap.core.tasks import together
+from sparkgap.deploy import sources
 from sparkgap.engines import ENGINES
 from sparkgap.engines.base import ENGINE_HOST
-from sparkgap.errors import SparkgapError
-from sparkgap.plan import private_ports
-from sparkgap.recipes import loading
-from sparkgap.recipes.arguments import BUILT_IN_NAMES, fill
-from sparkgap.recipes.loading import RecipeFile
+from sparkgap.plan import images
+from sparkgap.plan.planner import private_ports
+from sparkgap.plan.survey import Holding, Site, Survey, Unlisted
+from sparkgap.recipes.placeholders import BUILT_IN_NAMES, fill
 from sparkgap.recipes.preparation import MODEL
-from sparkgap.recipes.setting import Common, Extras, Scalar
-from sparkgap.recipes.swaps import swapped
-from sparkgap.supplies import images
-from sparkgap.supplies.survey import Holding, Site, Survey, Unlisted
+from sparkgap.recipes.setting import Common
+from sparkgap.state import deployment as state
 
 NO_ENGINE = {"images": [], "runtimes": [], "requirements": [], "program": "", "path": ""}
 
 
-@dataclass(frozen=True)
-class Wish:
-    """A request with its recipe read and its settings decided."""
-
-    request: Request
-    loaded: RecipeFile
-    settings: dict[str, Scalar]
-
-    @classmethod
-    def of(cls, request: Request, faults: list[SparkgapError] | None = None) -> "Wish":
-        """With `faults`, those that leave the recipe fit to judge are put there and not raised."""
-        loaded = loading.load(request.recipe, faults)
-        settings = {name: chosen.value for name, chosen in config.choose(loaded, request).items()}
-        loaded = replace(loaded, recipe=swapped(loaded.recipe, loaded.recipe.extras(settings)))
-        return cls(request.model_copy(update={"recipe": loaded.source}), loaded, settings)
-
-    @property
-    def extras(self) -> Extras:
-        return self.loaded.recipe.extras(self.settings)
-
-    @property
-    def hosts(self) -> list[str]:
-        workers, needed = Common.of(self.settings).worker_list, self.loaded.recipe.nodes
-        if len(workers) < needed - 1:
-            raise SparkgapError(
-                f"{self.loaded.name} needs {needed} nodes, and the cluster has {len(workers) + 1}.",
-                fix="name the workers with `sparkgap init WORKER...`, or with --set workers=A,B.",
-            )
-        return [HEAD, *workers[: needed - 1]]
-
-    def surveyed(self, found: dict[str, Checkpoint], sites: list[Site], unlisted: list[Unlisted]) -> Survey:
-        inputs = {name: source for name, source in found.items() if name != MODEL}
-        model = found.get(MODEL)
-        return Survey(state.owner(), self.request, self.loaded, self.settings, model, sites, unlisted, inputs)
+def surveyed(wish: Wish, found: dict[str, Checkpoint], sites: list[Site], unlisted: list[Unlisted]) -> Survey:
+    inputs = {name: source for name, source in found.items() if name != MODEL}
+    return Survey(state.owner(), wish.request, wish.loaded, wish.settings, found.get(MODEL), sites, unlisted, inputs)
 
 
 async def read_facts(node: Node, wish: Wish | None = None) -> Facts:
@@ -110,7 +77,7 @@ async def survey(wish: Wish, nodes: Sequence[Node], *, dry: bool) -> Survey:
         await asyncio.gather(listing, return_exceptions=True)
     facts[0] = _without_own_ports(facts[0])
     sites = await together(_site(wish, node, each, found) for node, each in zip(nodes, facts, strict=True))
-    unmade = wish.surveyed(found, sites, unlisted)
+    unmade = surveyed(wish, found, sites, unlisted)
     return replace(unmade, sites=await together(_with_products(unmade, node) for node in nodes))
 
 
@@ -134,7 +101,7 @@ async def imagine(wish: Wish, sparks: int) -> Survey:
         sites.append(Site(names[rank] if rank < len(names) else facts.hostname, facts, holdings))
     # The user's own addresses mean nothing on these.
     settings = wish.settings | ({"fabric": ""} if wish.extras.fabric else {})
-    return replace(wish, settings=settings).surveyed(found, sites, unlisted)
+    return surveyed(replace(wish, settings=settings), found, sites, unlisted)
 
 
 async def _site(wish: Wish, node: Node, facts: Facts, found: dict[str, Checkpoint]) -> Site:

@@ -6,7 +6,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from sparkgap.config import PREFIX, Request
+from sparkgap.config.request import PREFIX, Request
 from sparkgap.node.containers import ask
 from sparkgap.node.disk import write_whole
 

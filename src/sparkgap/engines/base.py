@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from sparkgap.errors import SparkgapError
+from sparkgap.core.errors import SparkgapError
 from sparkgap.recipes.recipe import Recipe
 
 ENGINE_HOST = "127.0.0.1"

@@ -5,8 +5,8 @@ The recipe describes rank 0. Rank 1's command line is worked out from that, so n
 
 from collections.abc import Iterator
 
+from sparkgap.core.errors import SparkgapError
 from sparkgap.engines.base import Objection, Seat, flag_values, need_model, owned_flags, private_address
-from sparkgap.errors import SparkgapError
 from sparkgap.recipes.recipe import Recipe
 
 SERVER = ["tensorfold-native", "serve"]

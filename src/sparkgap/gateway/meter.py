@@ -3,7 +3,7 @@
 import time
 from collections import deque
 
-from sparkgap.prometheus import samples
+from sparkgap.core.prometheus import samples
 
 # Our name for a figure, and its names after each engine's prefix.
 NAMES = {

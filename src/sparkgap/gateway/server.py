@@ -12,7 +12,7 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from sparkgap.checks.preflight import listen_problem
+from sparkgap.core.ports import listen_problem
 from sparkgap.gateway import access, metrics
 from sparkgap.gateway.admission import Admission
 from sparkgap.gateway.dialect import ApiError
@@ -20,7 +20,7 @@ from sparkgap.gateway.meter import Meter
 from sparkgap.gateway.proxy import Exchange
 from sparkgap.gateway.traffic import Traffic
 from sparkgap.gateway.upstream import Upstream
-from sparkgap.plan import Plan
+from sparkgap.plan.launch import Plan
 
 BODY_LIMIT = 128 * 2**20
 PAGE = Path(__file__).parent / "page"
@@ -61,7 +61,7 @@ class Gateway:
         try:
             await self._site.start()
         except OSError as error:
-            raise listen_problem(self._common, errno.errorcode.get(error.errno or 0, "")) from error
+            raise listen_problem(*address, errno.errorcode.get(error.errno or 0, "")) from error
 
     async def shut_down(self) -> None:
         await self._runner.cleanup()

@@ -6,9 +6,9 @@ from typing import Any
 
 import aiohttp
 
-from sparkgap.errors import SparkgapError
+from sparkgap.core.errors import SparkgapError
 from sparkgap.gateway.dialect import parse
-from sparkgap.plan import Plan
+from sparkgap.plan.launch import Plan
 
 NO_ANSWER = (aiohttp.ClientError, TimeoutError, ValueError)
 

@@ -9,9 +9,9 @@ from typing import Any
 import aiohttp
 from pydantic import ValidationError
 
+from sparkgap.core.sse import EventParser
 from sparkgap.measure import wire
 from sparkgap.measure.reply import Refused, Reply, ServerError
-from sparkgap.measure.sse import EventParser
 from sparkgap.measure.target import GIVE_KEY, Target
 
 Json = dict[str, Any]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from sparkgap.errors import UsageError
+from sparkgap.core.errors import UsageError
 from sparkgap.measure.results import FORMAT, AnyRun, BenchRun, Record, Setup, VerifyRun
 from sparkgap.measure.stats import RISK, Ratio, mcnemar, overall, speed_ratio
 

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+from sparkgap.core.prometheus import samples
 from sparkgap.measure.client import Client
 from sparkgap.measure.reply import ServerError
-from sparkgap.prometheus import samples
 
 RUNNING = (
     "vllm:num_requests_running",

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from sparkgap.errors import SparkgapError
+from sparkgap.core.errors import SparkgapError
 
 
 class ServerError(SparkgapError):

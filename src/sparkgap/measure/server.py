@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
-from sparkgap.errors import UsageError
+from sparkgap.core.errors import UsageError
 from sparkgap.measure.client import Client, Json, now, open_client, user
 from sparkgap.measure.filler import filler
 from sparkgap.measure.reply import Refused, Reply, ServerError

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from sparkgap.errors import SparkgapError, UsageError
+from sparkgap.core.errors import SparkgapError, UsageError
 from sparkgap.measure.results import FORMAT, AnyRun, BenchRun, Record, Reference
 from sparkgap.node.disk import own_folder, write_whole
 

@@ -13,7 +13,7 @@ from typing import Literal, Protocol
 
 from pydantic import TypeAdapter
 
-from sparkgap.errors import SparkgapError
+from sparkgap.core.errors import SparkgapError
 from sparkgap.measure.compare import score_change
 from sparkgap.measure.results import FORMAT, BenchRun, Record, Samples, VerifyRun
 from sparkgap.measure.stats import LEAST_DIFFERENCE, Ratio, overall, speed_ratio

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from sparkgap.node import files
-from sparkgap.node.arrival import settle
 from sparkgap.node.disk import read_json, write_whole
+from sparkgap.node.partial import settle
 
 # Smaller files are copied, so that a step can change or replace them.
 LINK_FROM_BYTES = 32 * 2**20

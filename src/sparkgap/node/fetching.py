@@ -7,7 +7,7 @@ import urllib.request
 from collections.abc import Iterator
 
 from sparkgap.node import Refusal, derived
-from sparkgap.node.arrival import CHUNK_BYTES
+from sparkgap.node.partial import CHUNK_BYTES
 
 MOST_BYTES = 256 * 2**20
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from sparkgap.node import Refusal
-from sparkgap.node.arrival import CHUNK_BYTES, arriving, has_hash, link_blob, partial_of, target_of
 from sparkgap.node.disk import own_folder, read_json, write_whole
+from sparkgap.node.partial import CHUNK_BYTES, arriving, has_hash, link_blob, partial_of, target_of
 
 HEX_DIGITS = 64
 

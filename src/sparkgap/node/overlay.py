@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sparkgap.node import Refusal, children, derived
-from sparkgap.node.arrival import FLUSH_BYTES, chunks, settle
+from sparkgap.node.partial import FLUSH_BYTES, chunks, settle
 
 MOST_HEADER_BYTES = 100 * 10**6  # the format's own limit
 WRONG_PACK = "use an overlay that was made for this very pack."

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sparkgap.node import Refusal, children, containers, derived
-from sparkgap.node.arrival import drop_from_memory
+from sparkgap.node.partial import drop_from_memory
 
 
 def run(

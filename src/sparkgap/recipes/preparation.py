@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from sparkgap.core.value import Value
 from sparkgap.recipes.words import HUB_ID, REVISION, Word, matching
-from sparkgap.value import Value
 
 # The folders that sparkgap names itself.
 MODEL, OVERLAY, OVERLAID, PLUGIN = "model", "overlay", "overlaid", "plugin"

@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt
 
+from sparkgap.core.value import Value
 from sparkgap.recipes.preparation import Input, Step
 from sparkgap.recipes.setting import Extras, Scalar, Setting, common_settings
 from sparkgap.recipes.words import FOLDER, HUB_ID, IMAGE, REVISION, Word, as_word, matching
-from sparkgap.value import Value
 
 Count = Annotated[int, Field(ge=1, le=1024), BeforeValidator(as_word)]
 Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]

@@ -10,9 +10,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainValidator, field_validator, model_validator
 
-from sparkgap.recipes.words import FOLDER, HUB_ID, IMAGE, REVISION, Word, fitted
-from sparkgap.recipes.words import render as render
-from sparkgap.value import Value
+from sparkgap.core.value import Value
+from sparkgap.recipes.words import FOLDER, HUB_ID, IMAGE, REVISION, Word, fitted, render
 
 
 def _scalar(value: object) -> bool | int | float | str:

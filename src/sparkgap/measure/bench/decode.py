@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean, median
 
-from sparkgap.cluster.node import together
+from sparkgap.core.tasks import together
 from sparkgap.measure.bench.prompts import prompts
 from sparkgap.measure.client import Json
 from sparkgap.measure.counters import Counters, read_counters

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from sparkgap.errors import UsageError
+from sparkgap.core.errors import UsageError
 from sparkgap.measure.bench.prompts import KINDS
 from sparkgap.measure.results import Workload
 

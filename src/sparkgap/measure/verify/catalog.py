@@ -1,13 +1,10 @@
-"""Every check, in the order they run, and the features that a recipe can promise.
-
-Loading a recipe reads this, so it imports none of the checks themselves.
-"""
+"""Every check, in the order they run, and the features that a recipe can promise."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from sparkgap.errors import UsageError
-from sparkgap.tomlfile import suggest
+from sparkgap.core.errors import UsageError
+from sparkgap.core.text import suggest
 
 
 @dataclass(frozen=True)

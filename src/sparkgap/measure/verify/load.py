@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from itertools import pairwise
 
-from sparkgap.cluster.node import together
+from sparkgap.core.tasks import together
 from sparkgap.measure.client import Json, now
 from sparkgap.measure.counters import read_counters
 from sparkgap.measure.reply import Reply

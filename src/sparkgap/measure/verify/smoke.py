@@ -2,7 +2,7 @@
 
 import asyncio
 
-from sparkgap.cluster.node import together
+from sparkgap.core.tasks import together
 from sparkgap.measure.client import open_client
 from sparkgap.measure.reply import ServerError
 from sparkgap.measure.server import Server

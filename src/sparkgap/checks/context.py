@@ -1,0 +1,157 @@
+"""One launch as the recipe rules and the memory plan see it."""
+
+import functools
+import re
+import tomllib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from sparkgap.checkpoint.contents import Contents
+from sparkgap.checkpoint.shape import Shape, merged
+from sparkgap.checkpoint.split import Layout, Part, bytes_per_rank
+from sparkgap.checks.host_state import is_spark
+from sparkgap.checks.options import Options
+from sparkgap.core.finding import Finding, Severity
+from sparkgap.core.value import Value
+from sparkgap.plan.launch import Plan
+from sparkgap.plan.survey import Survey
+from sparkgap.recipes.recipe import Recipe
+
+
+class Family(Value):
+    title: str = ""
+    hub_name: str = ""
+    parsers: dict[str, dict[str, str]] = {}
+    kv_bytes: dict[str, int] = {}
+    indexer_bytes: int = 0
+    window_bytes: int = 0
+    b12x_bytes: int = 0
+    smaller: str = ""
+
+
+@functools.cache
+def families() -> dict[str, Family]:
+    tables = tomllib.loads(Path(__file__).with_name("families.toml").read_text())
+    return {model_type: Family.model_validate(table) for model_type, table in tables.items()}
+
+
+@dataclass(frozen=True)
+class Case:
+    survey: Survey
+    plan: Plan
+    contents: Contents  # empty if the model's files could not be read
+    _weighed: dict[Layout, Counter[Part]] = field(default_factory=dict, init=False)
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.survey.loaded.recipe
+
+    @property
+    def engine(self) -> str:
+        return self.recipe.engine
+
+    @property
+    def splits_weights(self) -> bool:
+        """Whether the engine is one whose flags, split and refusals sparkgap knows."""
+        return self.engine in ("vllm", "sglang")
+
+    @property
+    def if_known(self) -> Severity:
+        """The severity of what the known engines refuse, and another program may not."""
+        return "warning" if self.engine in ("command", "transformers") else "error"
+
+    @property
+    def if_config_is_sure(self) -> Severity:
+        """The same for what rests on config.json, which these flags may replace or amend unseen."""
+        detour = self.options.has("--config", "--hf-config-path", "--decrypted-config-file")
+        return "warning" if detour or self.options.text("--config-format") == "mistral" else self.if_known
+
+    @property
+    def on_sparks(self) -> bool:
+        return all(map(is_spark, self.survey.sites))
+
+    @cached_property
+    def options(self) -> Options:
+        return Options(self.plan.ranks[0].argv, self.plan.ranks[0].env)
+
+    @cached_property
+    def shape(self) -> Shape:
+        overrides = self.options.table("--hf-overrides") | self.options.table("--json-model-override-args")
+        return Shape(merged(self.contents.config, overrides))
+
+    def weights(self, layout: Layout) -> Counter[Part]:
+        """Of one rank. The search for what would fit asks again and again."""
+        if layout not in self._weighed:
+            self._weighed[layout] = bytes_per_rank(self.contents.groups, self.shape, layout)
+        return self._weighed[layout].copy()
+
+    @cached_property
+    def family(self) -> Family:
+        if self.shape.model_type:
+            return families().get(self.shape.model_type, Family())
+        name = self.recipe.model.rpartition("/")[2].lower()
+        return next((family for family in families().values() if re.match(family.hub_name, name)), Family())
+
+    @cached_property
+    def draft_method(self) -> str:
+        """Empty if the launch does not draft with layers of the checkpoint's own."""
+        options, config = self.options, self.options.table("--speculative-config")
+        if not self.splits_weights:
+            off = options.has("--no-drafts") or self.survey.settings.get("drafts") in (0, False)
+            return "dspark" if self.shape.draft_block and not off else ""
+        if config.get("model") or options.has("--spec-model", "--speculative-draft-model-path"):
+            return ""
+        method = str(config.get("method") or options.text("--spec-method", "--speculative-algorithm")).lower()
+        return method if method in ("dspark", "nextn", "eagle") or method.endswith("mtp") else ""
+
+    @property
+    def drafts(self) -> int:
+        """Tokens drafted in a step."""
+        return self.options.count("drafts") or (self.shape.draft_block if self.draft_method == "dspark" else 0)
+
+    @property
+    def streams(self) -> int:
+        return self.options.count("streams")
+
+    @property
+    def uses_b12x(self) -> bool:
+        """b12x attention exists only in forks, which differ from vLLM in what they can pad and how they cache."""
+        return self.options.text("--attention-backend").lower().startswith("b12x")
+
+    @property
+    def expert_ranks(self) -> int:
+        """Ranks that hold whole experts, each a share of them."""
+        everywhere = self.options.has("--enable-expert-parallel")
+        return self.recipe.tensor_ranks if everywhere else self.options.count("expert_ranks") or 1
+
+    @property
+    def uses_plugin(self) -> bool:
+        return self.options.text("--load-format") == "sparkgap"
+
+    @property
+    def plugin_engram(self) -> str:
+        """The folder in which the plugin is told to look for the tables."""
+        folder = self.options.table("--model-loader-extra-config").get("engram")
+        return folder.strip() if self.uses_plugin and isinstance(folder, str) else ""
+
+    @property
+    def engram_on_disk(self) -> bool:
+        """Stock engines cannot leave the tables there. A launch that can shows it by a flag or a variable."""
+        options = self.options
+        if options.table("--model-loader-extra-config").get("engram_in_memory") is True:
+            return False
+        names = [name.lower() for name in (*options.env, *(given.where for given in options.flags))]
+        return (
+            not self.splits_weights
+            or self.uses_plugin
+            or "disk" in options.table("--engram-config").values()
+            or options.env.get("OFFLOAD_MODE") == "nvme"
+            or "DSV41_PACKED_DIR" in options.env
+            or any("engram" in name and not re.search("^--engram-config|host", name) for name in names)
+        )
+
+
+Rule = Callable[[Case], Iterator[Finding]]

@@ -1,0 +1,1 @@
+"""The rules. Each reads what was found and yields findings."""

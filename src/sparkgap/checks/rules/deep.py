@@ -1,0 +1,137 @@
+"""`check --deep`: measures each disk, the links between the cluster's own nodes, and a collective in the engine."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+from sparkgap.checks.host_state import is_spark
+from sparkgap.checks.rules.stack import search_paths
+from sparkgap.cluster import link
+from sparkgap.cluster.facts import Facts, Interface
+from sparkgap.cluster.node import Node
+from sparkgap.core.errors import SparkgapError
+from sparkgap.core.finding import Finding
+from sparkgap.core.tasks import together
+from sparkgap.plan.launch import Plan, Rank
+from sparkgap.plan.survey import Survey
+
+SECONDS = 1.0
+MEET_S, COLLECTIVE_S = 90, 240
+# Between what owners report as healthy and as faulty: 90 and 940 us; 11 GB/s a rail and 3; 75 TFLOPS and a stuck clock.
+SLOW_READ_US, SLOW_GBYTE_S, SLOW_TFLOPS = 500, 5, 50
+DEVICE_OPTIONS = ("--network", "--gpus", "--device", "--cap-add", "--ulimit", "--shm-size", "--ipc")
+LINK_VARIABLES = ("NCCL_", "GLOO_")
+
+Outcome = Finding | str  # or what could not be measured
+
+
+async def measure(survey: Survey, plan: Plan, nodes: Sequence[Node]) -> tuple[list[Finding], list[str]]:
+    """Each figure is a finding, and a bad one is a warning. Also returns what could not be measured."""
+    if not nodes:
+        return [], ["the disks, links and collective: --deep needs the real nodes."]
+    if any(site.facts.has_ranks for site in survey.sites):
+        return [], ["the disks, links and collective: measuring could bring the running server down. Run `down` first."]
+    outcomes: list[Outcome] = []
+    outcomes += await together(_disk(node, plan.ranks[node.rank], survey) for node in nodes)
+    for pair in pairwise(nodes):
+        for ends in _links([survey.sites[node.rank].facts for node in pair]):
+            outcomes.append(await _link(pair, ends))
+    outcomes += await _collective(survey, plan, nodes)
+    return [each for each in outcomes if isinstance(each, Finding)], [
+        each for each in outcomes if isinstance(each, str)
+    ]
+
+
+def _figure(id: str, message: str, *, bad: bool = False, fix: str = "", evidence: str = "") -> Finding:
+    return Finding(id=id, severity="warning" if bad else "info", message=message, fix=fix * bad, evidence=evidence)
+
+
+async def _disk(node: Node, rank: Rank, survey: Survey) -> Outcome:
+    folder = next(iter(rank.local_folders), rank.model_folder or survey.sites[node.rank].facts.cache_folder)
+    found = await node.call("time_reads", timeout_s=120, folder=folder, seconds=SECONDS)
+    if "why_not" in found:
+        return f"random reads of {folder} on the {node.name}: {found['why_not']}."
+    return _figure(
+        "disk-reads",
+        f"{node.name}: a random read of {folder} takes {found['median_us']:.0f} us, "
+        f"and one in a hundred over {found['slow_us']:.0f}.",
+        bad=bool(rank.local_folders) and found["median_us"] > SLOW_READ_US,
+        fix="put that folder on the node's own NVMe disk; prefill waits for these reads.",
+    )
+
+
+def _links(pair: Sequence[Facts]) -> list[list[Interface]]:
+    """Every RDMA rail between two nodes, or else the one link that they would use."""
+    try:
+        return link.with_rdma(pair) or [link.choose(pair)]
+    except SparkgapError:
+        return []  # The rules about the fabric say so.
+
+
+async def _link(pair: tuple[Node, Node], ends: Sequence[Interface]) -> Finding:
+    addresses = [str(end.address.ip) for end in ends]
+    way = f"{pair[0].name} and {pair[1].name}, over {ends[0].name}"
+    rates = []
+    for sender, receiver in ((0, 1), (1, 0)):
+        source, address = addresses[sender], addresses[receiver]
+        port = await pair[receiver].call("open_link", address=address)
+        sending = pair[sender].call("send_on_link", source=source, address=address, port=port, seconds=SECONDS / 2)
+        complaint, received = await together([sending, pair[receiver].call("receive_on_link", peer=source)])
+        if why_not := complaint or received.get("why_not"):
+            fix = "check the cable, both ends' MTU, and that no firewall stands between those addresses."
+            return _figure("link-speed", f"{way}: TCP from {source} to {address} failed: {why_not}.", bad=True, fix=fix)
+        rates.append(received["gbit_s"])
+    return _figure("link-speed", f"{way}: TCP carries {rates[0]:.1f} Gb/s out and {rates[1]:.1f} back.")
+
+
+async def _collective(survey: Survey, plan: Plan, nodes: Sequence[Node]) -> list[Outcome]:
+    if len(nodes) == 1 and not survey.sites[0].facts.gpus:
+        return []
+    if not all(site.facts.engine_present for site in survey.sites):
+        return ["a collective: not every node has the engine yet; `sparkgap prepare` gives it to them."]
+    ends = [end.interface for end in survey.fabric.ends]
+    seat = {"world": len(nodes), "head": str(ends[0].address.ip), "port": plan.rendezvous_port, "wait_s": MEET_S}
+    answers = await together(_take_part(node, plan.ranks[node.rank], ends[node.rank], seat) for node in nodes)
+    return list(judge_collective(survey, [node.name for node in nodes], answers))
+
+
+async def _take_part(node: Node, rank: Rank, end: Interface, seat: Mapping[str, Any]) -> Any:
+    env = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), end.name) | search_paths(rank)
+    env |= {name: value for name, value in rank.env.items() if name.startswith(LINK_VARIABLES)}
+    image = (rank.local_image or rank.image or "") if rank.container else ""
+    options = rank.command[: rank.command.index(image)] if image in rank.command else []
+    arguments: dict[str, Any] = {
+        "runtime": rank.container.runtime if rank.container else "",
+        "image": image,
+        "options": [word for pair in pairwise(options) if pair[0] in DEVICE_OPTIONS for word in pair],
+        "program": rank.argv[0],
+        "env": env,
+    }
+    return await node.call(
+        "collective", timeout_s=COLLECTIVE_S + 120, limit_s=COLLECTIVE_S, rank=node.rank, **arguments, **seat
+    )
+
+
+def judge_collective(survey: Survey, names: Sequence[str], answers: Sequence[Mapping[str, Any]]) -> Iterator[Outcome]:
+    failed = [f"{name}: {each['why_not']}" for name, each in zip(names, answers, strict=True) if "why_not" in each]
+    if any("No module named 'torch'" in line for line in failed):
+        yield "a collective: the engine's Python has no PyTorch."
+    elif failed:
+        fix = "set NCCL_DEBUG=INFO under [env], and give the log of a launch to `sparkgap explain`."
+        yield _figure(
+            "collective", "The engine's PyTorch failed a small test.", bad=True, fix=fix, evidence="\n".join(failed)
+        )
+    elif "gbyte_s" in (first := answers[0]):
+        on_gpu = first["device"] == "cuda"
+        yield _figure(
+            "collective",
+            f"An all-reduce over {'NCCL' if on_gpu else 'Gloo, on the CPU,'} takes {first['small_us']:.0f} us when "
+            f"small, and carries {first['gbyte_s']:.2f} GB/s when large.",
+            bad=is_spark(survey.sites[0]) and first["gbyte_s"] < SLOW_GBYTE_S,
+            fix="Sparks reach 11 GB/s a rail. Restart them with the cables in, and check that NCCL uses RDMA.",
+        )
+    for name, site, answer in zip(names, survey.sites, answers, strict=True):
+        if tflops := answer.get("tflops"):
+            slow = is_spark(site) and tflops < SLOW_TFLOPS
+            fix = "a healthy Spark gives 75 or more; shut it down and unplug it for a minute."
+            yield _figure("gpu-speed", f"{name}: the GPU multiplies BF16 at {tflops:.0f} TFLOPS.", bad=slow, fix=fix)

@@ -1,0 +1,125 @@
+"""Rules on speculative decoding and CUDA graphs. To add one, write a function and name it in RULES."""
+
+import math
+from collections.abc import Iterator
+
+from sparkgap.checkpoint.shape import positive
+from sparkgap.checkpoint.split import part_of
+from sparkgap.checks.context import Case, Rule
+from sparkgap.checks.options import Options
+from sparkgap.core.finding import Finding
+from sparkgap.engines.vllm import graph_grid
+
+MOST_SAFE_ROWS = 64
+
+
+def drafter_is_there(case: Case) -> Iterator[Finding]:
+    if not (case.splits_weights and case.draft_method and case.contents.complete and case.shape.layers):
+        return
+    if case.options.text("--load-format") == "dummy":
+        return
+    if not any(part_of(group.name, case.shape) == "drafter" for group in case.contents.groups):
+        yield Finding(
+            id="drafter-missing",
+            # Other families may keep their draft layers under names that sparkgap does not know.
+            severity="error" if case.family.title else "warning",
+            message=f"The recipe drafts with {case.draft_method}, but the checkpoint has no draft layers.",
+            fix="turn drafting off, or use a checkpoint that kept its `mtp.*` tensors.",
+        )
+
+
+def drafter_types(case: Case) -> Iterator[Finding]:
+    """A script that rewrites a pack can widen small tensors, which an engine then reads as they were."""
+    types = {group.name: group.dtype for group in case.contents.groups}
+    own, drafter = (types.get(f"{part}.ffn.gate.bias") for part in ("layers.3", "mtp.0"))
+    if case.draft_method and (own, drafter) == ("F16", "F32"):
+        yield Finding(
+            id="drafter-types",
+            severity="warning",
+            message="The drafter's router bias is F32 and the model's is F16, so few drafts may be accepted.",
+            evidence="mtp.0.ffn.gate.bias",
+            fix="use the original pack, and bring your changes with the `overlay` setting.",
+        )
+
+
+def draft_length(case: Case) -> Iterator[Finding]:
+    shape, drafts = case.shape, case.options.count("drafts")
+    if case.draft_method != "dspark" or not (drafts and shape.draft_block):
+        return
+    # Vision-Exp declares a block of 5, but its three draft layers are seldom right past the third token.
+    by_layers = shape.model_type == "deepseek_v4" and shape.sees_images and shape.draft_layers > 1
+    best = shape.draft_layers if by_layers else shape.draft_block
+    if drafts == best:
+        return
+    if drafts < best:
+        why = "Some builds refuse a draft shorter than the block, or answer wrongly with one."
+    elif by_layers and drafts % best:
+        why = f"Later tokens are seldom accepted, and some builds refuse a length that is no multiple of {best}."
+    else:
+        why = "Later tokens are seldom accepted, and each costs a row in every step."
+    yield Finding(
+        id="draft-length",
+        severity="warning",
+        message=f"A draft length of {drafts} does not suit this checkpoint, which drafts {best} tokens well. {why}",
+        evidence=f"num_nextn_predict_layers {shape.draft_layers}, dspark_block_size {shape.draft_block}",
+        fix=f"draft {best} tokens, or compare the two with `sparkgap tune`.",
+    )
+
+
+def vllm_graph_sizes(options: Options) -> list[int]:
+    """In rows; empty if they are left to vLLM, which goes by the streams."""
+    if isinstance(listed := options.table("--compilation-config").get("cudagraph_capture_sizes"), list):
+        return [size for size in map(positive, listed) if size]
+    most = options.count("graph_rows")
+    every_small_one = range(1, min(most, 32) + 1) if options.text("--performance-mode") == "interactivity" else []
+    return [*every_small_one, *graph_grid(most)]
+
+
+def streams_with_a_graph(sizes: list[int], drafts: int) -> int:
+    """vLLM rounds each size up to whole streams, and drops those that then pass the largest."""
+    most = max(sizes) // (drafts + 1)
+    return max((streams for size in sizes if (streams := math.ceil(size / (drafts + 1))) <= most), default=0)
+
+
+def graphs_cover_streams(case: Case) -> Iterator[Finding]:
+    options, streams, drafts = case.options, case.streams, case.drafts
+    if options.has("--enforce-eager", "--disable-cuda-graph"):
+        return
+    sizes = vllm_graph_sizes(options) if case.engine == "vllm" else []
+    if sizes and (covered := streams_with_a_graph(sizes, drafts)) < streams:
+        largest, rows = covered * (drafts + 1), streams * (drafts + 1)
+        message = f"CUDA graphs end at {largest} rows, and {streams} streams x ({drafts} drafts + 1) make {rows}."
+        fix = f"end `cudagraph_capture_sizes` in --compilation-config at {rows}, or serve fewer streams."
+        if most := options.first("graph_rows"):
+            fix += f" Make {most.where} the same; by itself, vLLM rounds it down."
+    elif case.engine == "sglang" and 0 < (largest := options.count("graph_streams")) < streams:
+        message = f"CUDA graphs end at {largest} streams, and {streams} may run."
+        fix = f"raise it to {streams}, or serve fewer streams."
+    else:
+        return
+    yield Finding(
+        id="graphs-too-small", severity="warning", message=f"{message} A larger batch runs much slower.", fix=fix
+    )
+
+
+def verify_batch(case: Case) -> Iterator[Finding]:
+    if not (case.engine == "vllm" and case.on_sparks and case.family.title and case.drafts):
+        return
+    if (rows := case.streams * (case.drafts + 1)) > MOST_SAFE_ROWS:
+        yield Finding(
+            id="verify-batch-hang",
+            severity="warning",
+            message=f"{case.streams} streams x ({case.drafts} drafts + 1) make {rows} rows. Past {MOST_SAFE_ROWS},"
+            " an attention kernel for GB10 has been seen to hang.",
+            fix=f"serve {max(1, MOST_SAFE_ROWS // (case.drafts + 1))} streams or fewer, or draft fewer tokens.",
+        )
+    if case.options.table("--speculative-config").get("enable_adaptive_verification") is True:
+        yield Finding(
+            id="adaptive-verification",
+            severity="warning",
+            message="Adaptive verification pads batches, and some builds' DeepSeek indexer refuses it.",
+            fix="remove enable_adaptive_verification, unless it is known to work in this image.",
+        )
+
+
+RULES: list[Rule] = [drafter_is_there, drafter_types, draft_length, graphs_cover_streams, verify_batch]

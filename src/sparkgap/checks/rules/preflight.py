@@ -1,0 +1,64 @@
+"""What would stop a launch, found before anything is downloaded or started."""
+
+import shlex
+from collections.abc import Iterator
+
+from sparkgap.cluster.facts import Memory
+from sparkgap.cluster.node import describe
+from sparkgap.core.errors import SparkgapError
+from sparkgap.core.finding import Finding
+from sparkgap.core.ports import listen_problem
+from sparkgap.core.value import gib
+from sparkgap.engines import ENGINES
+from sparkgap.plan.survey import Site, Survey
+from sparkgap.recipes.setting import Common
+
+
+def findings(survey: Survey) -> list[Finding]:
+    common = Common.of(survey.settings)
+    error = survey.sites[0].facts.port_errors.get(common.port)
+    found = [Finding.of("cannot-listen", listen_problem(common.host, common.port, error))] if error else []
+    for rank, site in enumerate(survey.sites):
+        found += of_node(survey, describe(rank, site.host), site)
+    return found
+
+
+def of_node(survey: Survey, name: str, site: Site) -> Iterator[Finding]:
+    yield from (Finding.of(id, problem) for id, problem in _engine(survey, name, site))
+    # Our own ranks are about to give their memory back; it is checked again once they have.
+    emptied = site.facts.model_copy(update={"available_bytes": site.facts.total_bytes})
+    if short := memory_problem(Common.of(survey.settings), name, emptied if site.facts.has_ranks else site.facts):
+        yield Finding.of("memory-available", short)
+
+
+def memory_problem(common: Common, name: str, memory: Memory) -> SparkgapError | None:
+    setting = "min_avail_gib" if common.min_avail_gib >= common.memguard_gib else "memguard_gib"
+    needed = max(common.min_avail_gib, common.memguard_gib)
+    if memory.available_bytes >= needed * 2**30:
+        return None
+    hopeless = memory.total_bytes < needed * 2**30
+    return SparkgapError(
+        f"{name}: {gib(memory.available_bytes)} of memory available, {needed:g} needed.",
+        detail=f"It has {gib(memory.total_bytes)} in all."
+        if hopeless
+        else f"Held by: {', '.join(memory.largest_processes)}.",
+        fix=f"{'use a smaller recipe' if hopeless else 'stop what holds it'}, or lower the `{setting}` setting.",
+    )
+
+
+def _engine(survey: Survey, name: str, site: Site) -> Iterator[tuple[str, SparkgapError]]:
+    recipe, facts = survey.loaded.recipe, site.facts
+    if recipe.docker_image and not facts.runtime:
+        if "permission denied" in facts.runtime_complaint.lower():
+            cause, fix = "you may not use Docker there", "sudo usermod -aG docker $USER, then log in again."
+        elif facts.runtime_complaint:
+            cause, fix = "its container runtime does not answer", "sudo systemctl start docker"
+        else:
+            wanted = str(survey.settings["container_runtime"]).replace("auto", "docker or podman")
+            cause, fix = f"{wanted} is not installed", "install it; this recipe runs in a container."
+        yield "docker-access", SparkgapError(f"{name}: {cause}.", detail=facts.runtime_complaint[:500], fix=fix)
+    elif not (recipe.docker_image or recipe.requirements or facts.engine_present):
+        program = shlex.quote(ENGINES[recipe.engine].program(recipe))
+        cause = f"{name}: the engine {program} is not installed, or not on its PATH."
+        fix = "install it there, or give the recipe `requirements`, a `docker_image`, or a PATH under [env]."
+        yield "engine-missing", SparkgapError(cause, fix=fix)

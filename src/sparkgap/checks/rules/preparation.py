@@ -1,0 +1,74 @@
+"""Whether the work before a launch fits the disks, and may be done now."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from sparkgap.checks.host_state import is_spark
+from sparkgap.cluster.node import describe
+from sparkgap.core.finding import Finding
+from sparkgap.core.value import gib
+from sparkgap.plan.jobs import Job, by_filesystem
+from sparkgap.plan.launch import Plan
+from sparkgap.plan.survey import Survey
+from sparkgap.recipes.recipe import Recipe
+
+LIVE_SERVER = "live-server"
+HEAVY_BYTES = 2**30
+# A Spark that serves DeepSeek has under 7 GiB left.
+TIGHT_BYTES = 16 * 2**30
+MOVED_BY = {"cache": "XDG_CACHE_HOME", "hub": "HF_HOME", "images": "the container runtime's data folder"}
+
+
+def findings(survey: Survey, plan: Plan, work: Sequence[Job]) -> list[Finding]:
+    found = []
+    for node in range(len(survey.sites)):
+        own = [job for job in work if job.node == node]
+        found += [*_disks(survey, node, own), *_live_server(survey, node, own)]
+    if image := survey.sites[0].facts.images.get(plan.recipe.docker_image):
+        found += wrong_labels(plan.recipe, image.labels)
+    return found
+
+
+def _disks(survey: Survey, node: int, work: Sequence[Job]) -> Iterator[Finding]:
+    site = survey.sites[node]
+    for disks, here in by_filesystem(site.facts, work):
+        most, least = sum(job.size for job in here), sum(job.size for job in here if not job.size_is_a_bound)
+        if most > (free := disks[0].free_bytes):
+            needed = gib(least) if least > free else f"up to {gib(most)}"
+            yield Finding(
+                id="disk-space",
+                severity="error" if least > free else "warning",
+                message=f"{describe(node, site.host)}: it needs {needed} more on disk, and {gib(free)} is free.",
+                evidence="\n".join(f"{gib(job.size)}: {job.summary}" for job in here),
+                fix=f"make room for {' and '.join(disk.folder for disk in disks)}, "
+                f"or put {' or '.join(sorted({MOVED_BY[job.disk] for job in here}))} on another disk.",
+            )
+
+
+def _live_server(survey: Survey, node: int, work: Sequence[Job]) -> Iterator[Finding]:
+    site, runs_code = survey.sites[node], any(job.in_container or job.kind == "build" for job in work)
+    fetches_much = any(job.gives_engine for job in work) or sum(job.size for job in work) > HEAVY_BYTES
+    if site.facts.has_ranks and (runs_code or fetches_much):
+        yield Finding(
+            id=LIVE_SERVER,
+            severity="error"
+            if runs_code or (is_spark(site) and site.facts.available_bytes < TIGHT_BYTES)
+            else "warning",
+            message=f"{describe(node, site.host)}: a server is running, "
+            "and heavy work beside it can take its last memory.",
+            evidence=f"Still to do: {'; '.join(job.summary for job in work)}.",
+            fix="run `sparkgap down` first.",
+        )
+
+
+def wrong_labels(recipe: Recipe, labels: Mapping[str, str]) -> list[Finding]:
+    return [
+        Finding(
+            id="image-label",
+            severity="error",
+            message=f"{recipe.docker_image} is not the build that this recipe was written for.",
+            evidence=f"Its label {name} is {labels.get(name, 'absent')}, not {wanted}.",
+            fix="remove that image and try again, or choose it on purpose with the `image` setting.",
+        )
+        for name, wanted in recipe.image_labels.items()
+        if labels.get(name) != wanted
+    ]

@@ -1,0 +1,72 @@
+"""What `check` found, as text and as JSON."""
+
+from collections import Counter
+from typing import Any
+
+from sparkgap.checks.memory_plan import SPARK_BANDWIDTH, MemoryPlan
+from sparkgap.cli.options import table
+from sparkgap.config.request import Request
+from sparkgap.core.value import gib
+from sparkgap.deploy.assess import Inquiry
+
+
+def as_json(request: Request, inquiry: Inquiry) -> dict[str, Any]:
+    verdict = inquiry.verdict
+    memory = verdict.memory.model_dump() | {"fits": verdict.memory.fits} if verdict.memory else None
+    return {
+        "recipe": inquiry.plan.name if inquiry.plan else request.recipe,
+        "ok": not verdict.errors,
+        "findings": [finding.model_dump() for finding in verdict.findings],
+        "waived": [finding.model_dump() for finding in verdict.waived],
+        "unchecked": verdict.unchecked,
+        "memory": memory or dict.fromkeys([*MemoryPlan.model_fields, "fits"]),
+    }
+
+
+def as_text(request: Request, inquiry: Inquiry) -> str:
+    verdict, plan = inquiry.verdict, inquiry.plan
+    blocks = [request.recipe]
+    if plan:
+        where = _counted(len(plan.ranks), "stock Spark") if inquiry.imagined else ", ".join(plan.hosts)
+        blocks = [f"{plan.name} on {where}"]
+    if verdict.memory:
+        blocks += [_memory_table(verdict.memory), _speed(verdict.memory)]
+    blocks += [f"{finding.severity} {finding.id}: {finding.as_error()}" for finding in verdict.findings]
+    blocks.append("\n".join(f"waived {finding.id}: {finding.message}" for finding in verdict.waived))
+    blocks.append("\n".join(f"Not checked: {reason}" for reason in verdict.unchecked))
+    counts = Counter(finding.severity for finding in verdict.findings)
+    blocks.append(f"{_counted(counts['error'], 'error')}, {_counted(counts['warning'], 'warning')}.")
+    return "\n\n".join(filter(None, blocks))
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _memory_table(memory: MemoryPlan) -> str:
+    parts = ", ".join(f"{part} {size / 2**30:.1f}" for part, size in memory.weights_by_part.items())
+    rows = [("Weights", memory.weights_bytes_per_rank, parts if len(memory.weights_by_part) > 1 else "")]
+    if memory.engram_bytes and memory.engram_on_disk:
+        rows.append(("Engram", 0, f"{gib(memory.engram_bytes)} on disk"))
+    elif memory.engram_bytes:
+        rows.append(("Engram", memory.engram_bytes, "in memory"))
+    elif memory.engram_on_disk:
+        rows.append(("Engram", 0, "on disk"))
+    rows.append(("KV cache", memory.kv_bytes, f"up to {memory.kv_tokens:,} tokens" if memory.kv_tokens else ""))
+    rows.append(("Workspace", memory.workspace_bytes, "an estimate"))
+    if memory.available_bytes is not None and memory.headroom_bytes is not None:
+        rows.append(("Guard's floor", memory.floor_bytes, ""))
+        rows.append(("Headroom", memory.headroom_bytes, f"of {gib(memory.available_bytes)} available"))
+    cells = [[f"  {name}", f"{size / 2**30:6.1f}", note] for name, size, note in rows]
+    return table([["Memory of a rank", "   GiB", ""], *cells])
+
+
+def _speed(memory: MemoryPlan) -> str:
+    lines = [f"A decode step reads {memory.step_bytes / 1e9:.1f} GB on each rank"]
+    if memory.bound_tok_s:
+        lines[0] += f", so {SPARK_BANDWIDTH / 1e9:.0f} GB/s allows one stream {memory.bound_tok_s:.0f} tok/s at most"
+    if memory.step_rows > 1:
+        lines.append(f"With {_counted(memory.step_rows - 1, 'draft')} it reads {memory.verify_step_bytes / 1e9:.1f} GB")
+        if steps := memory.bound_steps_s:
+            lines[1] += f": {steps:.0f} steps a second, and {steps * memory.step_rows:.0f} tok/s if all are accepted"
+    return ".\n".join(lines) + "."

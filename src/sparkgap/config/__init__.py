@@ -1,0 +1,1 @@
+"""Finds and validates a recipe, decides its settings, and gives a LaunchSpec."""

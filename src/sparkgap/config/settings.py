@@ -1,0 +1,93 @@
+"""The saved configuration, and the order in which it, the environment and the command line decide a setting."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from sparkgap.config import loading
+from sparkgap.config.request import PREFIX, Request
+from sparkgap.core.errors import SparkgapError, UsageError
+from sparkgap.core.store import FORMAT
+from sparkgap.core.text import nearest, suggest
+from sparkgap.core.tomlfile import TomlFile
+from sparkgap.core.value import Value
+from sparkgap.node.disk import own_folder, write_whole
+from sparkgap.recipes.recipe_file import RecipeFile
+from sparkgap.recipes.setting import Scalar, Setting, parse_setting
+from sparkgap.recipes.words import render
+
+
+class Config(Value):
+    format: int = FORMAT
+    settings: dict[str, Scalar] = {}
+    recipes: dict[str, dict[str, Scalar]] = {}
+
+
+class Chosen(Value):
+    value: Scalar
+    origin: str
+
+
+def config_path() -> Path:
+    return own_folder("config") / "config.toml"
+
+
+def choose(loaded: RecipeFile, request: Request) -> dict[str, Chosen]:
+    """Every setting's value for this recipe, and where it came from."""
+    declared = loaded.recipe.all_settings()
+    chosen = {
+        name: Chosen(value=parse_setting(name, setting, setting.default), origin="default")
+        for name, setting in declared.items()
+    }
+    for name, given, origin in _saved(loaded, declared):
+        chosen[name] = Chosen(value=given, origin=origin)
+    for name, text in request.environment.items():
+        origin = PREFIX + name.upper()
+        # A variable may be meant for another recipe, so only one that looks like a slip is refused.
+        if name in declared or (nearest(name, declared, 0.75) and name not in _catalog_settings()):
+            chosen[name] = Chosen(value=_parse(declared, name, text, origin), origin=origin)
+    for name, text in request.given.items():
+        try:
+            chosen[name] = Chosen(value=_parse(declared, name, text, "--set"), origin="--set")
+        except SparkgapError as error:
+            raise UsageError(error.cause, fix=error.fix) from error
+    return chosen
+
+
+def _parse(declared: Mapping[str, Setting], name: str, given: Scalar, origin: str) -> Scalar:
+    if name not in declared:
+        raise SparkgapError(f"{origin}: unknown setting `{name}`.", fix=suggest(name, declared))
+    try:
+        return parse_setting(name, declared[name], given)
+    except ValueError as error:
+        # Someone may take `api_key` for the place to put a key.
+        shown = "that" if name == "api_key" else repr(render(given)[:80])
+        raise SparkgapError(f"{origin}: `{name}` cannot be {shown}.", fix=f"{error}.") from error
+
+
+def _catalog_settings() -> set[str]:
+    return {name for each in loading.catalog_names() for name in loading.load(each).recipe.all_settings()}
+
+
+def _saved(loaded: RecipeFile, declared: Mapping[str, Setting]) -> Iterator[tuple[str, Scalar, str]]:
+    if not config_path().exists():
+        return
+    file = TomlFile.read(config_path())
+    config = file.validate(Config)
+    shared = {
+        name: value for name, value in config.settings.items() if name in declared or name not in _catalog_settings()
+    }
+    for table, values in ((["settings"], shared), (["recipes", loaded.name], config.recipes.get(loaded.name, {}))):
+        for name, given in values.items():
+            yield name, _parse(declared, name, given, file.locate([*table, name])), "saved"
+
+
+def save(values: Mapping[str, Scalar], recipe: str | None = None) -> None:
+    """Save settings for every recipe or for one, keeping the file's other lines and comments."""
+    import tomlkit  # slow to import, and most commands only read
+
+    path = config_path()
+    document = tomlkit.parse(TomlFile.read(path).text if path.exists() else "")
+    document.setdefault("format", FORMAT)
+    parent = document.setdefault("recipes", tomlkit.table(is_super_table=True)) if recipe else document
+    parent.setdefault(recipe or "settings", tomlkit.table()).update(values)
+    write_whole(path.resolve(), tomlkit.dumps(document))

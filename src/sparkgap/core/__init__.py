@@ -1,0 +1,1 @@
+"""What every layer above shares: errors, values, stored files and text."""

@@ -1,0 +1,1 @@
+"""Puts a launch's engine, files and derived folders on every node."""

@@ -1,0 +1,98 @@
+"""Copies files from the head to a worker, following those that are still being downloaded."""
+
+import asyncio
+import contextlib
+import hashlib
+import os
+from collections import defaultdict
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from sparkgap.checkpoint.files import ModelFile
+from sparkgap.cluster.copy_pool import Lanes
+from sparkgap.core.errors import SparkgapError
+from sparkgap.core.progress import Step
+from sparkgap.core.tasks import together
+from sparkgap.node import files as stored
+from sparkgap.node.partial import CHUNK_BYTES, FLUSH_BYTES, drop_from_memory, partial_of, target_of
+
+GROWTH_POLL_S = 0.02
+
+
+class Feed:
+    """A folder on the head, some of whose files are yet to be downloaded or verified."""
+
+    def __init__(self, folder: str, pending: Sequence[ModelFile] = ()) -> None:
+        self.folder, self._pending = folder, {file.name for file in pending}
+        self._begun: dict[str, asyncio.Event] = defaultdict(asyncio.Event)
+        self._whole: dict[str, asyncio.Event] = defaultdict(asyncio.Event)
+
+    def began(self, name: str) -> None:
+        self._begun[name].set()
+
+    def finished(self, name: str) -> None:
+        self._pending.discard(name)
+        self._begun[name].set()
+        self._whole[name].set()
+
+    def is_whole(self, name: str) -> bool:
+        return name not in self._pending
+
+    async def wait(self, name: str, *, until_whole: bool) -> None:
+        if not self.is_whole(name):
+            await (self._whole if until_whole else self._begun)[name].wait()
+
+    async def open(self, file: ModelFile) -> BinaryIO:
+        while not self.is_whole(file.name):
+            with contextlib.suppress(FileNotFoundError):  # It is just being renamed, or begun anew.
+                return partial_of(target_of(self.folder, file.name, file.blob)).open("rb", buffering=0)
+            await asyncio.sleep(GROWTH_POLL_S)
+        return Path(self.folder, file.name).open("rb", buffering=0)
+
+
+async def copy(feed: Feed, files: Sequence[ModelFile], lanes: Lanes, folder: str, step: Step) -> None:
+    await together(_copy(feed, file, lanes, folder, step) for file in sorted(files, key=lambda file: -file.size))
+
+
+async def _copy(feed: Feed, file: ModelFile, lanes: Lanes, folder: str, step: Step) -> None:
+    # A first copy that followed a download may have followed one that went wrong.
+    for until_whole in (False, True):
+        await feed.wait(file.name, until_whole=until_whole)
+        async with lanes.one() as lane:
+            # Opened first: a worker that shares this cache makes a partial file of the same name.
+            with await feed.open(file) as source:
+                payload = _bytes_of(source, feed, file, step)
+                if await lane.call("receive_file", timeout_s=None, payload=payload, folder=folder, **file.model_dump()):
+                    return
+        step.advance(-file.size)
+    stored.doubt(Path(feed.folder, file.name))
+    raise SparkgapError(
+        f"{lane.name}: {file.name} arrived twice without the hash that it should have.",
+        fix="try again: the head's copy is then verified, and fetched anew if it is damaged.",
+    )
+
+
+async def _bytes_of(source: BinaryIO, feed: Feed, file: ModelFile, step: Step) -> AsyncIterator[bytes]:
+    digest, dropped = None if file.blob else hashlib.sha256(), 0
+    while left := file.size - source.tell():
+        was_whole = feed.is_whole(file.name)
+        if data := await asyncio.to_thread(_read, source, min(left, 4 * CHUNK_BYTES), digest):
+            yield data
+            step.advance(len(data))
+        elif was_whole:
+            raise SparkgapError(f"{feed.folder}/{file.name} shrank while it was being copied.", fix="try again.")
+        else:
+            await asyncio.sleep(GROWTH_POLL_S)
+        if source.tell() - dropped >= FLUSH_BYTES:
+            os.posix_fadvise(source.fileno(), 0, dropped := source.tell(), os.POSIX_FADV_DONTNEED)
+    drop_from_memory(source)
+    if digest:
+        yield digest.hexdigest().encode()
+
+
+def _read(source: BinaryIO, size: int, digest: "hashlib._Hash | None") -> bytes:
+    data = source.read(size)
+    if digest:
+        digest.update(data)
+    return data

@@ -1,0 +1,95 @@
+"""The text of a bug report. A part that cannot be read says why, since a report is wanted when things are broken."""
+
+import contextlib
+import functools
+import itertools
+import json
+import os
+import platform
+import re
+from collections.abc import Callable, Iterable, Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from sparkgap.core.errors import SparkgapError
+from sparkgap.deploy.assess import Inquiry
+from sparkgap.deploy.secrets import Scrubber, named_secrets
+from sparkgap.node.disk import own_folder
+from sparkgap.state import deployment as state
+from sparkgap.state import logs, status
+from sparkgap.supervisor import failures
+
+FIRST_LINES, LAST_LINES, LONGEST_LINE = 200, 500, 2000
+LAST_BYTES = 2**21
+
+
+def bundle(inquiry: Inquiry, checked: str, launch: str) -> str:
+    """`checked` is what `check` prints; `launch` may be empty."""
+    sites = inquiry.survey.sites if inquiry.survey and not inquiry.imagined else []
+    plan = _tried(lambda: _plan(inquiry, launch))
+    parts = {
+        "Versions": f"sparkgap {version('sparkgap')}, Python {platform.python_version()}, {platform.platform()}",
+        "Check": checked,
+        "Status": _tried(status.read),
+        "Facts": {site.host: site.facts.model_dump(mode="json") for site in sites},
+        "Plan": plan,
+    }
+    if launch:
+        parts["First error"] = _tried(lambda: failures.explain_launch(launch).model_dump(mode="json"))
+        for rank in range(len(plan["ranks"]) if isinstance(plan, dict) else 0):
+            parts[f"Log of rank {rank}"] = _tried(functools.partial(_rank_log, launch, rank))
+    parts["Log of the supervisor"] = _tried(_supervisor_log)
+    current = inquiry.plan.model_dump(mode="json") if inquiry.plan else None
+    scrubber = Scrubber([*named_secrets([plan, current, dict(os.environ)]), *_stored_secrets()])
+    sections = [_section(title, scrubber.data(part)) for title, part in parts.items() if part]
+    return "\n".join(["# sparkgap report\n", *sections])
+
+
+def _tried(read: Callable[[], Any]) -> Any:
+    try:
+        return read()
+    except (SparkgapError, OSError) as error:
+        return f"It could not be read: {error}"
+
+
+def _plan(inquiry: Inquiry, launch: str) -> dict[str, Any] | None:
+    plan = state.launch_plan(launch) if launch else inquiry.plan
+    return plan.model_dump(mode="json") if plan else None
+
+
+def _rank_log(launch: str, rank: int) -> str:
+    """Its start has the engine's version and configuration, and its end has the failure."""
+    first = list(itertools.islice(logs.Reader(launch, rank).lines(), FIRST_LINES))
+    last = list(logs.Reader(launch, rank, last_bytes=LAST_BYTES).lines())[-LAST_LINES:]
+    if last and last[0] in first:
+        return _joined(line.text for line in [*first[: first.index(last[0])], *last])
+    return _joined([*(line.text for line in first), *["[...]"] * bool(last), *(line.text for line in last)])
+
+
+def _supervisor_log() -> str:
+    if not (path := state.folder() / "supervisor.log").exists():
+        return ""
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - LAST_BYTES))
+        return _joined(file.read().decode(errors="replace").splitlines()[-LAST_LINES:])
+
+
+def _joined(lines: Iterable[str]) -> str:
+    # Cut between words, so that no secret loses the end by which it would be known.
+    return "\n".join(
+        line if len(line) <= LONGEST_LINE else f"{line[:LONGEST_LINE].rpartition(' ')[0]} [...]" for line in lines
+    )
+
+
+def _stored_secrets() -> Iterator[str]:
+    hub_home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    for path in (own_folder("config") / "api-key", Path(os.environ.get("HF_TOKEN_PATH") or f"{hub_home}/token")):
+        with contextlib.suppress(OSError):
+            yield path.expanduser().read_text(encoding="utf-8-sig", errors="replace")
+
+
+def _section(title: str, part: object) -> str:
+    text = part if isinstance(part, str) else json.dumps(part, indent=1, ensure_ascii=False)
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"## {title}\n\n{fence}\n{text}\n{fence}\n"

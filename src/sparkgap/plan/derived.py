@@ -1,0 +1,96 @@
+"""Folders that sparkgap makes. Each is named by all that goes into it, so none is ever stale or made twice."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from sparkgap.checkpoint.files import Checkpoint
+from sparkgap.recipes.placeholders import PLACEHOLDER
+from sparkgap.recipes.preparation import MODEL, OVERLAID, OVERLAY, PLUGIN, Input, Step
+from sparkgap.recipes.recipe import Recipe
+from sparkgap.recipes.setting import Scalar
+
+PLUGIN_SOURCE = Path(__file__).parents[2] / "sparkgap_vllm"
+
+
+@dataclass(frozen=True)
+class Product:
+    name: str
+    title: str
+    key: str
+    how: Step | Input | None = None  # None for the two that are built in: the plugin, and the overlaid model
+    needs: tuple[str, ...] = ()
+    links_into: tuple[str, ...] = ()
+    on_each_node: bool = False
+    size: int = 0
+    per_rank: bool = False
+    by_image: bool = False  # The image's programs made it, or something that went into it.
+
+    @property
+    def in_container(self) -> bool:
+        return isinstance(self.how, Step) and bool(self.how.run)
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def products(
+    recipe: Recipe, settings: Mapping[str, Scalar], sources: Mapping[str, Checkpoint], rank: int
+) -> dict[str, Product]:
+    """What one rank could need, by name. Ranks share a product unless its step, or one before it, uses `{rank}`."""
+    keys = {name: source_key(source) for name, source in sources.items()}
+    found: dict[str, Product] = {}
+    if recipe.plugin:
+        found[PLUGIN] = Product(PLUGIN, "Pack the vLLM plugin", _plugin_key())
+    for name, each in recipe.inputs.items():
+        if each.url:
+            found[name] = Product(name, f"Fetch {each.url}", digest(each.sha256 or each.url, each.file_name), each)
+    if OVERLAY in sources:
+        key = digest(keys[MODEL], keys[OVERLAY])
+        found[OVERLAID] = Product(OVERLAID, "Apply the overlay", key, None, (MODEL, OVERLAY), (MODEL,), True)
+    values = {**settings, "rank": rank, "nodes": recipe.nodes}
+    for name in recipe.steps:
+        found[name] = _of_step(name, recipe, values, keys, found)
+    return found
+
+
+def meant(name: str, made: Mapping[str, Product]) -> str:
+    """With an overlay, `{model}` is the overlaid model."""
+    return OVERLAID if name == MODEL and OVERLAID in made else name
+
+
+def _of_step(
+    name: str, recipe: Recipe, values: Mapping[str, Scalar], sources: dict[str, str], earlier: dict[str, Product]
+) -> Product:
+    step, keys = recipe.steps[name], sources | {each: product.key for each, product in earlier.items()}
+    used = sorted({meant(each, earlier) for text in step.templates for each in PLACEHOLDER.findall(text)} - {name})
+    doing = step.model_dump(exclude={"title", "size_gb", "where"}, exclude_defaults=True)
+    return Product(
+        name,
+        step.title or f"Make {name}",
+        digest(doing, step.run and recipe.docker_image, {each: keys.get(each) or values[each] for each in used}),
+        step,
+        needs=tuple(each for each in used if each in keys),
+        links_into=tuple(meant(each, earlier) for each in step.start_from),
+        on_each_node=step.where == "each",
+        size=int(step.size_gb * 1e9),
+        per_rank="rank" in used or any(earlier[each].per_rank for each in used if each in earlier),
+        by_image=bool(step.run) or any(earlier[each].by_image for each in used if each in earlier),
+    )
+
+
+def source_key(source: Checkpoint) -> str:
+    """By content where the hub tells it, so that a new revision of the same files redoes nothing."""
+    files = [(file.name, file.size, file.blob or file.modified or source.revision) for file in source.files]
+    return digest(files if source.on_hub and files else [source.model, source.revision, files])
+
+
+def plugin_files() -> list[Path]:
+    return sorted(path for path in PLUGIN_SOURCE.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+
+
+def _plugin_key() -> str:
+    return digest([(path.name, hashlib.sha256(path.read_bytes()).hexdigest()) for path in plugin_files()])

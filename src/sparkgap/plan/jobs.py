@@ -1,0 +1,123 @@
+"""The work that stands between the nodes as they were found and a launch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from sparkgap.cluster.facts import Disk, Facts
+from sparkgap.core.value import gib
+from sparkgap.plan import images
+from sparkgap.plan.derived import Product
+from sparkgap.plan.launch import Plan
+from sparkgap.plan.survey import Survey
+from sparkgap.recipes.preparation import MODEL, OVERLAID
+
+Kind = Literal["install", "pull", "build", "send image", "download", "copy", "make", "deliver"]
+Store = Literal["cache", "hub", "images"]
+
+
+@dataclass(eq=False)
+class Job:
+    kind: Kind
+    node: int  # whose disk it fills
+    summary: str
+    disk: Store = "cache"
+    size: int = 0
+    size_is_a_bound: bool = False
+    name: str = ""  # of the source or product
+    rank: int = 0  # whose product it is
+    after: list["Job"] = field(default_factory=list)
+    in_container: bool = False
+
+    @property
+    def gives_engine(self) -> bool:
+        return self.kind in ("install", "pull", "build", "send image")
+
+
+def jobs(survey: Survey, plan: Plan) -> list[Job]:
+    """Each comes after those that it waits for."""
+    return _Finder(survey, plan).find()
+
+
+def by_filesystem(facts: Facts, work: Sequence[Job]) -> list[tuple[list[Disk], list[Job]]]:
+    """One node's jobs that take room, with the folders that they fill, for each filesystem."""
+    grouped: dict[int, list[Job]] = {}
+    for job in (job for job in work if job.size and job.disk in facts.disks):
+        grouped.setdefault(facts.disks[job.disk].device, []).append(job)
+    return [(list(dict.fromkeys(facts.disks[job.disk] for job in here)), here) for here in grouped.values()]
+
+
+class _Finder:
+    def __init__(self, survey: Survey, plan: Plan) -> None:
+        self.survey, self.plan = survey, plan
+        self.found: dict[tuple[str, int], Job] = {}
+
+    def find(self) -> list[Job]:
+        for rank in self.plan.ranks:
+            self.engine(rank.rank)
+        # Workers first: what the head makes for them is on its way while it makes its own.
+        for rank in reversed(self.plan.ranks):
+            self.want(rank.reads, rank.rank, rank.rank)
+        return list(self.found.values())
+
+    def keep(self, what: str, job: Job) -> list[Job]:
+        return [self.found.setdefault((what, job.node), job)]
+
+    def engine(self, node: int) -> list[Job]:
+        recipe, survey = self.plan.recipe, self.survey
+        if not recipe.docker_image:
+            needed = recipe.requirements and not survey.sites[node].facts.engine_present
+            return self.keep("", Job("install", node, f"install {' '.join(recipe.requirements)}")) if needed else []
+        if images.on_node(survey, node)[1]:
+            return []
+        image, size = recipe.docker_image, int(recipe.image_gb * 1e9)
+        if not images.pulls_itself(survey, node):
+            size = size or sum(each.size for each in survey.sites[0].facts.images.values())
+            job = Job("send image", node, f"copy {image} from the head", "images", size, after=self.engine(0))
+        elif survey.extras.dockerfile:
+            job = Job("build", node, f"build {survey.extras.dockerfile}", "images", size)
+        else:
+            job = Job("pull", node, f"pull {image}", "images", size)
+        return self.keep("", job)
+
+    def want(self, names: list[str], rank: int, node: int) -> list[Job]:
+        """The jobs after which the node has these."""
+        made, waits = self.survey.products[rank], []
+        for name in self.survey.with_linked(names, rank, node):
+            if name in made:
+                waits += self.product(made[name], rank, node)
+            elif name in self.survey.sources:
+                waits += self.source(name, node)
+        return waits
+
+    def source(self, name: str, node: int) -> list[Job]:
+        on_head = self.source(name, 0) if node else []
+        holding = self.survey.sites[node].holdings[name]
+        if not (holding.missing or holding.unverified):
+            return []
+        size, what = sum(file.size for file in holding.missing), "model" if name == MODEL else name
+        summary = f"{'copy' if node else 'download'} {len(holding.missing)} {what} files, {gib(size)}"
+        if holding.shared:
+            summary, size = f"find the {what} files in {holding.folder}", 0
+        elif not holding.missing:
+            summary = f"verify {len(holding.unverified)} {what} files"
+        disk: Store = "hub" if self.survey.sources[name].on_hub else "cache"
+        job = Job("copy" if node else "download", node, summary, disk, max(size - holding.begun_bytes, 0), name=name)
+        job.after = on_head if holding.shared else []  # A copy follows the download byte by byte instead.
+        return self.keep(holding.folder + name, job)
+
+    def product(self, product: Product, rank: int, node: int) -> list[Job]:
+        if (folder := self.survey.folder(product.name, rank, node)) in self.survey.sites[node].made:
+            return []
+        if node and not product.on_each_node:
+            job = Job("deliver", node, f"copy {product.name} from the head", after=self.want([product.name], rank, 0))
+        else:
+            summary = product.title[0].lower() + product.title[1:] + f" for rank {rank}" * product.per_rank
+            job = Job("make", node, summary, after=self.want(list(product.needs), rank, node))
+            job.after += self.engine(node) if product.by_image else []
+            job.in_container = product.in_container
+        job.name, job.rank, job.size = product.name, rank, product.size
+        if product.name == OVERLAID:  # Which shards it rewrites is known only once they are there.
+            job.size = sum(file.size for file in self.survey.sites[node].holdings[MODEL].files)
+            job.size_is_a_bound = True
+        return self.keep(folder, job)

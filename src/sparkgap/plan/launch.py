@@ -1,0 +1,75 @@
+"""The Plan: what runs on each node. It is stored with every launch."""
+
+from functools import cached_property
+
+from sparkgap.config.request import Request
+from sparkgap.core.value import Value
+from sparkgap.engines.base import ENGINE_HOST
+from sparkgap.recipes.recipe import Recipe
+from sparkgap.recipes.setting import Common, Scalar
+
+
+class Container(Value):
+    runtime: str
+    name: str
+
+
+class Gid(Value):
+    """How to find a rail's GID index again, and where it goes: it can move whenever a node or a link restarts."""
+
+    device: str
+    address: str
+    variables: list[str]
+
+
+class Rank(Value):
+    rank: int
+    host: str
+    image: str | None
+    environment: str | None  # the virtual environment, first on the rank's PATH
+    argv: list[str]  # the engine's
+    env: dict[str, str]
+    command: list[str]  # what the node executes: `argv`, or the container that runs it
+    container: Container | None
+    model_folder: str
+    local_image: str | None = None  # the image's name on that node
+    reads: list[str] = []  # the sources and products that it needs, by name
+    gid: Gid | None = None
+    local_folders: list[str] = []  # what a network filesystem would make too slow
+
+
+class Plan(Value):
+    name: str
+    request: Request
+    recipe: Recipe
+    settings: dict[str, Scalar]
+    revision: str
+    # Equal for two plans that the user would call the same launch.
+    identity: str
+    served_name: str  # empty: whatever the engine calls its model
+    engine_model: str
+    engine_port: int
+    rendezvous_port: int
+    ranks: list[Rank]
+
+    @cached_property
+    def common(self) -> Common:
+        return Common.of(self.settings)
+
+    @property
+    def hosts(self) -> list[str]:
+        return [rank.host for rank in self.ranks]
+
+    @property
+    def engine_url(self) -> str:
+        return f"http://{ENGINE_HOST}:{self.engine_port}"
+
+    @property
+    def url(self) -> str:
+        """The gateway, as seen from the head."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.common.host, self.common.host)
+        return f"http://{f'[{host}]' if ':' in host else host}:{self.common.port}"
+
+
+def fits_env_file(value: str) -> bool:
+    return "\n" not in value and "\r" not in value and len(value) < 16_000

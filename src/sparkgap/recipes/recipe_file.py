@@ -1,0 +1,65 @@
+"""A recipe together with the file that it came from."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from sparkgap.core.finding import Finding
+from sparkgap.core.tomlfile import KeyPath, TomlFile
+from sparkgap.recipes.placeholders import fill, fill_argument
+from sparkgap.recipes.recipe import Recipe
+from sparkgap.recipes.setting import Scalar
+
+CATALOG = Path(__file__).parent / "catalog"
+
+
+@dataclass(frozen=True)
+class RecipeFile:
+    name: str
+    recipe: Recipe
+    file: TomlFile
+    # What another launcher's recipe asks for that sparkgap does not do.
+    obstacles: Sequence[Finding] = ()
+
+    @classmethod
+    def remembered(cls, name: str, recipe: Recipe) -> "RecipeFile":
+        """A recipe from a stored launch, which has no file."""
+        return cls(name, recipe, TomlFile(Path(name), "", {}))
+
+    @property
+    def source(self) -> str:
+        """What to pass to `load` to read it again, from any folder and after an upgrade."""
+        return self.name if self.in_catalog else str(self.file.path.absolute())
+
+    @property
+    def in_catalog(self) -> bool:
+        return self.file.path.parent == CATALOG
+
+    @property
+    def opening_comment(self) -> str:
+        """Launcher recipes keep their status there, such as BLOCKED."""
+        lines = itertools.takewhile(lambda line: line.startswith("# "), self.file.text.splitlines())
+        return " ".join(line[2:].strip() for line in lines)
+
+    def arguments(self, values: dict[str, Scalar]) -> list[str]:
+        """The recipe's, then those that its settings switch on or off."""
+        templates: list[tuple[KeyPath, str]] = [(["args", index], text) for index, text in enumerate(self.recipe.args)]
+        for name, setting in self.recipe.settings.items():
+            templates += [
+                (["settings", name], text) for text in (setting.args if values[name] else setting.args_if_off)
+            ]
+        filled = []
+        for keys, template in templates:
+            try:
+                filled.append(fill_argument(template, values))
+            except ValueError as error:
+                cause = f"this argument is not valid JSON: {template.strip()[:200]}"
+                raise self.file.error(keys, cause, f"correct it: {error}.") from error
+        return filled
+
+    def variables(self, values: dict[str, Scalar]) -> dict[str, str]:
+        templates = dict(self.recipe.env)
+        for name, setting in self.recipe.settings.items():
+            templates |= setting.env if values[name] else {}
+        return {variable: fill(text, values) for variable, text in templates.items()}

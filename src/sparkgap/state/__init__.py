@@ -1,0 +1,1 @@
+"""What is stored about a deployment: its state, orders, launches, logs and key."""

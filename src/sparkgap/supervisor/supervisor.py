@@ -1,0 +1,228 @@
+"""The resident process on the head: it holds the gateway, starts the ranks, and starts them again when they fail."""
+
+import asyncio
+import contextlib
+import gc
+import signal
+import sys
+import time
+from typing import Any
+
+from sparkgap.cluster import ssh
+from sparkgap.cluster.node import Node
+from sparkgap.core.errors import SparkgapError
+from sparkgap.core.tasks import together
+from sparkgap.gateway.server import Gateway
+from sparkgap.gateway.upstream import Upstream
+from sparkgap.state import deployment as state
+from sparkgap.state import status
+from sparkgap.state.deployment import Event, Failure, Order
+from sparkgap.supervisor import failures
+from sparkgap.supervisor.ranks import Group, Member, stop_ranks, unstopped
+from sparkgap.supervisor.watchdog import Watchdog
+
+# A launch that served this long was not part of a crash loop.
+STABLE_S = 600
+LONGEST_BACKOFF_S = 60
+KEPT_EVENTS = 50
+
+
+class Supervisor:
+    def __init__(self, order: Order) -> None:
+        self._order, self._plan = order, order.plan
+        self._state = state.read()
+        self._nodes = [Node(rank, host) for rank, host in enumerate(self._plan.hosts)]
+        self._group: Group | None = None
+        self._upstream: Upstream | None = None
+        self._ready_at: float | None = None
+        self._gateway = Gateway(self._plan, state.client_key(self._plan), self._describe)
+
+    async def run(self) -> None:
+        failure = None
+        try:
+            while True:
+                await self._serve_until_next_order()
+        except SparkgapError as error:
+            failure = error
+        finally:
+            # Whatever ends the supervisor, short of SIGKILL, ends the ranks.
+            for number in (signal.SIGTERM, signal.SIGINT):
+                asyncio.get_running_loop().add_signal_handler(number, lambda: None)
+            await self._finish(failure)
+
+    async def _serve_until_next_order(self) -> None:
+        serving, next_order = asyncio.create_task(self._serve()), asyncio.create_task(self._next_order())
+        try:
+            await asyncio.wait([serving, next_order], return_when=asyncio.FIRST_COMPLETED)
+            if serving.done():
+                serving.result()
+        finally:
+            for task in (serving, next_order):
+                task.cancel()
+            await asyncio.gather(serving, next_order, return_exceptions=True)
+        order = next_order.result()
+        self._gateway.hold()
+        self._update(phase="restarting", order=order.id, failure=None, restarts=0, doing=state.DRAINING)
+        self._update(event="Restart requested.")
+        await self._gateway.traffic.drain(order.plan.common.drain_s)
+        await self._stop()
+        await asyncio.gather(*(node.close() for node in self._nodes))
+        self._order, self._plan = order, order.plan
+        self._nodes = [Node(rank, host) for rank, host in enumerate(self._plan.hosts)]
+        self._gateway.configure(self._plan, state.client_key(self._plan))
+
+    async def _next_order(self) -> Order:
+        while True:
+            await asyncio.sleep(0.2)
+            if not state.holds(self._state):
+                self._update()  # It is how commands find this process.
+            with contextlib.suppress(SparkgapError):  # A damaged file is no reason to stop serving.
+                if (order := state.read_order()) and order.id != self._order.id:
+                    return order
+
+    async def _serve(self) -> None:
+        """Raises if the first start fails: that needs a person, not another try."""
+        await self._gateway.listen()
+        self._ready_at, strikes = None, 0
+        while True:
+            began = time.monotonic()
+            try:
+                await self._launch()
+            except SparkgapError as error:
+                if self._ready_at is None:
+                    raise
+                stable = self._ready_at > began and time.monotonic() - self._ready_at > STABLE_S
+                strikes = 1 if stable else strikes + 1
+                await self._recover(error, strikes)
+
+    async def _recover(self, error: SparkgapError, strikes: int) -> None:
+        self._gateway.hold()
+        self._update(phase="restarting", failure=Failure.of(error), event=error.cause)
+        left = await self._stop()
+        if strikes > self._plan.common.max_restarts:
+            await self._give_up(error, f"Gave up after {strikes - 1} restarts in a row.")
+        self._update(doing="Waiting before the next start")
+        await asyncio.sleep(min(2 ** (strikes - 1), LONGEST_BACKOFF_S))
+        # A node that reboots takes minutes, and a rank left on it would spoil the next launch.
+        deadline = time.monotonic() + self._plan.common.start_timeout_s
+        while left:
+            self._update(doing=f"Waiting for {', '.join(left)}")
+            if time.monotonic() > deadline:
+                await self._give_up(unstopped(left), "Gave up waiting.")
+            await asyncio.sleep(1)
+            left = await stop_ranks(self._nodes, self._state.launch)
+        self._update(restarts=self._state.restarts + 1)
+
+    async def _give_up(self, error: SparkgapError, summary: str) -> None:
+        """The gateway stays, to tell clients and the status page why."""
+        failure = Failure(cause=f"{summary} {error.cause}", detail=error.detail, fix=error.fix)
+        self._update(phase="failed", doing="", failure=failure, event=summary)
+        self._gateway.turn_away()
+        await asyncio.Event().wait()
+
+    async def _launch(self) -> None:
+        """Ends only by raising."""
+        self._upstream = upstream = Upstream(self._plan)
+        self._group = group = await self._adopt(upstream) or await self._start()
+        await together([group.watch(self._on_poll), self._become_ready(group, upstream)])
+
+    async def _adopt(self, upstream: Upstream) -> Group | None:
+        """Ranks that outlived their supervisor are taken over: a new boot costs ten minutes."""
+        earlier = state.launch_plan(self._state.launch)
+        if not (self._order.adopt and self._state.pids and earlier and earlier.ranks == self._plan.ranks):
+            return None
+        group = Group(self._plan, self._state.launch, self._nodes)
+        await group.poll_all()
+        if any(member.reading is None or member.reading.exit for member in group.members):
+            return None
+        try:
+            await asyncio.wait_for(upstream.wait_for_a_token(), self._plan.common.stall_s)
+        except (TimeoutError, SparkgapError):
+            return None
+        self._update(event="Took over the running ranks.")
+        return group
+
+    async def _start(self) -> Group:
+        self._update(
+            doing="Starting the ranks", workers=list(dict.fromkeys(self._plan.hosts[1:] + self._state.workers))
+        )
+        if left := await stop_ranks(self._nodes, self._state.launch):
+            raise unstopped(left)
+        group = Group(self._plan, state.new_launch(self._plan), self._nodes)
+        self._update(launch=group.launch, pids=[], model=self._plan.served_name, event=f"Starting {self._plan.name}.")
+        await group.start()
+        self._update(doing=f"Waiting for a token from {self._plan.engine_url}")
+        return group
+
+    async def _become_ready(self, group: Group, upstream: Upstream) -> None:
+        try:
+            await asyncio.wait_for(upstream.wait_for_a_token(), limit := self._plan.common.start_timeout_s)
+        except TimeoutError as error:
+            cause, fix = f"The engine gave no token in {limit:g} s.", "see `sparkgap logs`, or raise `start_timeout_s`."
+            raise failures.failure(cause, group.launch, 0, fix) from error
+        await group.confirm()
+        self._gateway.open(upstream)
+        self._ready_at = time.monotonic()
+        with contextlib.suppress(OSError, SparkgapError):
+            state.remember_working(self._plan, state.plans_that_worked())
+        self._update(phase="ready", doing="", failure=None, model=upstream.served_name, event="Ready.")
+        for member in group.members:
+            self._on_poll(member)
+        await Watchdog(group, upstream, self._gateway).run()
+
+    def _on_poll(self, member: Member) -> None:
+        assert self._group
+        if (pids := [each.reading and each.reading.pid for each in self._group.members]) != self._state.pids:
+            self._update(pids=pids)
+        for news in member.take_news():
+            self._update(event=news)
+        if (reading := member.reading) and reading.exit and reading.exit.killed_for:
+            self._gateway.admission.note_guard_kill(member.node.rank, reading.usable_bytes + reading.held_bytes)
+        elif reading and not reading.exit and self._state.phase == "ready":
+            self._gateway.admission.observe(member.node.rank, reading.usable_bytes, reading.held_bytes)
+
+    async def _stop(self) -> dict[str, SparkgapError]:
+        self._gateway.traffic.cut()
+        self._update(doing="Stopping the ranks")
+        left = await stop_ranks(self._nodes, self._state.launch)
+        if self._upstream:
+            await self._upstream.session.close()
+        self._group = self._upstream = None
+        self._update(pids=[], workers=[w for w in self._state.workers if w in left or w not in self._plan.hosts])
+        return left
+
+    async def _finish(self, failure: SparkgapError | None) -> None:
+        self._gateway.turn_away()
+        left = await self._stop()
+        await self._gateway.shut_down()
+        await asyncio.gather(*(node.close() for node in self._nodes))
+        ssh.hang_up(self._plan.hosts[1:])
+        reason = failure or (unstopped(left) if left else None)
+        event = failure.cause if failure else "Stopped."
+        self._update(
+            phase="failed" if failure else "stopped", doing="", failure=reason and Failure.of(reason), event=event
+        )
+
+    def _describe(self) -> dict[str, Any]:
+        return status.describe(self._state, self._plan, self._group.members if self._group else [])
+
+    def _update(self, event: str = "", **changes: object) -> None:
+        if event:
+            changes["events"] = [*self._state.events, Event(time=time.time(), message=event)][-KEPT_EVENTS:]
+        self._state = self._state.model_copy(update=changes)
+        with contextlib.suppress(OSError):  # A full disk must not stop the service.
+            state.write(self._state)
+
+
+async def _main(order: Order) -> None:
+    running = asyncio.create_task(Supervisor(order).run())
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, running.cancel)
+    with contextlib.suppress(asyncio.CancelledError):
+        await running
+
+
+if __name__ == "__main__":
+    gc.freeze()  # What is imported stays, so no collection need look at it, the one at exit included.
+    if sys.stdin.read() == "go" and (first_order := state.read_order()):
+        asyncio.run(_main(first_order))
