@@ -10,13 +10,13 @@ import tomlkit
 from typer.testing import CliRunner
 
 from sparkgap.checkpoint.contents import Contents
-from sparkgap.checks.context import Case
-from sparkgap.checks.run import examine_case
+from sparkgap.checks.context import RecipeContext
+from sparkgap.checks.run import check_recipe
 from sparkgap.cli import app
 from sparkgap.config.request import Request
-from sparkgap.config.spec import Wish
+from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import HubUnreachable
-from sparkgap.deploy.survey import imagine
+from sparkgap.deploy.survey import survey_stock_sparks
 from sparkgap.plan.planner import make_plan
 
 PINNED = {"model": "org/model", "model_revision": "0" * 40}
@@ -38,13 +38,13 @@ class Desk:
         return str(path)
 
     def case(self, source, contents=None, settings=(), **facts):
-        wish = Wish.of(Request.of(str(source), list(settings)))
-        survey = asyncio.run(imagine(wish, wish.loaded.recipe.nodes))
-        sites = [replace(site, facts=site.facts.model_copy(update=facts)) for site in survey.sites]
-        return Case(replace(survey, sites=sites), make_plan(survey), contents or Contents())
+        spec = LaunchSpec.of(Request.of(str(source), list(settings)))
+        survey = asyncio.run(survey_stock_sparks(spec, spec.recipe.nodes))
+        nodes = [replace(node, facts=node.facts.model_copy(update=facts)) for node in survey.nodes]
+        return RecipeContext(replace(survey, nodes=nodes), make_plan(survey), contents or Contents())
 
     def judge(self, contents, *args, facts=None, **keys):
-        return examine_case(self.case(self.recipe(*args, **keys), contents, **facts or {}))
+        return check_recipe(self.case(self.recipe(*args, **keys), contents, **facts or {}))
 
     def run(self, *args, status):
         result = CliRunner().invoke(app, list(map(str, args)), catch_exceptions=False)
@@ -55,13 +55,13 @@ class Desk:
         return json.loads(self.run("check", *args, "--json", status=status))
 
 
-def finding(verdict, name):
-    (found,) = [each for each in verdict.findings if each.id == name]
+def finding(report, name):
+    (found,) = [each for each in report.findings if each.id == name]
     return found
 
 
-def severities(verdict):
-    return {each.id: each.severity for each in reversed(verdict.findings)}
+def severities(report):
+    return {each.id: each.severity for each in reversed(report.findings)}
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import tomlkit
 
 from sparkgap.checks.rules import stack
 from sparkgap.config.request import Request
-from sparkgap.config.spec import Wish
-from sparkgap.deploy.survey import imagine
+from sparkgap.config.spec import LaunchSpec
+from sparkgap.deploy.survey import survey_stock_sparks
 from sparkgap.plan.planner import make_plan
 
 VISION = {"architectures": ["DeepseekV4ForCausalLM"], "model_type": "deepseek_v4", "scoring_func": "sqrtsoftplus"}
@@ -27,15 +27,15 @@ def lay(folder, files):
     return folder
 
 
-def wish(folder, **keys):
+def spec(folder, **keys):
     lay(folder, {"model/config.json": "{}"})
     recipe = {"engine": "vllm", "model": str(folder / "model"), "required_nodes": 2} | keys
     (folder / "recipe.toml").write_text(tomlkit.dumps(recipe))
-    return Wish.of(Request.of(str(folder / "recipe.toml"), []))
+    return LaunchSpec.of(Request.of(str(folder / "recipe.toml"), []))
 
 
 def launch(folder, **keys):
-    survey = asyncio.run(imagine(wish(folder, **keys), 2))
+    survey = asyncio.run(survey_stock_sparks(spec(folder, **keys), 2))
     return survey, make_plan(survey)
 
 

@@ -57,8 +57,8 @@ def test_only_the_peer_is_measured():
 
 def test_nothing_is_measured_beside_a_running_server(tmp_path):
     found, plan = launch(tmp_path)
-    sites = [replace(site, facts=site.facts.model_copy(update={"has_ranks": True})) for site in found.sites]
-    findings, (unchecked,) = asyncio.run(deep.measure(replace(found, sites=sites), plan, [None, None]))
+    nodes = [replace(node, facts=node.facts.model_copy(update={"has_ranks": True})) for node in found.nodes]
+    findings, (unchecked,) = asyncio.run(deep.measure(replace(found, nodes=nodes), plan, [None, None]))
     assert (findings, "running server" in unchecked) == ([], True)
 
 

@@ -10,7 +10,7 @@ import pytest
 from sparkgap.checkpoint.contents import Contents
 from sparkgap.checkpoint.files import from_folder
 from sparkgap.checkpoint.reading import read_contents
-from sparkgap.checks.run import examine_case
+from sparkgap.checks.run import check_recipe
 from sparkgap.gateway.admission import Admission
 from tests.bed import engines
 from tests.checks import inventory
@@ -72,9 +72,9 @@ def test_six_layers_of_v41_take_what_vllm_loaded_on_an_h100(desk, shared, args, 
     config = json.loads((shared / "tools/hopper/config.json").read_text())
     config["text_config"]["num_hidden_layers"] = 26  # or the last ones would pass for draft layers
     contents = Contents(config=config, groups=groups, complete=True)
-    verdict = desk.judge(contents, "--language-model-only", *args, required_nodes=1, facts=H100)
-    assert verdict.memory.weights_bytes_per_rank / GIB == pytest.approx(loaded_gib, rel=0.05)
-    assert verdict.memory.headroom_bytes is None and not verdict.errors
+    report = desk.judge(contents, "--language-model-only", *args, required_nodes=1, facts=H100)
+    assert report.memory.weights_bytes_per_rank / GIB == pytest.approx(loaded_gib, rel=0.05)
+    assert report.memory.headroom_bytes is None and not report.errors
 
 
 @pytest.mark.engine
@@ -102,15 +102,15 @@ def test_a_context_that_would_cross_the_guards_floor_is_told_a_shorter_one(desk,
 
 def test_the_plan_and_the_gateway_agree_on_the_longest_prompt(desk, shared):
     case = desk.case("deepseek-v4.1-flash", inventory.contents(shared, "exl3"))
-    verdict = examine_case(case)
-    assert severities(verdict) == {"prompts-limited": "info"} and verdict.memory.fits
+    report = check_recipe(case)
+    assert severities(report) == {"prompts-limited": "info"} and report.memory.fits
 
     def admitted(available):
         admission = Admission(case.plan.common, 1)
         admission.observe(0, available, 100 * GIB)
         return admission.limit()
 
-    memory = verdict.memory
+    memory = report.memory
     idle = memory.floor_bytes + memory.headroom_bytes + memory.prompt_tokens * 8 * 1024
     assert admitted(idle) == pytest.approx(memory.prompt_tokens, abs=1)
     # The source's head had 6.5 GiB after loading. It bore 261K tokens well, and 479K only just.
@@ -120,7 +120,7 @@ def test_the_plan_and_the_gateway_agree_on_the_longest_prompt(desk, shared):
 @pytest.mark.parametrize(("recipe", "model", "reported"), [("", "v4", 407_775), ("-vision", "vision", 413_967)])
 def test_v4_holds_as_many_tokens_as_its_owners_report(desk, shared, recipe, model, reported):
     case = desk.case(f"deepseek-v4-flash{recipe}", inventory.contents(shared, model), ["context=262144"])
-    assert examine_case(case).memory.kv_tokens == pytest.approx(reported, rel=0.1)
+    assert check_recipe(case).memory.kv_tokens == pytest.approx(reported, rel=0.1)
 
 
 def test_a_pool_must_hold_a_requests_windows_too(desk, shared):
@@ -182,5 +182,5 @@ def test_weights_follow_the_type_the_stages_and_copied_kv_heads(desk, llama):
 
 def test_a_loader_that_stages_shards_is_warned_of_when_weights_fill_a_spark(desk, shared):
     for model, expected in (("exl3", "warning"), ("v4", None)):
-        verdict = desk.judge(inventory.contents(shared, model), "--load-format", "fastsafetensors")
-        assert severities(verdict).get("loader-staging") == expected
+        report = desk.judge(inventory.contents(shared, model), "--load-format", "fastsafetensors")
+        assert severities(report).get("loader-staging") == expected

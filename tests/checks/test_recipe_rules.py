@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from sparkgap.checkpoint.contents import Contents, Group
 from sparkgap.checks.options import QUANTITIES
-from sparkgap.checks.run import examine, examine_case
+from sparkgap.checks.run import check_recipe, run_checks
 from sparkgap.config.loading import catalog_names
 from tests.bed.head import CHECKOUT
 from tests.checks import inventory
@@ -70,14 +70,14 @@ def test_what_a_recipe_alone_shows(desk, args, keys, expected):
 
 
 def test_ranks_that_are_told_different_values_are_found(desk):
-    verdict = desk.judge(None, "serve", "{engine_port}", "--streams", "1{rank}", engine="command")
-    assert "--streams 10 and --streams 11" in finding(verdict, "values-disagree").message
+    report = desk.judge(None, "serve", "{engine_port}", "--streams", "1{rank}", engine="command")
+    assert "--streams 10 and --streams 11" in finding(report, "values-disagree").message
 
 
 def test_the_family_is_known_by_name_when_the_hub_is_out_of_reach(desk):
-    verdict = desk.judge(None, *V4_PARSERS[:3], model="deepseek-ai/DeepSeek-V4.1-Flash")
-    assert finding(verdict, "parser-mismatch").fix == "use --tool-call-parser deepseek_v41."
-    assert finding(verdict, "parser-missing").fix == "add --reasoning-parser deepseek_v41."
+    report = desk.judge(None, *V4_PARSERS[:3], model="deepseek-ai/DeepSeek-V4.1-Flash")
+    assert finding(report, "parser-mismatch").fix == "use --tool-call-parser deepseek_v41."
+    assert finding(report, "parser-missing").fix == "add --reasoning-parser deepseek_v41."
 
 
 FOUR, THREE = {"required_nodes": 4}, {"required_nodes": 3}
@@ -185,9 +185,9 @@ def checkpoint_of(shared, name):
 @pytest.mark.parametrize("name", catalog_names())
 def test_a_catalog_recipe_gives_no_error_on_healthy_sparks(desk, shared, name):
     assert desk.check(name, "--sparks", 4, status=0)["ok"]
-    verdict = examine_case(desk.case(name, checkpoint_of(shared, desk.case(name).recipe.model)))
-    assert not verdict.errors
-    assert verdict.memory or name == "starter"
+    report = check_recipe(desk.case(name, checkpoint_of(shared, desk.case(name).recipe.model)))
+    assert not report.errors
+    assert report.memory or name == "starter"
 
 
 def test_no_public_recipe_gives_a_false_error(desk, shared):
@@ -199,16 +199,16 @@ def test_no_public_recipe_gives_a_false_error(desk, shared):
             continue
         case = desk.case(path)
         case = replace(case, contents=checkpoint_of(shared, case.recipe.model) or Contents())
-        errors = asyncio.run(examine(case.survey, case.plan, [])).errors + examine_case(case).errors
+        errors = asyncio.run(run_checks(case.survey, case.plan, [])).errors + check_recipe(case).errors
         # Those that need a mod or a build of their launcher's truly cannot start.
-        assert set(errors) <= set(case.survey.loaded.obstacles), path.name
+        assert set(errors) <= set(case.survey.recipe_file.unsupported), path.name
 
 
 def test_a_recipe_that_says_it_is_blocked_is_a_warning(desk, shared):
     case = desk.case(
         shared / "data/recipes/launcher--dsv4-flash-vision-eugr.toml", inventory.contents(shared, "vision")
     )
-    warnings = {each.id: each.message for each in examine_case(case).findings if each.severity == "warning"}
+    warnings = {each.id: each.message for each in check_recipe(case).findings if each.severity == "warning"}
     assert warnings.keys() == {"recipe-blocked", "adaptive-verification"}
     assert "`aligner`" in warnings["recipe-blocked"]
 
@@ -229,6 +229,6 @@ def test_no_configuration_or_value_ends_in_a_traceback(desk, config, flags):
         Group("x.k_proj.weight", "F32", (0, 0), 1),
     ]
     args = [f"{flag}={json.dumps(value)}" for flag, value in flags.items()]
-    verdict = desk.judge(Contents(config=config, groups=groups, complete=True), *args)
-    assert all(each.message and each.fix for each in verdict.findings)
-    assert verdict.memory.weights_bytes_per_rank > 0
+    report = desk.judge(Contents(config=config, groups=groups, complete=True), *args)
+    assert all(each.message and each.fix for each in report.findings)
+    assert report.memory.weights_bytes_per_rank > 0

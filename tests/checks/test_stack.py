@@ -11,14 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sparkgap.checks.rules import stack
-from sparkgap.checks.rules.stack.case import Case, Image, Probe, Stack
+from sparkgap.checks.rules.stack.case import Image, Probe, Stack, StackContext
 from sparkgap.cluster.node import HEAD, connect
 from sparkgap.core.errors import UsageError
 from sparkgap.deploy.survey import survey
 from sparkgap.node import stack_binaries
 from sparkgap.plan.planner import make_plan
 from tests.bed import containers
-from tests.checks.launches import VISION, VISION_PARTS, dspark, launch, lay, probe_folder, severities, wish
+from tests.checks.launches import VISION, VISION_PARTS, dspark, launch, lay, probe_folder, severities, spec
 
 FLAGS = "host port served-model-name trust-remote-code tensor-parallel-size pipeline-parallel-size nnodes node-rank"
 FLAGS += " master-addr master-port distributed-executor-backend speculative-config hf-overrides moe-backend"
@@ -158,7 +158,7 @@ def test_a_folder_with_no_engine_is_not_called_sound(tmp_path):
 
 def of_image(tmp_path, processor="aarch64", drivers=("580.142",) * 2, env=None, **variables):
     probe = Probe(node_processor="aarch64", image=Image(processor=processor, variables=variables), stack=Stack())
-    case = Case(*launch(tmp_path, docker_image="a/b:1", env=env or {}), probe, {}, "", drivers)
+    case = StackContext(*launch(tmp_path, docker_image="a/b:1", env=env or {}), probe, {}, "", drivers)
     return [finding for rule in stack.RULES for finding in rule(case)]
 
 
@@ -178,7 +178,7 @@ def test_a_driver_behind_the_images_cuda_is_named_with_its_node(tmp_path):
 def on_this_machine(folder, cached_only=False, **keys):
     async def probe():
         async with connect([HEAD]) as nodes:
-            found = await survey(wish(folder, required_nodes=1, **keys), nodes, dry=True)
+            found = await survey(spec(folder, required_nodes=1, **keys), nodes, dry=True)
             plan = make_plan(found)
             return await stack.findings(found, plan, nodes, config=VISION, parts=["aligner"], cached_only=cached_only)
 
@@ -206,7 +206,7 @@ def test_an_environment_is_probed_once_and_again_when_it_changes(tmp_path):
 def test_up_stops_at_what_the_probe_finds_and_starts_nothing(tmp_path, head):
     lay(tmp_path, {"bin/vllm": f"#!{sys.executable}\n"}).joinpath("bin/vllm").chmod(0o755)
     env = {"PATH": f"{tmp_path}/bin", "PYTHONPATH": str(lay(tmp_path / "site", ENGINE | STALE))}
-    wish(tmp_path, required_nodes=1, env=env, args=["--moe-backend", "b12x"])
+    spec(tmp_path, required_nodes=1, env=env, args=["--moe-backend", "b12x"])
     assert "it may now be prepare_new_weights" in head.run("up", tmp_path / "recipe.toml", status=1).stderr
     assert not (head.state / "launches").exists()
 

@@ -36,8 +36,8 @@ def test_format_1_opens_whole(home):
     assert status.read().items() >= {"state": "failed", "recipe": "mine", "restarts": 2}.items()
 
     state.write(state.State())
-    wish = control.wish_to_roll_back()
-    chosen = config.choose(wish.loaded, wish.request)
+    spec = control.rollback_spec()
+    chosen = config.resolve_settings(spec.recipe_file, spec.request)
     assert [chosen[name].value for name in ("workers", "context", "port")] == ["spark-b", 8192, 9000]
 
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sparkgap.gateway import admission, dialect
-from sparkgap.gateway.admission import Admission, Ticket
+from sparkgap.gateway.admission import Admission, PromptCost
 from sparkgap.gateway.meter import read_figures
 from sparkgap.gateway.stream import whole_events
 from sparkgap.recipes.setting import ADMISSION_MARGIN, Common
@@ -66,7 +66,7 @@ class Node:
 
     def serve(self, tokens, peak_gib, kept_gib=0, others_gib=0):
         async def request():
-            async with self.admission.admit(Ticket(tokens)):
+            async with self.admission.admit(PromptCost(tokens)):
                 self.held, self.others = int(peak_gib * GIB), others_gib * GIB
                 self.poll()
             self.held = int(kept_gib * GIB)
@@ -109,7 +109,7 @@ def test_a_guard_kill_is_blamed_on_the_prompt_unless_others_took_the_memory(othe
     node = Node()
 
     async def fatal():
-        async with node.admission.admit(Ticket(50_000)):
+        async with node.admission.admit(PromptCost(50_000)):
             node.admission.note_guard_kill(0, (13 - others_gib) * GIB)
 
     asyncio.run(fatal())
@@ -131,7 +131,7 @@ def test_a_long_prompt_is_not_passed_by_later_ones():
     node, order = Node(prompt_kib=1024), []
 
     async def request(tokens):
-        async with node.admission.admit(Ticket(tokens)):
+        async with node.admission.admit(PromptCost(tokens)):
             order.append(tokens)
             await asyncio.sleep(0.01)
 

@@ -3,13 +3,13 @@ import io
 
 import pytest
 
-from sparkgap.node import Refusal, files
+from sparkgap.node import CallError, files
 
 BLOB = hashlib.sha256(b"weights").hexdigest()
 
 
 def test_a_short_or_damaged_file_never_appears(tmp_path):
-    with pytest.raises(Refusal, match="cut off"):
+    with pytest.raises(CallError, match="cut off"):
         files.receive(io.BytesIO(b"weight"), f"{tmp_path}/snapshots/commit", "model.safetensors", 7, None, BLOB)
     assert not files.receive(io.BytesIO(b"wEights"), f"{tmp_path}/snapshots/commit", "model.safetensors", 7, None, BLOB)
     assert not files.receive(io.BytesIO(b"wEights" + BLOB.encode()), str(tmp_path), "own", 7, 1000, "")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.numpy import load_file, save, save_file
 
-from sparkgap.node import Refusal, derived, overlay
+from sparkgap.node import CallError, derived, overlay
 
 SHARDS = {
     "a.safetensors": {"bias": np.arange(3, dtype=np.float16), "w": np.ones((4, 2), np.int16)},
@@ -53,7 +53,7 @@ def test_a_worker_with_some_shards_takes_what_concerns_them(tmp_path):
     ids=["name", "shape", "cut", "empty"],
 )
 def test_an_overlay_for_another_pack_is_refused(tmp_path, content, words):
-    with pytest.raises(Refusal, match=words):
+    with pytest.raises(CallError, match=words):
         apply(tmp_path, content)
     assert not (tmp_path / "out").exists()
 
@@ -65,7 +65,7 @@ def test_a_damaged_header_gives_a_refusal_or_a_whole_shard(place, noise):
     with tempfile.TemporaryDirectory() as folder:
         try:
             out = apply(Path(folder), content)
-        except Refusal:
+        except CallError:
             assert not Path(folder, "out").exists()
         else:
             assert load_file(out / "a.safetensors").keys() == {"bias", "w"}

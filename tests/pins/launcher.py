@@ -11,19 +11,19 @@ from unittest.mock import patch
 from sparkgap import cli
 from sparkgap.cli import tune
 from sparkgap.config.request import Request
-from sparkgap.config.spec import Wish
+from sparkgap.config.spec import LaunchSpec
 from sparkgap.deploy import target as deployed
-from sparkgap.deploy.survey import imagine
+from sparkgap.deploy.survey import survey_stock_sparks
 from sparkgap.measure.bench.workloads import TUNING
 from sparkgap.measure.tune import Search
-from sparkgap.plan import derived as products
+from sparkgap.plan import derived as derived
 from sparkgap.plan.planner import make_plan
 from sparkgap.recipes.recipe_file import CATALOG as CATALOG
 
 
 def plugin_source(folder):
     """A context in which `folder` is taken for the plugin's source."""
-    return patch.object(products, "PLUGIN_SOURCE", folder)
+    return patch.object(derived, "PLUGIN_SOURCE", folder)
 
 
 def output_of(*args):
@@ -38,10 +38,11 @@ def output_of(*args):
 
 def plan_and_folders(recipe, assignments):
     """The plan for stock Sparks, and the name of every derived folder of each rank, mounted or not."""
-    wish = Wish.of(Request.of(recipe, list(assignments)))
-    survey = asyncio.run(imagine(wish, wish.loaded.recipe.nodes))
+    spec = LaunchSpec.of(Request.of(recipe, list(assignments)))
+    survey = asyncio.run(survey_stock_sparks(spec, spec.recipe.nodes))
     folders = [
-        [Path(survey.folder(name, rank, rank)).name for name in made] for rank, made in enumerate(survey.products)
+        [Path(survey.folder(name, rank, rank)).name for name in made]
+        for rank, made in enumerate(survey.derived_folders)
     ]
     return make_plan(survey), folders
 

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 from sparkgap_vllm.checkpoint import direct, shards
 from sparkgap_vllm.checkpoint.pack import Pack
-from sparkgap_vllm.errors import Refusal
+from sparkgap_vllm.errors import CallError
 from sparkgap_vllm.exl3 import Codebook, Matrix
 from sparkgap_vllm.synthetic import SIX_LAYERS, TINY, Form, files
 from sparkgap_vllm.synthetic import __main__ as command
@@ -61,12 +61,12 @@ def test_unfinished_download_is_refused(tmp_path):
     checkpoints.write_sparse(path := tmp_path / "one.safetensors", {"t": ("F32", (1000,))})
     stored = shards.checkpoint_in(tmp_path)["t"]
     os.truncate(path, 3000)
-    with pytest.raises(Refusal, match="the file ends early"):
+    with pytest.raises(CallError, match="the file ends early"):
         stored.read()
-    with pytest.raises(Refusal, match=r"has 3,000 of its 4,0\d\d bytes"):
+    with pytest.raises(CallError, match=r"has 3,000 of its 4,0\d\d bytes"):
         shards.checkpoint_in(tmp_path)
     (tmp_path / shards.INDEX).write_text(json.dumps({"weight_map": {"t": path.name, "u": "two.safetensors"}}))
-    with pytest.raises(Refusal, match=r"lacks 1 of the model's files, such as two\.safetensors"):
+    with pytest.raises(CallError, match=r"lacks 1 of the model's files, such as two\.safetensors"):
         shards.checkpoint_in(tmp_path)
 
 
@@ -81,13 +81,13 @@ HEADERS = st.dictionaries(st.just("t"), ENTRIES | LEAVES).map(lambda header: jso
 def test_any_file_is_read_or_refused(tmp_path_factory, content):
     (folder := tmp_path_factory.getbasetemp() / "any").mkdir(exist_ok=True)
     (folder / "one.safetensors").write_bytes(content)
-    with contextlib.suppress(Refusal):
+    with contextlib.suppress(CallError):
         assert all(stored.read().shape == stored.shape for stored in shards.checkpoint_in(folder).values())
 
 
 def test_matrix_with_wrong_scales_is_refused_by_name(tmp_path):
     tensors = Projection("m", 128, 256, 3).draw(Form.EXL3, Codebook.MCG, "cpu")
-    with pytest.raises(Refusal, match=r"m is not an EXL3 matrix\. The svh .* not torch\.float32"):
+    with pytest.raises(CallError, match=r"m is not an EXL3 matrix\. The svh .* not torch\.float32"):
         pack_of(tmp_path, tensors | {"m.svh": tensors["m.svh"].float()}).piece("m")
 
 
@@ -101,7 +101,7 @@ def test_matrix_with_wrong_scales_is_refused_by_name(tmp_path):
 def test_real_widths_suit_one_or_two_ranks(matrices, ranks, complaint):
     pack = Pack(dict.fromkeys(f"{matrix}.trellis" for matrix in matrices), SimpleNamespace(**SIX_LAYERS))
     pack.check_ranks(2)
-    with pytest.raises(Refusal, match=rf"{ranks} ranks cannot share {complaint}\. .* would work: 1, 2\.$"):
+    with pytest.raises(CallError, match=rf"{ranks} ranks cannot share {complaint}\. .* would work: 1, 2\.$"):
         pack.check_ranks(ranks)
 
 

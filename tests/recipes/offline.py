@@ -6,17 +6,17 @@ from unittest.mock import patch
 
 from sparkgap.checkpoint import hub
 from sparkgap.config.request import Request
-from sparkgap.config.spec import Wish
+from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import HubUnreachable
-from sparkgap.deploy.survey import imagine
+from sparkgap.deploy.survey import survey_stock_sparks
 from sparkgap.plan.planner import make_plan
 
 
 def plan_of(recipe, *assignments):
-    wish = Wish.of(Request.of(str(recipe), list(assignments)))
+    spec = LaunchSpec.of(Request.of(str(recipe), list(assignments)))
     # Asking the hub's real client would cost a process each time.
     with patch.object(hub, "resolve", side_effect=HubUnreachable("The hub cannot be reached.")):
-        return make_plan(asyncio.run(imagine(wish, wish.loaded.recipe.nodes)))
+        return make_plan(asyncio.run(survey_stock_sparks(spec, spec.recipe.nodes)))
 
 
 def flags_of(words):

@@ -19,7 +19,11 @@ def sparks(count=2, twin=lambda rank: {}, first=lambda rank: {}):
 
 def outcome(nodes, **settings):
     fabric = derive(nodes, **settings)
-    return fabric.shape, [len(end.rails) for end in fabric.ends], [f.id for f in judge(fabric, nodes, stock_nccl=True)]
+    return (
+        fabric.shape,
+        [len(end.rails) for end in fabric.ports_by_rank],
+        [f.id for f in judge(fabric, nodes, stock_nccl=True)],
+    )
 
 
 def test_four_sparks_on_a_switch_use_both_rails():
@@ -39,7 +43,7 @@ def test_a_twin_that_one_node_cannot_use_is_used_by_none(flaw):
 
 def test_an_unknown_gid_is_left_unset_and_not_empty():
     nodes = sparks(first=lambda rank: {"gid_index": None}, twin=lambda rank: {"gid_index": None})
-    assert "NCCL_IB_GID_INDEX" not in derive(nodes).ends[0].env
+    assert "NCCL_IB_GID_INDEX" not in derive(nodes).ports_by_rank[0].env
     assert set(outcome(nodes)[2]) == {"fabric-gid"}
 
 
@@ -48,7 +52,7 @@ def test_cabled_sparks_with_no_addresses_fall_back_to_tcp_with_a_warning():
 
 
 def test_the_fabric_setting_chooses_the_subnet():
-    assert derive(sparks(), "198.51.100.2").ends[0].devices == "roceP2p1s0f1,rocep1s0f1"
+    assert derive(sparks(), "198.51.100.2").ports_by_rank[0].devices == "roceP2p1s0f1,rocep1s0f1"
     assert outcome(sparks(), addresses="10.0.0.2")[0] == "tcp"
     with pytest.raises(SparkgapError, match="not every node has an address"):
-        outcome(sparks(), fabric="172.16.0.2")
+        outcome(sparks(), addresses="172.16.0.2")

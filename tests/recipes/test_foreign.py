@@ -44,12 +44,12 @@ def sparkrun(write):
     return sparkrun
 
 
-def obstacles(path):
-    return {each.id: each for each in loading.load(str(path)).obstacles}
+def unsupported(path):
+    return {each.id: each for each in loading.load(str(path)).unsupported}
 
 
 def errors(path):
-    return {id for id, each in obstacles(path).items() if each.severity == "error"}
+    return {id for id, each in unsupported(path).items() if each.severity == "error"}
 
 
 def as_its_launcher_would(written):
@@ -210,7 +210,7 @@ def test_a_base_recipe_and_the_overrides_for_a_spark_are_applied(sparkrun, write
     rank = plan_of(path).ranks[1]
     assert (rank.argv[-4:], rank.image) == (["--a", "2", "--b", "5"], "c:2")
     assert rank.env.keys() & {"KEPT", "GONE", "LATE"} == {"KEPT", "LATE"}
-    assert "`capability`" in obstacles(path)["override"].message
+    assert "`capability`" in unsupported(path)["override"].message
 
 
 @pytest.mark.parametrize(
@@ -238,7 +238,7 @@ def test_a_base_recipe_and_the_overrides_for_a_spark_are_applied(sparkrun, write
     ],
 )
 def test_what_cannot_be_honoured_is_named(sparkrun, keys, id, severity, named):
-    ((found_id, found),) = obstacles(sparkrun(**keys)).items()
+    ((found_id, found),) = unsupported(sparkrun(**keys)).items()
     assert (found_id, found.severity) == (id, severity)
     assert named in found.message + found.fix
     assert re.search(r"mine\.yaml:\d+: ", found.message)
@@ -246,7 +246,7 @@ def test_what_cannot_be_honoured_is_named(sparkrun, keys, id, severity, named):
 
 def test_a_repeated_key_is_named_and_the_last_counts(write):
     path = write(EUGR.replace("  k: 3", "  k: 3\n  k: 4"), "mine.yaml")
-    assert "mine.yaml:10: `defaults.k`" in obstacles(path)["repeated-key"].message
+    assert "mine.yaml:10: `defaults.k`" in unsupported(path)["repeated-key"].message
     assert plan_of(path).settings["k"] == 4
 
 
@@ -277,7 +277,7 @@ def test_keys_and_tokens_in_a_recipe_go_no_further(sparkrun):
     path = sparkrun(command, defaults={"key": "s3cret"}, env={"VLLM_API_KEY": "s3cret"})
     plan = plan_of(path)
     assert plan.common.needs_key
-    assert "s3cret" not in plan.model_dump_json() + str(obstacles(path))
+    assert "s3cret" not in plan.model_dump_json() + str(unsupported(path))
 
 
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(18))

@@ -11,9 +11,9 @@ from sparkgap.checks.rules import preflight
 from sparkgap.cluster import link
 from sparkgap.cluster.facts import Interface, stock_spark
 from sparkgap.config.request import Request
-from sparkgap.config.spec import Wish
+from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import SparkgapError
-from sparkgap.deploy.survey import imagine
+from sparkgap.deploy.survey import survey_stock_sparks
 from sparkgap.engines.base import flag_values
 from sparkgap.plan.planner import make_plan
 
@@ -24,7 +24,7 @@ def survey(write, tmp_path):
 
     def survey(extra="", *assignments):
         recipe = write(f'engine = "vllm"\nmodel = "{tmp_path}/model"\nrequired_nodes = 2\n{extra}')
-        return asyncio.run(imagine(Wish.of(Request.of(recipe, list(assignments))), 2))
+        return asyncio.run(survey_stock_sparks(LaunchSpec.of(Request.of(recipe, list(assignments))), 2))
 
     return survey
 
@@ -80,8 +80,8 @@ def test_every_problem_is_found_in_one_run(survey):
     found = survey('docker_image = "a/b:1"', "min_avail_gib=112")
     trouble = {"available_bytes": 96 * 2**30, "largest_processes": ["old-vllm (pid 7, 21.0 GiB)"], "runtime": ""}
     trouble |= {"runtime_complaint": "docker: permission denied"}
-    worker = replace(found.sites[1], facts=stock_spark(1).model_copy(update=trouble))
-    docker, memory = (str(f.as_error()) for f in preflight.findings(replace(found, sites=[found.sites[0], worker])))
+    worker = replace(found.nodes[1], facts=stock_spark(1).model_copy(update=trouble))
+    docker, memory = (str(f.as_error()) for f in preflight.findings(replace(found, nodes=[found.nodes[0], worker])))
     assert "usermod" in docker
     assert memory.startswith("worker spark-2: 96.0 GiB of memory available, 112 needed.\n  Held by: old-vllm")
 

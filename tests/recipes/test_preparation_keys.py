@@ -5,12 +5,12 @@ import pytest
 
 from sparkgap.checks.rules import preparation
 from sparkgap.cli.prepare import consent
-from sparkgap.cli.terminal import Steps
+from sparkgap.cli.terminal import TerminalUi
 from sparkgap.cluster.facts import Disk, Image
 from sparkgap.config.request import Request
-from sparkgap.config.spec import Wish
+from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import SparkgapError
-from sparkgap.deploy.survey import imagine
+from sparkgap.deploy.survey import survey_stock_sparks
 from sparkgap.plan.jobs import jobs
 from sparkgap.plan.planner import make_plan
 
@@ -21,8 +21,8 @@ STEP = '[steps.out]\nrun = [["make", "{out}"]]\n'
 @pytest.fixture
 def survey(write):
     def survey(text, *assignments, **facts):
-        found = asyncio.run(imagine(Wish.of(Request.of(write(START + text), list(assignments))), 2))
-        return replace(found, sites=[replace(site, facts=site.facts.model_copy(update=facts)) for site in found.sites])
+        found = asyncio.run(survey_stock_sparks(LaunchSpec.of(Request.of(write(START + text), list(assignments))), 2))
+        return replace(found, nodes=[replace(node, facts=node.facts.model_copy(update=facts)) for node in found.nodes])
 
     return survey
 
@@ -63,8 +63,8 @@ def test_a_step_runs_once_or_once_a_rank_or_on_each_node(survey, more, expected)
 
 def test_a_workers_own_image_of_that_tag_is_used_only_if_its_layers_are_the_heads(survey):
     found = survey(STEP)
-    other = found.sites[1].facts.model_copy(update={"images": {"a/b:1": Image(fingerprint="other")}})
-    found = replace(found, sites=[found.sites[0], replace(found.sites[1], facts=other)])
+    other = found.nodes[1].facts.model_copy(update={"images": {"a/b:1": Image(fingerprint="other")}})
+    found = replace(found, nodes=[found.nodes[0], replace(found.nodes[1], facts=other)])
     plan = make_plan(found)
     assert (plan.ranks[1].image, "a/b:1" in plan.ranks[1].command) == ("a/b:1", False)
     assert [job.node for job in jobs(found, plan) if job.kind == "send image"] == [1]
@@ -99,9 +99,9 @@ def test_large_work_is_shown_and_needs_a_yes(survey, capsys):
     found = survey(STEP + "size_gb = 106")
     work = jobs(found, make_plan(found))
     with pytest.raises(SparkgapError, match="--yes"):
-        consent(Steps(), yes=False, needs_answer=True)(found, work)
+        consent(TerminalUi(), yes=False, needs_answer=True)(found, work)
     assert capsys.readouterr().err.count("= 98.7 GiB of the 2794.0 GiB free") == 2
-    consent(Steps(), yes=True, needs_answer=True)(found, work)
+    consent(TerminalUi(), yes=True, needs_answer=True)(found, work)
 
 
 def test_step_may_keep_a_name_that_a_newer_placeholder_has(survey):

@@ -16,29 +16,29 @@ CONFIG = "home/config/config.toml"
 
 
 @pytest.fixture
-def choose(write):
-    def choose(*assignments):
-        loaded = loading.load(write(RECIPE))
-        chosen = config.choose(loaded, Request.of(loaded.source, list(assignments)))
+def resolve_settings(write):
+    def resolve_settings(*assignments):
+        recipe_file = loading.load(write(RECIPE))
+        chosen = config.resolve_settings(recipe_file, Request.of(recipe_file.source, list(assignments)))
         return {name: each.value for name, each in chosen.items()}
 
-    return choose
+    return resolve_settings
 
 
-def test_each_source_overrides_the_weaker_ones(choose, monkeypatch):
-    assert (choose()["context"], choose()["port"]) == (1, 9000)
+def test_each_source_overrides_the_weaker_ones(resolve_settings, monkeypatch):
+    assert (resolve_settings()["context"], resolve_settings()["port"]) == (1, 9000)
     config.save({"context": 2})
-    assert choose()["context"] == 2
+    assert resolve_settings()["context"] == 2
     config.save({"context": 3}, recipe="mine")
     config.save({"context": 9}, recipe="another")
-    assert choose()["context"] == 3
+    assert resolve_settings()["context"] == 3
     monkeypatch.setenv("SPARKGAP_CONTEXT", "4")
-    assert choose()["context"] == 4
-    assert choose("context=5")["context"] == 5
+    assert resolve_settings()["context"] == 4
+    assert resolve_settings("context=5")["context"] == 5
 
 
-def test_values_are_read_as_people_type_them(choose):
-    chosen = choose("thinking=Off", " context = 8_192 ", "workers=a, me@b ,", "api_key=on")
+def test_values_are_read_as_people_type_them(resolve_settings):
+    chosen = resolve_settings("thinking=Off", " context = 8_192 ", "workers=a, me@b ,", "api_key=on")
     assert [chosen[name] for name in ("thinking", "context", "workers", "api_key")] == [False, 8192, "a,me@b", "on"]
 
 
@@ -55,29 +55,29 @@ def test_values_are_read_as_people_type_them(choose):
         ("api_key=sk-secret", "auto, on, off"),
     ],
 )
-def test_a_wrong_assignment_is_wrong_usage(choose, assignment, words):
+def test_a_wrong_assignment_is_wrong_usage(resolve_settings, assignment, words):
     with pytest.raises(UsageError) as refusal:
-        choose(assignment)
+        resolve_settings(assignment)
     assert words in str(refusal.value)
     assert "sk-secret" not in str(refusal.value)
 
 
-def test_a_misspelt_variable_is_refused_and_another_recipes_is_not(choose, monkeypatch):
+def test_a_misspelt_variable_is_refused_and_another_recipes_is_not(resolve_settings, monkeypatch):
     monkeypatch.setenv("SPARKGAP_DRAFT_TOKENS", "5")
-    assert "draft_tokens" not in choose()
+    assert "draft_tokens" not in resolve_settings()
     monkeypatch.setenv("SPARKGAP_PROT", "1")
     with pytest.raises(SparkgapError, match=r"SPARKGAP_PROT: unknown setting `prot`.\n.*`port`"):
-        choose()
+        resolve_settings()
 
 
-def test_a_misspelt_saved_setting_is_refused_with_its_line(choose, write):
+def test_a_misspelt_saved_setting_is_refused_with_its_line(resolve_settings, write):
     path = write('\ufeffformat = 1\r\n[settings]\r\ndtype = "float32"\r\nworkres = "b"\r\n', CONFIG)
     with pytest.raises(SparkgapError, match=rf"{path}:4: unknown setting `workres`.\n.*`workers`"):
-        choose()
+        resolve_settings()
 
 
-def test_saving_keeps_the_users_lines(choose, write):
+def test_saving_keeps_the_users_lines(resolve_settings, write):
     write("# mine\n[settings]\nport = 1234 # the firewall's\n", CONFIG)
     config.save({"workers": "b"})
-    assert (choose()["port"], choose()["workers"]) == (1234, "b")
+    assert (resolve_settings()["port"], resolve_settings()["workers"]) == (1234, "b")
     assert all(kept in config.config_path().read_text() for kept in ("# mine", "# the firewall's", "format = 1"))

@@ -3,9 +3,9 @@ import asyncio
 import pytest
 
 from sparkgap.config.request import Request
-from sparkgap.config.spec import Wish
+from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import SparkgapError
-from sparkgap.deploy.survey import imagine
+from sparkgap.deploy.survey import survey_stock_sparks
 from sparkgap.engines.base import flag_values
 from sparkgap.plan.planner import make_plan
 from tests.bed import sglang_source
@@ -17,7 +17,7 @@ def plan(write, tmp_path):
 
     def plan(extra="", *assignments, nodes=4):
         recipe = write(f'engine = "sglang"\nmodel = "{tmp_path}/model"\nrequired_nodes = {nodes}\n{extra}')
-        return make_plan(asyncio.run(imagine(Wish.of(Request.of(recipe, list(assignments))), nodes)))
+        return make_plan(asyncio.run(survey_stock_sparks(LaunchSpec.of(Request.of(recipe, list(assignments))), nodes)))
 
     return plan
 

@@ -15,9 +15,9 @@ from typing import Any
 from huggingface_hub import constants, errors, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
-from sparkgap.node import Refusal
+from sparkgap.node import CallError
 from sparkgap.node import files as stored
-from sparkgap.node.partial import CHUNK_BYTES, Arrival, arriving
+from sparkgap.node.partial import CHUNK_BYTES, PartialFile, open_partial
 
 FILES_AT_ONCE = 4
 RANGE_BYTES = 4 * 2**30
@@ -34,7 +34,7 @@ def download(send: Send, model: str, revision: str, folder: str, files: list[dic
     tasks = [pool.submit(_fetch, send, url, folder, file) for url, file in zip(urls, largest_first, strict=True)]
     damaged = [name for task in as_completed(tasks) if (name := task.result())]
     if damaged:
-        raise Refusal(
+        raise CallError(
             f"{min(damaged)} of {model} came from the hub damaged, twice.",
             detail="It does not have the hash that the hub gives for it. The other files are kept.",
             fix="try again later, or check the proxy or mirror on the way.",
@@ -44,25 +44,25 @@ def download(send: Send, model: str, revision: str, folder: str, files: list[dic
 def _fetch(send: Send, url: str, folder: str, file: dict[str, Any]) -> str:
     """Returns the file's name if it stays damaged. The first try may have resumed from bytes that were."""
     for _ in range(2):
-        with arriving(folder, file, resume=True) as arrival:
+        with open_partial(folder, file, resume=True) as partial:
             send(began=file["name"])
-            send(bytes=arrival.done)
-            _complete(send, url, arrival)
-            if arrival.finish(file["blob"]):
-                stored.stamp(Path(folder, file["name"]), file["blob"])
+            send(bytes=partial.done)
+            _complete(send, url, partial)
+            if partial.finish(file["blob"]):
+                stored.mark_verified(Path(folder, file["name"]), file["blob"])
                 send(whole=file["name"])
                 return ""
         send(bytes=-file["size"])
     return str(file["name"])
 
 
-def _complete(send: Send, url: str, arrival: Arrival) -> None:
+def _complete(send: Send, url: str, partial: PartialFile) -> None:
     waits = list(WAITS_S)
-    while before := arrival.left:
+    while before := partial.left:
         try:
-            _get_range(send, url, arrival)
+            _get_range(send, url, partial)
         except Exception as error:
-            waits = list(WAITS_S) if arrival.left < before else waits
+            waits = list(WAITS_S) if partial.left < before else waits
             if not waits or not _may_pass(error):
                 raise
             wait_s = max(waits.pop(0), _asked_wait_s(error))
@@ -110,13 +110,13 @@ def first_bytes(model: str, revision: str, name: str, count: int) -> bytes:
     return bytes(received[:count])
 
 
-def _get_range(send: Send, url: str, arrival: Arrival) -> None:
-    start, timeout_s = arrival.done, max(constants.HF_HUB_DOWNLOAD_TIMEOUT, 30)
-    with _ranged(url, start, min(arrival.left, RANGE_BYTES), timeout_s) as reply:
+def _get_range(send: Send, url: str, partial: PartialFile) -> None:
+    start, timeout_s = partial.done, max(constants.HF_HUB_DOWNLOAD_TIMEOUT, 30)
+    with _ranged(url, start, min(partial.left, RANGE_BYTES), timeout_s) as reply:
         skip = 0 if reply.status_code == 206 else start
         for data in reply.iter_bytes(CHUNK_BYTES):
-            new, skip = data[skip : skip + arrival.left], max(skip - len(data), 0)
-            arrival.write(new)
+            new, skip = data[skip : skip + partial.left], max(skip - len(data), 0)
+            partial.write(new)
             send(bytes=len(new))
-    if arrival.done == start:
+    if partial.done == start:
         raise EOFError(f"{url} ends before the size that the hub gives for it.")

@@ -13,7 +13,7 @@ from typing import Any
 from huggingface_hub import HfApi, RepoFile, errors
 
 from sparkgap.checkpoint.download import download, first_bytes
-from sparkgap.node import Refusal
+from sparkgap.node import CallError
 
 _output = threading.Lock()
 
@@ -44,7 +44,7 @@ def _summarise(model: str, revision: str, sizes: dict[str, int]) -> dict[str, An
 
 
 def _report(error: BaseException, model: str, revision: str) -> None:
-    if isinstance(error, Refusal):
+    if isinstance(error, CallError):
         return _send(error=vars(error))
     detail = str(error).strip().partition("\n")[0]
     if isinstance(error, errors.GatedRepoError):

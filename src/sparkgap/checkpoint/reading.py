@@ -20,7 +20,7 @@ from sparkgap.node.files import missing
 HUB_LIMIT_S = 60
 
 
-class Kept(Value):
+class CachedContents(Value):
     fingerprint: str
     contents: Contents
 
@@ -33,7 +33,7 @@ async def read_contents(checkpoint: Checkpoint, *, dry: bool) -> Contents:
         path = own_folder("cache") / "headers" / f"{_digest([checkpoint.model, checkpoint.revision])}.json"
         fingerprint = _fingerprint(checkpoint)
         with contextlib.suppress(SparkgapError, OSError):
-            if (kept := store.load(path, Kept)) and kept.fingerprint == fingerprint:
+            if (kept := store.load(path, CachedContents)) and kept.fingerprint == fingerprint:
                 return kept.contents
         contents = await _read(checkpoint, dry)
     except OSError as error:
@@ -41,7 +41,7 @@ async def read_contents(checkpoint: Checkpoint, *, dry: bool) -> Contents:
     if not (dry or contents.faults):
         # A full disk, or a configuration too odd to store, costs only the next run's time.
         with contextlib.suppress(OSError, ValueError, RecursionError):
-            store.save(path, Kept(fingerprint=fingerprint, contents=contents))
+            store.save(path, CachedContents(fingerprint=fingerprint, contents=contents))
     return contents
 
 

@@ -39,7 +39,7 @@ def families() -> dict[str, Family]:
 
 
 @dataclass(frozen=True)
-class Case:
+class RecipeContext:
     survey: Survey
     plan: Plan
     contents: Contents  # empty if the model's files could not be read
@@ -47,7 +47,7 @@ class Case:
 
     @property
     def recipe(self) -> Recipe:
-        return self.survey.loaded.recipe
+        return self.survey.recipe
 
     @property
     def engine(self) -> str:
@@ -71,7 +71,7 @@ class Case:
 
     @property
     def on_sparks(self) -> bool:
-        return all(map(is_spark, self.survey.sites))
+        return all(map(is_spark, self.survey.nodes))
 
     @cached_property
     def options(self) -> Options:
@@ -154,4 +154,4 @@ class Case:
         )
 
 
-Rule = Callable[[Case], Iterator[Finding]]
+Rule = Callable[[RecipeContext], Iterator[Finding]]

@@ -7,7 +7,7 @@ from sparkgap.cluster.node import Node, describe
 from sparkgap.core.finding import Finding, Severity
 from sparkgap.core.value import Value
 from sparkgap.plan.launch import Plan, Rank
-from sparkgap.plan.survey import Site, Survey
+from sparkgap.plan.survey import NodeSurvey, Survey
 from sparkgap.recipes.preparation import MODEL
 
 CACHE_VARIABLES = ("_CACHE_DIR", "_CACHE_ROOT", "_KERNEL_CACHE", "_WORKSPACE_BASE", "XDG_CACHE_HOME")
@@ -50,8 +50,8 @@ class Host:
     state: HostState
 
     @property
-    def site(self) -> Site:
-        return self.survey.sites[self.rank.rank]
+    def node(self) -> NodeSurvey:
+        return self.survey.nodes[self.rank.rank]
 
     @property
     def name(self) -> str:
@@ -59,45 +59,45 @@ class Host:
 
     @property
     def is_spark(self) -> bool:
-        return is_spark(self.site)
+        return is_spark(self.node)
 
     @property
     def in_cluster(self) -> bool:
-        return len(self.survey.sites) > 1
+        return len(self.survey.nodes) > 1
 
     def finding(self, id: str, severity: Severity, cause: str, *, fix: str, evidence: str = "") -> Finding:
         return Finding(id=id, severity=severity, message=f"{self.name}: {cause}", fix=fix, evidence=evidence)
 
 
-def is_spark(site: Site) -> bool:
+def is_spark(node: NodeSurvey) -> bool:
     """Several makers sell the machine, so it is known by its GPU."""
-    return any("GB10" in name for name in site.facts.gpus)
+    return any("GB10" in name for name in node.facts.gpus)
 
 
 async def read_host(survey: Survey, plan: Plan, node: Node) -> Host:
-    site, rank = survey.sites[node.rank], plan.ranks[node.rank]
+    surveyed, rank = survey.nodes[node.rank], plan.ranks[node.rank]
     state = await node.call(
         "host",
         owner=survey.owner,
-        has_gpu=bool(site.facts.gpus),
-        runtime=site.facts.runtime,
-        local=[*rank.local_folders, *_compile_caches(site, rank)],
-        written=_download_folders(survey, site),
+        has_gpu=bool(surveyed.facts.gpus),
+        runtime=surveyed.facts.runtime,
+        local=[*rank.local_folders, *_compile_caches(surveyed, rank)],
+        written=_download_folders(survey, surveyed),
     )
     return Host(survey, rank, HostState.model_validate(state))
 
 
-def _compile_caches(site: Site, rank: Rank) -> list[str]:
-    if not site.facts.gpus:
+def _compile_caches(node: NodeSurvey, rank: Rank) -> list[str]:
+    if not node.facts.gpus:
         return []
     if rank.container:
-        return [site.facts.cache_folder]
+        return [node.facts.cache_folder]
     named = [value for name, value in rank.env.items() if name.endswith(CACHE_VARIABLES) and value.startswith("/")]
-    return named or [os.path.dirname(site.facts.cache_folder)]
+    return named or [os.path.dirname(node.facts.cache_folder)]
 
 
-def _download_folders(survey: Survey, site: Site) -> list[str]:
+def _download_folders(survey: Survey, node: NodeSurvey) -> list[str]:
     if not (survey.checkpoint and survey.checkpoint.on_hub):
-        return [site.model_folder] if site.missing else []
-    snapshot = survey.checkpoint.snapshot(site.facts.hub_cache)
-    return [] if site.holdings[MODEL].shared else [snapshot, f"{os.path.dirname(os.path.dirname(snapshot))}/blobs"]
+        return [node.model_folder] if node.missing else []
+    snapshot = survey.checkpoint.snapshot(node.facts.hub_cache)
+    return [] if node.sources[MODEL].shared else [snapshot, f"{os.path.dirname(os.path.dirname(snapshot))}/blobs"]

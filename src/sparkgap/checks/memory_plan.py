@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sparkgap.checkpoint.shape import positive
 from sparkgap.checkpoint.split import Layout, Part, bytes_per_step
-from sparkgap.checks.context import Case
+from sparkgap.checks.context import RecipeContext
 from sparkgap.core.value import Value
 from sparkgap.recipes.setting import ADMISSION_MARGIN
 
@@ -66,7 +66,7 @@ class Choice:
     engram_on_disk: bool
 
     @classmethod
-    def of(cls, case: Case) -> "Choice":
+    def of(cls, case: RecipeContext) -> "Choice":
         given = case.options.first("context")
         context = (
             case.options.count("context")
@@ -76,53 +76,53 @@ class Choice:
         return cls(case.recipe.tensor_ranks, context, case.engram_on_disk)
 
 
-def ranks_per_node(case: Case) -> int:
+def ranks_per_node(case: RecipeContext) -> int:
     return max(1, case.recipe.tensor_ranks * case.recipe.pipeline_parallel_size // case.recipe.nodes)
 
 
-def shares_host_memory(case: Case) -> bool:
-    return case.on_sparks or not any(site.facts.gpus for site in case.survey.sites)
+def shares_host_memory(case: RecipeContext) -> bool:
+    return case.on_sparks or not any(node.facts.gpus for node in case.survey.nodes)
 
 
-def available_bytes(case: Case) -> int:
+def available_bytes(case: RecipeContext) -> int:
     """Our own ranks are about to give their memory back."""
-    nodes = [site.facts for site in case.survey.sites]
+    nodes = [surveyed.facts for surveyed in case.survey.nodes]
     idle = SPARK_SYSTEM_BYTES if case.on_sparks else 0
     least = min(node.total_bytes - idle if node.has_ranks else node.available_bytes for node in nodes)
     return least // ranks_per_node(case)
 
 
-def most_bytes(case: Case) -> int:
+def most_bytes(case: RecipeContext) -> int:
     """What a rank could have if nothing else ran."""
-    total = min(site.facts.total_bytes for site in case.survey.sites)
+    total = min(node.facts.total_bytes for node in case.survey.nodes)
     return max(available_bytes(case), (total - SPARK_SYSTEM_BYTES * case.on_sparks) // ranks_per_node(case))
 
 
-def fraction_bytes(case: Case) -> int:
+def fraction_bytes(case: RecipeContext) -> int:
     """The share of a Spark that the engine fills, with a KV pool of whatever the weights leave; else 0."""
     if not (case.on_sparks and case.splits_weights) or case.options.count("pool_bytes"):
         return 0
     if share_gib := case.options.number("share_gib"):
         return int(share_gib * GIB)
     fraction = case.options.number("fraction") or (VLLM_FRACTION if case.engine == "vllm" else 0)
-    return int(fraction * min(site.facts.total_bytes for site in case.survey.sites))
+    return int(fraction * min(node.facts.total_bytes for node in case.survey.nodes))
 
 
-def _float_bits(case: Case) -> int:
+def _float_bits(case: RecipeContext) -> int:
     if case.shape.quantization or case.family.title:
         return 0
     # With `auto`, vLLM and SGLang halve float32.
     return FLOAT_BITS.get(case.options.text("--dtype"), 16 if case.splits_weights else 0)
 
 
-def _weights(case: Case, choice: Choice) -> Counter[Part]:
+def _weights(case: RecipeContext, choice: Choice) -> Counter[Part]:
     text_only = case.options.has("--language-model-only") or case.options.table("--limit-mm-per-prompt") == {"image": 0}
     stages, drafts = case.recipe.pipeline_parallel_size, bool(case.draft_method)
     layout = Layout(choice.tensor_ranks, stages, drafts, not text_only, _float_bits(case))
     return case.weights(layout)
 
 
-def kv_token_bytes(case: Case, tensor_ranks: int) -> tuple[int, int]:
+def kv_token_bytes(case: RecipeContext, tensor_ranks: int) -> tuple[int, int]:
     """What a token of the pool costs a rank: as a rule, and at the least. 0 is unknown."""
     shape, stages = case.shape, case.recipe.pipeline_parallel_size
     if known := case.family.kv_bytes:
@@ -141,23 +141,23 @@ def kv_token_bytes(case: Case, tensor_ranks: int) -> tuple[int, int]:
     return usual, usual if plain and cache_type == "auto" else 0
 
 
-def window_bytes(case: Case) -> int:
+def window_bytes(case: RecipeContext) -> int:
     """What vLLM wants of the pool for a request of any length."""
     batch = min(case.options.count("batch_tokens") or VLLM_BATCH_TOKENS, VLLM_BATCH_TOKENS)
     reserve = case.family.window_bytes * batch // VLLM_BATCH_TOKENS // case.recipe.pipeline_parallel_size
     return reserve if case.engine == "vllm" else 0
 
 
-def request_bytes(case: Case, choice: Choice) -> int:
+def request_bytes(case: RecipeContext, choice: Choice) -> int:
     """What one request of the whole context takes of the pool."""
     return window_bytes(case) + kv_token_bytes(case, choice.tensor_ranks)[0] * choice.context
 
 
-def longest_request(case: Case, pool: int, token_bytes: int) -> int:
+def longest_request(case: RecipeContext, pool: int, token_bytes: int) -> int:
     return max(0, pool - window_bytes(case)) // token_bytes if token_bytes else 0
 
 
-def _pool_tokens(case: Case, context: int, pool: int, token_bytes: int) -> int:
+def _pool_tokens(case: RecipeContext, context: int, pool: int, token_bytes: int) -> int:
     """As vLLM counts them: the context, times the requests of that length that fit."""
     longest = longest_request(case, pool, token_bytes)
     context = context or min(longest, case.shape.context or longest)
@@ -166,7 +166,7 @@ def _pool_tokens(case: Case, context: int, pool: int, token_bytes: int) -> int:
     return context * pool // (window_bytes(case) + context * token_bytes)
 
 
-def _prompt_tokens(case: Case, context: int, spare: int | None) -> int:
+def _prompt_tokens(case: RecipeContext, context: int, spare: int | None) -> int:
     """The longest prompt that reaches the engine: the gateway refuses one that would cross the guard's floor."""
     common = case.plan.common
     if spare is None or not (common.prompt_kib and common.admission and common.memguard_gib):
@@ -176,7 +176,7 @@ def _prompt_tokens(case: Case, context: int, spare: int | None) -> int:
     )
 
 
-def _pool_bytes(case: Case, choice: Choice, token_bytes: int, taken: int) -> int:
+def _pool_bytes(case: RecipeContext, choice: Choice, token_bytes: int, taken: int) -> int:
     if fixed := case.options.count("pool_bytes"):
         return fixed
     capped = case.options.count("pool_tokens") * token_bytes
@@ -188,13 +188,13 @@ def _pool_bytes(case: Case, choice: Choice, token_bytes: int, taken: int) -> int
     return request_bytes(case, choice) if follows or not capped else capped
 
 
-def make_memory_plan(case: Case, choice: Choice | None = None) -> MemoryPlan:
+def make_memory_plan(case: RecipeContext, choice: Choice | None = None) -> MemoryPlan:
     choice, common = choice or Choice.of(case), case.plan.common
     parts = _weights(case, choice)
     engram = parts.pop("engram", 0)
     weights = parts.total()
 
-    on_gpu = any(site.facts.gpus for site in case.survey.sites)
+    on_gpu = any(node.facts.gpus for node in case.survey.nodes)
     token_bytes, _ = kv_token_bytes(case, choice.tensor_ranks)
     indexer = case.family.indexer_bytes * choice.context if case.engine == "vllm" else 0
     inside = indexer + (GPU_WORKSPACE_BYTES if on_gpu else CPU_WORKSPACE_BYTES)

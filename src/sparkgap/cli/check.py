@@ -22,7 +22,7 @@ def check(
     as_json: options.Json = False,
 ) -> None:
     """Find what would stop a launch, before anything is downloaded or started."""
-    from sparkgap.cli import check_output as verdict
+    from sparkgap.cli import check_output as check_output
     from sparkgap.config.default import default_recipe
     from sparkgap.config.request import Request
     from sparkgap.deploy.assess import inquire
@@ -33,8 +33,8 @@ def check(
     folder = site_packages and site_packages.absolute()
     inquiry = options.run(inquire(request, sparks=sparks, site_packages=folder, deep=deep))
     if as_json:
-        options.print_json(verdict.as_json(request, inquiry))
+        options.print_json(check_output.as_json(request, inquiry))
     else:
-        options.say(verdict.as_text(request, inquiry))
-    if inquiry.verdict.errors:
+        options.say(check_output.as_text(request, inquiry))
+    if inquiry.report.errors:
         raise typer.Exit(1)

@@ -11,30 +11,30 @@ from sparkgap.deploy.assess import Inquiry
 
 
 def as_json(request: Request, inquiry: Inquiry) -> dict[str, Any]:
-    verdict = inquiry.verdict
-    memory = verdict.memory.model_dump() | {"fits": verdict.memory.fits} if verdict.memory else None
+    report = inquiry.report
+    memory = report.memory.model_dump() | {"fits": report.memory.fits} if report.memory else None
     return {
         "recipe": inquiry.plan.name if inquiry.plan else request.recipe,
-        "ok": not verdict.errors,
-        "findings": [finding.model_dump() for finding in verdict.findings],
-        "waived": [finding.model_dump() for finding in verdict.waived],
-        "unchecked": verdict.unchecked,
+        "ok": not report.errors,
+        "findings": [finding.model_dump() for finding in report.findings],
+        "waived": [finding.model_dump() for finding in report.waived],
+        "unchecked": report.unchecked,
         "memory": memory or dict.fromkeys([*MemoryPlan.model_fields, "fits"]),
     }
 
 
 def as_text(request: Request, inquiry: Inquiry) -> str:
-    verdict, plan = inquiry.verdict, inquiry.plan
+    report, plan = inquiry.report, inquiry.plan
     blocks = [request.recipe]
     if plan:
         where = _counted(len(plan.ranks), "stock Spark") if inquiry.imagined else ", ".join(plan.hosts)
         blocks = [f"{plan.name} on {where}"]
-    if verdict.memory:
-        blocks += [_memory_table(verdict.memory), _speed(verdict.memory)]
-    blocks += [f"{finding.severity} {finding.id}: {finding.as_error()}" for finding in verdict.findings]
-    blocks.append("\n".join(f"waived {finding.id}: {finding.message}" for finding in verdict.waived))
-    blocks.append("\n".join(f"Not checked: {reason}" for reason in verdict.unchecked))
-    counts = Counter(finding.severity for finding in verdict.findings)
+    if report.memory:
+        blocks += [_memory_table(report.memory), _speed(report.memory)]
+    blocks += [f"{finding.severity} {finding.id}: {finding.as_error()}" for finding in report.findings]
+    blocks.append("\n".join(f"waived {finding.id}: {finding.message}" for finding in report.waived))
+    blocks.append("\n".join(f"Not checked: {reason}" for reason in report.unchecked))
+    counts = Counter(finding.severity for finding in report.findings)
     blocks.append(f"{_counted(counts['error'], 'error')}, {_counted(counts['warning'], 'warning')}.")
     return "\n\n".join(filter(None, blocks))
 

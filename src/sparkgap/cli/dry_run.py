@@ -3,42 +3,42 @@
 import contextlib
 import shlex
 
-from sparkgap.checks.run import Verdict, examine
+from sparkgap.checks.run import CheckReport, run_checks
 from sparkgap.cli.options import print_json, say
 from sparkgap.cluster import ssh
 from sparkgap.cluster.node import Node, connect, describe
-from sparkgap.config.spec import Wish
-from sparkgap.deploy.survey import imagine, survey
+from sparkgap.config.spec import LaunchSpec
+from sparkgap.deploy.survey import survey, survey_stock_sparks
 from sparkgap.plan.launch import Plan
 from sparkgap.plan.planner import make_plan
 
 
-async def show_plan(wish: Wish, sparks: int | None, as_json: bool) -> None:
-    plan, verdict = await _examined(wish, sparks)
-    first = [[job.summary for job in verdict.work if job.node == rank.rank] for rank in plan.ranks]
+async def show_plan(spec: LaunchSpec, sparks: int | None, as_json: bool) -> None:
+    plan, report = await _examined(spec, sparks)
+    first = [[job.summary for job in report.work if job.node == rank.rank] for rank in plan.ranks]
     if as_json:
         ranks = [rank.model_dump() | {"prepare": first[rank.rank]} for rank in plan.ranks]
         summary = {"recipe": plan.name, "endpoint": f"{plan.url}/v1", "settings": plan.settings, "ranks": ranks}
-        summary |= {"unchecked": verdict.unchecked, "problems": [str(each.as_error()) for each in verdict.errors]}
-        print_json(summary | {"findings": [finding.model_dump() for finding in verdict.findings]})
+        summary |= {"unchecked": report.unchecked, "problems": [str(each.as_error()) for each in report.errors]}
+        print_json(summary | {"findings": [finding.model_dump() for finding in report.findings]})
         return
     _print(plan, first)
-    for reason in verdict.unchecked:
+    for reason in report.unchecked:
         say(f"\nNot checked: {reason}")
-    for finding in verdict.findings:
+    for finding in report.findings:
         if lead := {"error": "A real run would stop here", "warning": "Warning"}.get(finding.severity):
             say(f"\n{lead}: {finding.as_error()}")
 
 
-async def _examined(wish: Wish, sparks: int | None) -> tuple[Plan, Verdict]:
-    hosts = [] if sparks else wish.hosts
+async def _examined(spec: LaunchSpec, sparks: int | None) -> tuple[Plan, CheckReport]:
+    hosts = [] if sparks else spec.hosts
     try:
         async with connect(hosts) if hosts else contextlib.nullcontext(list[Node]()) as nodes:
-            found = await (imagine(wish, sparks) if sparks else survey(wish, nodes, dry=True))
+            found = await (survey_stock_sparks(spec, sparks) if sparks else survey(spec, nodes, dry=True))
             plan = make_plan(found)
-            return plan, await examine(found, plan, nodes, dry=True)
+            return plan, await run_checks(found, plan, nodes, dry=True)
     finally:
-        ssh.hang_up(hosts[1:])
+        ssh.disconnect(hosts[1:])
 
 
 def _print(plan: Plan, first: list[list[str]]) -> None:

@@ -11,7 +11,7 @@ from sparkgap.config.request import Request, parse_assignments
 from sparkgap.core.errors import SparkgapError
 
 if TYPE_CHECKING:
-    from sparkgap.cluster.fabric import End, Fabric
+    from sparkgap.cluster.fabric import Fabric, NodePorts
     from sparkgap.cluster.facts import Facts
     from sparkgap.recipes.setting import Extras, Scalar
 
@@ -38,7 +38,7 @@ def init(
     imported = env_files.read(env_file.expanduser()) if env_file else env_files.Imported()
     given = [*(f"{name}={render(value)}" for name, value in imported.shared.items()), *(assignments or [])]
     shared, own = _sorted_settings([*given, *([f"workers={','.join(workers)}"] if workers else [])])
-    settings = config.choose(loading.load(loading.DEFAULT), Request.of(loading.DEFAULT, shared))
+    settings = config.resolve_settings(loading.load(loading.DEFAULT), Request.of(loading.DEFAULT, shared))
     saved = {name: settings[name].value for name in [*parse_assignments(shared), "workers"]}
     hosts = [HEAD, *filter(None, str(saved["workers"]).split(","))]
     facts = options.run(_read_facts(hosts))
@@ -50,7 +50,7 @@ def init(
     findings = list(judge(fabric, facts, stock_nccl=False))
     files = netplan.files(facts) if findings else []
     if as_json:
-        nodes = [_node(rank, host, facts[rank], fabric.ends[rank]) for rank, host in enumerate(hosts)]
+        nodes = [_node(rank, host, facts[rank], fabric.ports_by_rank[rank]) for rank, host in enumerate(hosts)]
         summary: dict[str, Any] = {
             "config": str(config.config_path()),
             "nodes": nodes,
@@ -77,10 +77,10 @@ def _sorted_settings(assignments: list[str]) -> tuple[list[str], dict[str, dict[
         takers = [] if general else [each for each in map(loading.load, own) if name in each.recipe.settings]
         takers += [loading.load(default_recipe(assignments))] if name in FOR_ONE_RECIPE else []
         refusals = []
-        for loaded in takers:
+        for recipe_file in takers:
             try:
-                chosen = config.choose(loaded, Request(recipe=loaded.name, given={name: text}))
-                own[loaded.name][name] = chosen[name].value
+                chosen = config.resolve_settings(recipe_file, Request(recipe=recipe_file.name, given={name: text}))
+                own[recipe_file.name][name] = chosen[name].value
             except SparkgapError as error:
                 refusals.append(error)
         if refusals and len(refusals) == len(takers):
@@ -98,7 +98,7 @@ async def _read_facts(hosts: list[str]) -> list["Facts"]:
         async with connect(hosts) as nodes:
             return await read_cluster(nodes)
     finally:
-        ssh.hang_up(hosts[1:])
+        ssh.disconnect(hosts[1:])
 
 
 def _fabric(hosts: list[str], facts: list["Facts"], extras: "Extras") -> "Fabric":
@@ -111,7 +111,7 @@ def _fabric(hosts: list[str], facts: list["Facts"], extras: "Extras") -> "Fabric
         raise
 
 
-def _node(rank: int, host: str, facts: "Facts", end: "End") -> dict[str, Any]:
+def _node(rank: int, host: str, facts: "Facts", end: "NodePorts") -> dict[str, Any]:
     rails = [rail.model_dump(mode="json") for rail in end.rails]
     about = facts.model_dump(include={"hostname", "gpus", "total_bytes", "available_bytes"})
     return {"rank": rank, "host": host, "link": end.interface.model_dump(mode="json"), "rails": rails} | about
@@ -121,7 +121,7 @@ def _table(hosts: list[str], facts: list["Facts"], fabric: "Fabric") -> str:
     from sparkgap.core.value import gib
 
     rows = [["RANK", "HOST", "GPU", "MEMORY AVAILABLE", "LINK"]]
-    for rank, (node, end) in enumerate(zip(facts, fabric.ends, strict=True)):
+    for rank, (node, end) in enumerate(zip(facts, fabric.ports_by_rank, strict=True)):
         memory = f"{gib(node.available_bytes)} of {gib(node.total_bytes)}"
         kind = f"RDMA on {end.devices}, GID index {end.gid_index}, MTU {end.interface.mtu}" if end.rails else "TCP"
         way = f"{end.interface.name} {end.interface.address} ({kind})" if len(hosts) > 1 else "-"

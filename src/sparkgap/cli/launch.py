@@ -9,12 +9,12 @@ import typer
 from sparkgap.cli import options
 from sparkgap.cli.options import say
 from sparkgap.cli.prepare import INTERRUPTED, consent
-from sparkgap.cli.terminal import Steps
+from sparkgap.cli.terminal import TerminalUi
 from sparkgap.core.errors import SparkgapError, UsageError
 
 if TYPE_CHECKING:
     from sparkgap.config.request import Request
-    from sparkgap.config.spec import Wish
+    from sparkgap.config.spec import LaunchSpec
     from sparkgap.plan.launch import Plan
 
 
@@ -30,20 +30,20 @@ def up(
     """Check, prepare and start a recipe; return once it has generated a token."""
     from sparkgap.config.default import default_recipe
     from sparkgap.config.request import Request
-    from sparkgap.config.spec import Wish
+    from sparkgap.config.spec import LaunchSpec
 
     if sparks and not dry_run:
         raise UsageError("--sparks plans for imagined machines, which cannot be started.", fix="add --dry-run.")
     if foreground and (dry_run or as_json):
         raise UsageError("--foreground prints a running server's logs.", fix="leave out --dry-run and --json.")
-    wish = Wish.of(Request.of(recipe or default_recipe(assignments or [], sparks), assignments or []))
+    spec = LaunchSpec.of(Request.of(recipe or default_recipe(assignments or [], sparks), assignments or []))
     if dry_run:
         from sparkgap.cli.dry_run import show_plan
 
-        options.run(show_plan(wish, sparks, as_json))
+        options.run(show_plan(spec, sparks, as_json))
         return
     _launch(
-        wish,
+        spec,
         lambda running, new: running.identity != new.identity and (yes or _may_replace(running, new)),
         yes,
         as_json,
@@ -61,18 +61,18 @@ def _may_replace(running: "Plan", new: "Plan") -> bool:
     return True
 
 
-def _launch(wish: "Wish", should_replace: Callable[["Plan", "Plan"], bool], yes: bool, as_json: bool) -> None:
+def _launch(spec: "LaunchSpec", should_replace: Callable[["Plan", "Plan"], bool], yes: bool, as_json: bool) -> None:
     from sparkgap.cli.connect import Access
     from sparkgap.deploy import control
     from sparkgap.state import deployment as state
     from sparkgap.state import status
 
-    steps = Steps()
+    steps = TerminalUi()
     # Scripts that start their own recipes were never asked, and are not now.
-    ask = consent(steps, yes=yes, needs_answer=wish.loaded.in_catalog)
+    ask = consent(steps, yes=yes, needs_answer=spec.recipe_file.in_catalog)
     was_ready = state.read().phase == "ready"
     try:
-        changed = options.run(control.up(wish, steps, should_replace, ask), INTERRUPTED)
+        changed = options.run(control.up(spec, steps, should_replace, ask), INTERRUPTED)
     except SparkgapError as error:
         if was_ready and state.read().phase == "failed":
             error.fix += " `sparkgap rollback` returns to the launch that ran before."
@@ -93,7 +93,7 @@ def _launch(wish: "Wish", should_replace: Callable[["Plan", "Plan"], bool], yes:
     )
 
 
-def _first_answers(steps: Steps) -> list[str]:
+def _first_answers(steps: TerminalUi) -> list[str]:
     from sparkgap.deploy.target import smoke_warnings
 
     with steps.step("Check its first answers"):
@@ -117,7 +117,7 @@ async def _stay() -> None:
                 say(f"sparkgap: {(told := events)[0].message}")
             await asyncio.sleep(0.2)
     except asyncio.CancelledError:
-        await control.down(Steps())
+        await control.down(TerminalUi())
         return
     if (last := state.read()).phase != "stopped":
         raise control.why_not_ready(last)
@@ -132,7 +132,7 @@ def down(
     from sparkgap.deploy import control
     from sparkgap.state import status
 
-    changed = options.run(control.down(Steps(), forget=forget))
+    changed = options.run(control.down(TerminalUi(), forget=forget))
     if as_json:
         options.print_json(status.read() | {"changed": changed})
     else:
@@ -159,16 +159,16 @@ def restart(
     as_json: options.Json = False,
 ) -> None:
     """Start the last launch again, or another. If a check fails, the running server is left alone."""
-    from sparkgap.config.spec import Wish
+    from sparkgap.config.spec import LaunchSpec
     from sparkgap.state import deployment as state
 
     if recipe is None and state.current_plan() is None:
         raise SparkgapError("Nothing has been started yet.", fix="run `sparkgap up`.")
-    _launch(Wish.of(last_request(recipe, assignments)), lambda *_: True, yes, as_json)
+    _launch(LaunchSpec.of(last_request(recipe, assignments)), lambda *_: True, yes, as_json)
 
 
 def rollback(yes: options.Yes = False, as_json: options.Json = False) -> None:
     """Return to the last launch that worked, with the recipe and settings that it had."""
     from sparkgap.deploy import control
 
-    _launch(control.wish_to_roll_back(), lambda *_: True, yes, as_json)
+    _launch(control.rollback_spec(), lambda *_: True, yes, as_json)

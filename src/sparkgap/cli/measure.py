@@ -7,7 +7,7 @@ import typer
 
 from sparkgap.cli import measure_options as options
 from sparkgap.cli.options import Json, run
-from sparkgap.cli.terminal import Steps
+from sparkgap.cli.terminal import TerminalUi
 from sparkgap.core.errors import UsageError
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def verify(
     checks = select(quick=quick, only=words(only or []), skip=words(skip or []))
     output = options.Output(as_json, markdown, html)
     target = options.target(url, model, key_env, context)
-    with Steps().step(f"Run {len(checks)} checks on {target.url}") as step:
+    with TerminalUi().step(f"Run {len(checks)} checks on {target.url}") as step:
         result = run(run_checks(target, checks, step.say, quick=quick))
     _finish(result, output)
     if result.failures:
@@ -66,7 +66,7 @@ def bench(
     workload = adjusted(QUICK if quick else FULL, kinds, streams, prefill, tokens, repeats)
     output = options.Output(as_json, markdown, html)
     target = options.target(url, model, key_env, context)
-    with Steps().step(f"Measure {target.url}") as step:
+    with TerminalUi().step(f"Measure {target.url}") as step:
         result = run(run_benchmark(target, workload, step.say))
     _finish(Store.usual().beside_last(result), output)
     if result.failure:
@@ -79,7 +79,7 @@ def _finish(result: "AnyRun", output: options.Output) -> None:
 
     # Shown even if it cannot be stored: it may have taken half an hour.
     try:
-        Steps().note(f"Stored as {Store.usual().save(result)}")
+        TerminalUi().note(f"Stored as {Store.usual().save(result)}")
     finally:
         output.emit(result.model_dump(mode="json"), page([result]))
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from sparkgap.cli.options import print_json
-from sparkgap.cli.terminal import Steps
+from sparkgap.cli.terminal import TerminalUi
 from sparkgap.core.errors import SparkgapError, UsageError
 
 if TYPE_CHECKING:
@@ -85,4 +85,4 @@ def _write(path: Path, text: str) -> None:
     except OSError as error:
         fix = "`sparkgap results` writes it again, to another path."
         raise SparkgapError(f"Cannot write {path}: {error.strerror}.", fix=fix) from None
-    Steps().note(f"Wrote {path}")
+    TerminalUi().note(f"Wrote {path}")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from sparkgap.cli import options
-from sparkgap.cli.terminal import Steps
+from sparkgap.cli.terminal import TerminalUi
 from sparkgap.core.errors import SparkgapError
 
 if TYPE_CHECKING:
@@ -26,19 +26,22 @@ def prepare(
     """Get a recipe's image, files and derived files onto every node, and start nothing."""
     from sparkgap.config.default import default_recipe
     from sparkgap.config.request import Request
-    from sparkgap.config.spec import Wish
+    from sparkgap.config.spec import LaunchSpec
     from sparkgap.deploy import control
 
-    wish, steps = Wish.of(Request.of(recipe or default_recipe(assignments or []), assignments or [])), Steps()
-    work = options.run(control.prepare(wish, steps, consent(steps, yes=yes, needs_answer=True)), INTERRUPTED)
+    spec, steps = (
+        LaunchSpec.of(Request.of(recipe or default_recipe(assignments or []), assignments or [])),
+        TerminalUi(),
+    )
+    work = options.run(control.prepare(spec, steps, consent(steps, yes=yes, needs_answer=True)), INTERRUPTED)
     if as_json:
         done = [{"rank": job.node, "job": job.summary, "bytes": job.size} for job in work]
-        options.print_json({"recipe": wish.loaded.name, "changed": bool(work), "jobs": done})
+        options.print_json({"recipe": spec.recipe_file.name, "changed": bool(work), "jobs": done})
     else:
-        options.say(f"{wish.loaded.name} {'is' if work else 'was already'} prepared on every node.")
+        options.say(f"{spec.recipe_file.name} {'is' if work else 'was already'} prepared on every node.")
 
 
-def consent(steps: Steps, *, yes: bool, needs_answer: bool) -> "Consent":
+def consent(steps: TerminalUi, *, yes: bool, needs_answer: bool) -> "Consent":
     """With no terminal to ask in, the work goes on unless it `needs_answer`."""
 
     def ask(survey: "Survey", work: Sequence["Job"]) -> None:
@@ -57,11 +60,11 @@ def _bill(survey: "Survey", work: Sequence["Job"]) -> str:
     from sparkgap.plan.jobs import by_filesystem
 
     lines = []
-    for rank, site in enumerate(survey.sites):
+    for rank, node in enumerate(survey.nodes):
         own = [job for job in work if job.node == rank]
-        lines += [f"On the {describe(rank, site.host)}:"] if own else []
+        lines += [f"On the {describe(rank, node.host)}:"] if own else []
         lines += [f"  {job.summary}" for job in own]
-        for disks, here in by_filesystem(site.facts, own):
+        for disks, here in by_filesystem(node.facts, own):
             needed = f"{'up to ' * any(job.size_is_a_bound for job in here)}{gib(sum(job.size for job in here))}"
             lines.append(f"  = {needed} of the {gib(disks[0].free_bytes)} free at {disks[0].folder}")
     return "\n".join(lines)

@@ -25,11 +25,14 @@ def recipes(recipe: options.Recipe = None, assignments: options.Set = None, as_j
         say(table([["NAME", "ENGINE", "NODES", "DESCRIPTION"], *rows]))
 
 
-def _entry(loaded: "RecipeFile", assignments: list[str], *, shown: bool) -> dict[str, Any]:
+def _entry(recipe_file: "RecipeFile", assignments: list[str], *, shown: bool) -> dict[str, Any]:
     from sparkgap.config import settings as config
     from sparkgap.config.swaps import swapped
 
-    recipe, chosen = loaded.recipe, config.choose(loaded, Request.of(loaded.source, assignments))
+    recipe, chosen = (
+        recipe_file.recipe,
+        config.resolve_settings(recipe_file, Request.of(recipe_file.source, assignments)),
+    )
     recipe = swapped(recipe, recipe.extras({name: each.value for name, each in chosen.items()})) if shown else recipe
     settings = {
         name: {"type": setting.kind, "default": setting.default, "choices": setting.choices, "help": setting.help}
@@ -37,9 +40,9 @@ def _entry(loaded: "RecipeFile", assignments: list[str], *, shown: bool) -> dict
         for name, setting in recipe.all_settings().items()
     }
     return {
-        "name": loaded.name,
+        "name": recipe_file.name,
         "title": recipe.name,
-        "description": recipe.description or loaded.opening_comment,
+        "description": recipe.description or recipe_file.opening_comment,
         "engine": recipe.engine,
         "nodes": recipe.nodes,
         "model": recipe.model,
@@ -47,11 +50,11 @@ def _entry(loaded: "RecipeFile", assignments: list[str], *, shown: bool) -> dict
         "image": recipe.docker_image,
         "source": recipe.source,
         "run_on": recipe.run_on,
-        "file": str(loaded.file.path),
+        "file": str(recipe_file.file.path),
         "inputs": {name: each.url or f"{each.hub}@{each.revision or 'main'}" for name, each in recipe.inputs.items()},
         "settings": settings,
         "published": [speed.model_dump() for speed in recipe.published],
-        "findings": [finding.model_dump() for finding in loaded.obstacles],
+        "findings": [finding.model_dump() for finding in recipe_file.unsupported],
     }
 
 

@@ -24,7 +24,7 @@ def report(
     as_json: options.Json = False,
 ) -> None:
     """Write facts, plan, findings and logs into one file for a bug report, with secrets removed."""
-    from sparkgap.cli import check_output as verdict
+    from sparkgap.cli import check_output as check_output
     from sparkgap.config.default import default_recipe
     from sparkgap.config.request import Request
     from sparkgap.deploy.assess import inquire
@@ -43,7 +43,7 @@ def report(
         request = plan.request if not recipe and (plan := state.launch_plan(launch)) else None
     request = (request or Request(recipe=recipe or default_recipe(assignments or []))).amended(assignments or [])
     inquiry = options.run(inquire(request))
-    write_whole(path, printable(bundle(inquiry, verdict.as_text(request, inquiry), launch)))
+    write_whole(path, printable(bundle(inquiry, check_output.as_text(request, inquiry), launch)))
     if as_json:
         options.print_json({"file": str(path)})
     else:

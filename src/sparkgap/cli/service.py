@@ -17,10 +17,10 @@ def install(
     as_json: options.Json = False,
 ) -> None:
     """Write, enable and start the unit, for a recipe or for the last launch."""
-    from sparkgap.config.spec import Wish
+    from sparkgap.config.spec import LaunchSpec
     from sparkgap.deploy import systemd
 
-    request = Wish.of(last_request(recipe, assignments)).request
+    request = LaunchSpec.of(last_request(recipe, assignments)).request
     left = systemd.install(request)
     if as_json:
         options.print_json({"unit": str(systemd.unit_path()), "run": left})

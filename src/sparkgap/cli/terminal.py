@@ -50,7 +50,7 @@ class Row:
         return f"{self.title} ({duration(time.monotonic() - self.began)})"
 
 
-class Steps:
+class TerminalUi:
     def __init__(self) -> None:
         self._rows: list[Row] = []
         self._live: Live | None = None

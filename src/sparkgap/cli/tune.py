@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sparkgap.cli import measure_options, options
-from sparkgap.cli.terminal import Steps
+from sparkgap.cli.terminal import TerminalUi
 from sparkgap.core.errors import SparkgapError, UsageError
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def tune(
     if not (yes or options.agree(f"Tuning restarts {plan.name} many times, for up to {minutes:g} minutes. Go on?")):
         raise SparkgapError("Tuning restarts the server many times.", fix="add --yes when nobody needs it.")
     checks = select(quick=True) + ([] if quick else select(only=["tasks"]))
-    rig = DeploymentRig(plan, workload.model_copy(update={"enough_s": None}), checks, Steps())
+    rig = DeploymentRig(plan, workload.model_copy(update={"enough_s": None}), checks, TerminalUi())
     with _only_one_search(), _ends_tidily():
         tuning = _search(rig, space, 60 * minutes, fresh)
     measure_options.Output(as_json).emit(tuning.model_dump(mode="json"), list(tuning_page(tuning)))

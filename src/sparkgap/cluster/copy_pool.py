@@ -8,10 +8,10 @@ from collections.abc import AsyncIterator, Sequence
 from sparkgap.cluster import ssh
 from sparkgap.cluster.node import Node
 
-LANES = 4
+CONNECTIONS = 4
 
 
-class Lanes:
+class CopyPool:
     def __init__(self, rank: int, host: str, addresses: Sequence[str]) -> None:
         self._rank, self._host, self._addresses = rank, host, addresses
         self._free: asyncio.LifoQueue[Node] = asyncio.LifoQueue()
@@ -25,14 +25,14 @@ class Lanes:
                 routes = await asyncio.gather(*(ssh.route(self._host, address) for address in self._addresses))
                 # sshd may listen on the management port alone.
                 usable = itertools.cycle([route for route in routes if route] or [ssh.OWN_CONNECTION])
-                self._all = [Node(self._rank, self._host, next(usable)) for _ in range(LANES)]
-                for lane in self._all:
-                    self._free.put_nowait(lane)
-        lane = await self._free.get()
+                self._all = [Node(self._rank, self._host, next(usable)) for _ in range(CONNECTIONS)]
+                for connection in self._all:
+                    self._free.put_nowait(connection)
+        connection = await self._free.get()
         try:
-            yield lane
+            yield connection
         finally:
-            self._free.put_nowait(lane)
+            self._free.put_nowait(connection)
 
     async def close(self) -> None:
-        await asyncio.gather(*(lane.close() for lane in self._all))
+        await asyncio.gather(*(connection.close() for connection in self._all))

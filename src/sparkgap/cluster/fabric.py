@@ -15,7 +15,7 @@ Shape = Literal["single", "tcp", "pair", "switch", "ring"]
 
 
 @dataclass(frozen=True)
-class End:
+class NodePorts:
     """One node's side."""
 
     interface: Interface
@@ -39,26 +39,26 @@ class End:
 @dataclass(frozen=True)
 class Fabric:
     shape: Shape
-    ends: list[End]
+    ports_by_rank: list[NodePorts]
     # Why each rail that could be expected is not used.
     dropped: Sequence[str] = ()
 
     @property
     def rails(self) -> list[Link]:
-        return [list(rail) for rail in zip(*(end.rails for end in self.ends), strict=True)]
+        return [list(rail) for rail in zip(*(end.rails for end in self.ports_by_rank), strict=True)]
 
 
 def derive(nodes: Sequence[Facts], addresses: str = "", max_rails: int = 2) -> Fabric:
     if len(nodes) == 1:
-        return Fabric("single", [End(link.LOOPBACK)])
+        return Fabric("single", [NodePorts(link.LOOPBACK)])
     candidates = link.with_rdma(nodes)
     first = _named(nodes, addresses) if addresses else min(candidates, key=_flaws, default=None)
     if first is None or first not in candidates:
         shape: Shape = "ring" if not candidates and _is_ring(nodes) else "tcp"
-        return Fabric(shape, [End(end) for end in first or link.choose(nodes)])
+        return Fabric(shape, [NodePorts(end) for end in first or link.choose(nodes)])
     twin, dropped = _twin(nodes, first, candidates) if max_rails > 1 else (None, [])
     rails = [first, twin] if twin else [first]
-    ends = [End(end, [rail[rank] for rail in rails]) for rank, end in enumerate(first)]
+    ends = [NodePorts(end, [rail[rank] for rail in rails]) for rank, end in enumerate(first)]
     return Fabric("pair" if len(nodes) == 2 else "switch", ends, dropped)
 
 

@@ -18,5 +18,5 @@ def default_recipe(assignments: list[str], sparks: int | None = None) -> str:
 def _sparks(assignments: list[str]) -> int:
     about_workers = [text for text in assignments if text.partition("=")[0].strip() == "workers"]
     request = Request.of(loading.DEFAULT, about_workers)
-    workers = str(config.choose(loading.load(loading.DEFAULT), request)["workers"].value)
+    workers = str(config.resolve_settings(loading.load(loading.DEFAULT), request)["workers"].value)
     return 2 + workers.count(",") if workers and any("GB10" in name for name in gpus()) else 1

@@ -23,7 +23,7 @@ def catalog_names() -> list[str]:
     return sorted(path.stem for path in CATALOG.glob("*.toml"))
 
 
-def load(source: str, objections: list[SparkgapError] | None = None) -> RecipeFile:
+def load(source: str, faults: list[SparkgapError] | None = None) -> RecipeFile:
     """The first fault is raised. With `objections`, those that leave the recipe fit to judge are put there instead."""
     path = CATALOG / f"{source}.toml" if source in catalog_names() else Path(source).expanduser()
     if not path.exists():
@@ -40,25 +40,25 @@ def load(source: str, objections: list[SparkgapError] | None = None) -> RecipeFi
     if misplaced := next((key for key in file.data if key in Common.model_fields), None):
         raise file.error([misplaced], f"`{misplaced}` is a setting, not a key.", "put it under [settings].")
     name = path.absolute().parent.name if path.name == "recipe.toml" else path.stem
-    loaded = RecipeFile(name, file.validate(Recipe), file)
-    _check_engine(loaded)
-    for key, cause, fix in ENGINES[loaded.recipe.engine].objections(loaded.recipe):
-        _object(file.error([key], cause, fix), objections)
+    recipe_file = RecipeFile(name, file.validate(Recipe), file)
+    _check_engine(recipe_file)
+    for key, cause, fix in ENGINES[recipe_file.recipe.engine].validate(recipe_file.recipe):
+        _report(file.error([key], cause, fix), faults)
     for check in (_check_settings, _check_folders, _check_templates):
-        check(loaded)
-    for fault in _wrong_claims(loaded):
-        _object(fault, objections)
-    return loaded
+        check(recipe_file)
+    for fault in _wrong_claims(recipe_file):
+        _report(fault, faults)
+    return recipe_file
 
 
-def _object(fault: SparkgapError, objections: list[SparkgapError] | None) -> None:
-    if objections is None:
+def _report(fault: SparkgapError, faults: list[SparkgapError] | None) -> None:
+    if faults is None:
         raise fault
-    objections.append(fault)
+    faults.append(fault)
 
 
-def _check_engine(loaded: RecipeFile) -> None:
-    recipe, error = loaded.recipe, loaded.file.error
+def _check_engine(recipe_file: RecipeFile) -> None:
+    recipe, error = recipe_file.recipe, recipe_file.file.error
     if recipe.engine not in ENGINES:
         raise error(["engine"], f"unknown engine `{recipe.engine}`.", suggest(recipe.engine, ENGINES))
     if recipe.docker_image and recipe.requirements:
@@ -67,19 +67,19 @@ def _check_engine(loaded: RecipeFile) -> None:
         raise error(["model_revision"], "only a hub model has a revision.", "drop it, or set `model` to a hub id.")
 
 
-def _check_settings(loaded: RecipeFile) -> None:
-    for name, setting in loaded.recipe.all_settings().items():
+def _check_settings(recipe_file: RecipeFile) -> None:
+    for name, setting in recipe_file.recipe.all_settings().items():
         if name in (*LAUNCH_NAMES, "home") or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
             fix = f"use lower-case letters, digits and `_`, and none of: home, {', '.join(LAUNCH_NAMES)}."
-            raise loaded.file.error(["settings", name], f"`{name}` cannot name a setting.", fix)
+            raise recipe_file.file.error(["settings", name], f"`{name}` cannot name a setting.", fix)
         try:
             parse_setting(name, setting, setting.default)
         except ValueError as error:
-            raise loaded.file.error(["settings", name], f"`{name}` has the wrong default.", f"{error}.") from error
+            raise recipe_file.file.error(["settings", name], f"`{name}` has the wrong default.", f"{error}.") from error
 
 
-def _check_folders(loaded: RecipeFile) -> None:
-    recipe, error = loaded.recipe, loaded.file.error
+def _check_folders(recipe_file: RecipeFile) -> None:
+    recipe, error = recipe_file.recipe, recipe_file.file.error
     taken = {*LAUNCH_NAMES, *DERIVED_NAMES, OVERLAID, PLUGIN, *recipe.all_settings()}
     for table, name in (*(("inputs", name) for name in recipe.inputs), *(("steps", name) for name in recipe.steps)):
         if name in taken or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
@@ -102,19 +102,19 @@ def _check_folders(loaded: RecipeFile) -> None:
             raise error(["steps", name, "makes"], cause, "leave out the folder; `*` and `?` may stand in a name.")
         folders.append(name)
         known = {"rank", "nodes", *recipe.all_settings(), *folders}
-        _check_texts(loaded, ["steps", name], step.templates, step.env, known)
+        _check_texts(recipe_file, ["steps", name], step.templates, step.env, known)
 
 
-def _check_templates(loaded: RecipeFile) -> None:
-    recipe, error = loaded.recipe, loaded.file.error
+def _check_templates(recipe_file: RecipeFile) -> None:
+    recipe, error = recipe_file.recipe, recipe_file.file.error
     values: dict[str, Scalar] = dict.fromkeys([*BUILT_IN_NAMES, *recipe.inputs, *recipe.steps], 0)
     values |= {name: each.default for name, each in recipe.all_settings().items()}
     for index, text in enumerate(recipe.args):
-        _check_texts(loaded, ["args", index], [text], {}, values)
+        _check_texts(recipe_file, ["args", index], [text], {}, values)
     for variable, text in recipe.env.items():
-        _check_texts(loaded, ["env", variable], [], {variable: text}, values)
+        _check_texts(recipe_file, ["env", variable], [], {variable: text}, values)
     for name, setting in recipe.settings.items():
-        _check_texts(loaded, ["settings", name], [*setting.args, *setting.args_if_off], setting.env, values)
+        _check_texts(recipe_file, ["settings", name], [*setting.args, *setting.args_if_off], setting.env, values)
     used = {name for text in recipe.templates for name in PLACEHOLDER.findall(text)}
     used |= {name for name, each in recipe.settings.items() if each.args or each.env or each.args_if_off}
     for name in recipe.settings.keys() - used - Common.model_fields.keys():
@@ -125,25 +125,25 @@ def _check_templates(loaded: RecipeFile) -> None:
         if name in used - {*recipe.settings, *recipe.inputs, *recipe.steps} and counts != ["int", "int"]:
             cause = f"`{{{name}}}` {relation} parallel x (drafts + 1)."
             raise error(["settings"], cause, "declare the settings `parallel` and `drafts`, as whole numbers.")
-    loaded.arguments(values)
+    recipe_file.arguments(values)
 
 
 def _check_texts(
-    loaded: RecipeFile, keys: KeyPath, texts: Sequence[str], env: Mapping[str, str], known: Collection[str]
+    recipe_file: RecipeFile, keys: KeyPath, texts: Sequence[str], env: Mapping[str, str], known: Collection[str]
 ) -> None:
-    error = loaded.file.error
+    error = recipe_file.file.error
     for variable in (variable for variable in env if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable)):
         raise error(keys, f"`{variable}` cannot name a variable.", "use letters, digits and `_`.")
     for name in (name for text in (*texts, *env.values()) for name in PLACEHOLDER.findall(text)):
-        if name == MODEL and not loaded.recipe.model:
+        if name == MODEL and not recipe_file.recipe.model:
             raise error(keys, "`{model}` is used, but the recipe has no model.", "set `model`.")
         if name not in known:
             raise error(keys, f"unknown placeholder `{{{name}}}`.", suggest(name, known))
 
 
-def _wrong_claims(loaded: RecipeFile) -> Iterator[SparkgapError]:
+def _wrong_claims(recipe_file: RecipeFile) -> Iterator[SparkgapError]:
     """A misspelt name would promise nothing, in silence."""
-    recipe, error = loaded.recipe, loaded.file.error
+    recipe, error = recipe_file.recipe, recipe_file.file.error
     for index, feature in enumerate(recipe.features):
         if feature not in claims.FEATURES:
             yield error(["features", index], f"unknown feature `{feature}`.", suggest(feature, claims.FEATURES))

@@ -22,7 +22,7 @@ class Config(Value):
     recipes: dict[str, dict[str, Scalar]] = {}
 
 
-class Chosen(Value):
+class ResolvedSetting(Value):
     value: Scalar
     origin: str
 
@@ -31,23 +31,23 @@ def config_path() -> Path:
     return own_folder("config") / "config.toml"
 
 
-def choose(loaded: RecipeFile, request: Request) -> dict[str, Chosen]:
+def resolve_settings(recipe_file: RecipeFile, request: Request) -> dict[str, ResolvedSetting]:
     """Every setting's value for this recipe, and where it came from."""
-    declared = loaded.recipe.all_settings()
+    declared = recipe_file.recipe.all_settings()
     chosen = {
-        name: Chosen(value=parse_setting(name, setting, setting.default), origin="default")
+        name: ResolvedSetting(value=parse_setting(name, setting, setting.default), origin="default")
         for name, setting in declared.items()
     }
-    for name, given, origin in _saved(loaded, declared):
-        chosen[name] = Chosen(value=given, origin=origin)
+    for name, given, origin in _saved(recipe_file, declared):
+        chosen[name] = ResolvedSetting(value=given, origin=origin)
     for name, text in request.environment.items():
         origin = PREFIX + name.upper()
         # A variable may be meant for another recipe, so only one that looks like a slip is refused.
         if name in declared or (nearest(name, declared, 0.75) and name not in _catalog_settings()):
-            chosen[name] = Chosen(value=_parse(declared, name, text, origin), origin=origin)
+            chosen[name] = ResolvedSetting(value=_parse(declared, name, text, origin), origin=origin)
     for name, text in request.given.items():
         try:
-            chosen[name] = Chosen(value=_parse(declared, name, text, "--set"), origin="--set")
+            chosen[name] = ResolvedSetting(value=_parse(declared, name, text, "--set"), origin="--set")
         except SparkgapError as error:
             raise UsageError(error.cause, fix=error.fix) from error
     return chosen
@@ -68,7 +68,7 @@ def _catalog_settings() -> set[str]:
     return {name for each in loading.catalog_names() for name in loading.load(each).recipe.all_settings()}
 
 
-def _saved(loaded: RecipeFile, declared: Mapping[str, Setting]) -> Iterator[tuple[str, Scalar, str]]:
+def _saved(recipe_file: RecipeFile, declared: Mapping[str, Setting]) -> Iterator[tuple[str, Scalar, str]]:
     if not config_path().exists():
         return
     file = TomlFile.read(config_path())
@@ -76,7 +76,10 @@ def _saved(loaded: RecipeFile, declared: Mapping[str, Setting]) -> Iterator[tupl
     shared = {
         name: value for name, value in config.settings.items() if name in declared or name not in _catalog_settings()
     }
-    for table, values in ((["settings"], shared), (["recipes", loaded.name], config.recipes.get(loaded.name, {}))):
+    for table, values in (
+        (["settings"], shared),
+        (["recipes", recipe_file.name], config.recipes.get(recipe_file.name, {})),
+    ):
         for name, given in values.items():
             yield name, _parse(declared, name, given, file.locate([*table, name])), "saved"
 

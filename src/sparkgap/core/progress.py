@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 
-class Step(Protocol):
+class ProgressTask(Protocol):
     def advance(self, size: int) -> None:
         """That many more bytes are done."""
 
@@ -13,6 +13,6 @@ class Step(Protocol):
 
 
 class Progress(Protocol):
-    def step(self, title: str, total_bytes: int | None = None) -> AbstractContextManager[Step]: ...
+    def step(self, title: str, total_bytes: int | None = None) -> AbstractContextManager[ProgressTask]: ...
 
     def note(self, message: str) -> None: ...

@@ -7,7 +7,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-async def together(work: Iterable[Awaitable[T]]) -> list[T]:
+async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:
     """Run side by side. The first failure cancels the rest and is raised as it is."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:

@@ -7,12 +7,12 @@ import time
 from collections.abc import AsyncIterator, Callable
 
 from sparkgap.cluster.node import HEAD, connect
-from sparkgap.config.spec import Wish
+from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.progress import Progress
 from sparkgap.deploy import readying
 from sparkgap.deploy.readying import Consent
-from sparkgap.deploy.survey import hang_up_if_idle
+from sparkgap.deploy.survey import disconnect_if_idle
 from sparkgap.node import processes
 from sparkgap.plan.jobs import Job
 from sparkgap.plan.launch import Plan
@@ -51,7 +51,10 @@ async def _locked(progress: Progress) -> AsyncIterator[None]:
 
 
 async def up(
-    wish: Wish, progress: Progress, should_replace: Callable[[Plan, Plan], bool], consent: Consent = lambda *_: None
+    spec: LaunchSpec,
+    progress: Progress,
+    should_replace: Callable[[Plan, Plan], bool],
+    consent: Consent = lambda *_: None,
 ) -> bool:
     """Check, prepare and start; return once a token has come back, and say whether anything changed.
 
@@ -60,7 +63,7 @@ async def up(
     async with _locked(progress):
         with supervisor_on_standby() as hand_over:
             earlier = state.read_order()
-            if plan := await _prepared(wish, progress, should_replace, consent):
+            if plan := await _prepared(spec, progress, should_replace, consent):
                 if state.has_older_supervisor():
                     progress.note("An earlier release of sparkgap runs this server, so it is stopped first.")
                     await _stop(progress)
@@ -92,31 +95,31 @@ async def _abandon(order: Order, progress: Progress) -> None:
 
 
 async def _prepared(
-    wish: Wish, progress: Progress, should_replace: Callable[[Plan, Plan], bool], consent: Consent
+    spec: LaunchSpec, progress: Progress, should_replace: Callable[[Plan, Plan], bool], consent: Consent
 ) -> Plan | None:
     """The plan to order, or None if the running one is to stay."""
     try:
-        async with connect(wish.hosts) as nodes:
-            checked = await readying.check(wish, nodes, progress, to_start=True)
+        async with connect(spec.hosts) as nodes:
+            checked = await readying.check(spec, nodes, progress, to_start=True)
             current, running = state.read(), state.current_plan()
             is_live = running and current.supervisor_pid and current.phase != "failed"
             if running and is_live and not should_replace(running, checked.plan):
                 return None
             await checked.prepare(progress, consent)
     except BaseException:
-        hang_up_if_idle(wish.hosts[1:])
+        disconnect_if_idle(spec.hosts[1:])
         raise
     return checked.plan
 
 
-async def prepare(wish: Wish, progress: Progress, consent: Consent) -> list[Job]:
+async def prepare(spec: LaunchSpec, progress: Progress, consent: Consent) -> list[Job]:
     """Check and prepare, and say what was done."""
     async with _locked(progress):
         try:
-            async with connect(wish.hosts) as nodes:
-                return await (await readying.check(wish, nodes, progress, to_start=False)).prepare(progress, consent)
+            async with connect(spec.hosts) as nodes:
+                return await (await readying.check(spec, nodes, progress, to_start=False)).prepare(progress, consent)
         finally:
-            hang_up_if_idle(wish.hosts[1:])
+            disconnect_if_idle(spec.hosts[1:])
 
 
 def _replaced(order: Order) -> bool:
@@ -213,12 +216,12 @@ async def _sweep() -> None:
     workers = plan.hosts[1:] if plan and not current.order else current.workers
     async with connect([HEAD, *workers]) as nodes:
         left = await stop_ranks(nodes, current.launch)
-    hang_up_if_idle(workers)
+    disconnect_if_idle(workers)
     ended = {"phase": "stopped", "doing": "", "pids": [], "workers": [host for host in workers if host in left]}
     state.write(current.model_copy(update=ended | {"failure": Failure.of(unstopped(left)) if left else None}))
 
 
-def wish_to_roll_back() -> Wish:
+def rollback_spec() -> LaunchSpec:
     """The last launch that worked, as it was then, whatever has become of its recipe file and settings."""
     current, worked = state.current_plan(), state.plans_that_worked()
     leaving = current.identity if current and state.read().phase != "stopped" else None
@@ -226,4 +229,4 @@ def wish_to_roll_back() -> Wish:
         raise SparkgapError(
             "No earlier launch has worked, so there is none to return to.", fix="use `sparkgap restart`."
         )
-    return Wish(plan.request, RecipeFile.remembered(plan.name, plan.recipe), plan.settings)
+    return LaunchSpec(plan.request, RecipeFile.remembered(plan.name, plan.recipe), plan.settings)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from sparkgap.checks.rules.preparation import LIVE_SERVER
-from sparkgap.checks.run import examine, examine_engine
+from sparkgap.checks.run import check_engine_code, run_checks
 from sparkgap.cluster.node import Node
-from sparkgap.config.spec import Wish
+from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.finding import Severity
 from sparkgap.core.progress import Progress
 from sparkgap.deploy.prepare.run import prepare
@@ -36,18 +36,18 @@ class Checked:
             progress.note(f"The recipe does not pin {model}; this machine keeps to {self.plan.revision}.")
 
         async def check_engine() -> None:
-            (await examine_engine(self.survey, self.plan, self.nodes)).require(progress.note)
+            (await check_engine_code(self.survey, self.plan, self.nodes)).require(progress.note)
 
         await prepare(self.survey, self.plan, self.work, self.nodes, progress, check_engine)
         return self.work
 
 
-async def check(wish: Wish, nodes: Sequence[Node], progress: Progress, *, to_start: bool) -> Checked:
+async def check(spec: LaunchSpec, nodes: Sequence[Node], progress: Progress, *, to_start: bool) -> Checked:
     with progress.step("Check the machine" if len(nodes) == 1 else f"Check {len(nodes)} nodes"):
-        found = await survey(wish, nodes, dry=False)
+        found = await survey(spec, nodes, dry=False)
         plan = make_plan(found)
-        verdict = await examine(found, plan, nodes)
+        report = await run_checks(found, plan, nodes)
         if not to_start:
-            verdict = verdict.regraded(WHEN_ONLY_PREPARING)
-        verdict.require(progress.note)
-    return Checked(found, plan, nodes, verdict.work)
+            report = report.regraded(WHEN_ONLY_PREPARING)
+        report.require(progress.note)
+    return Checked(found, plan, nodes, report.work)

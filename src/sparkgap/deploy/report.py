@@ -26,13 +26,13 @@ LAST_BYTES = 2**21
 
 def bundle(inquiry: Inquiry, checked: str, launch: str) -> str:
     """`checked` is what `check` prints; `launch` may be empty."""
-    sites = inquiry.survey.sites if inquiry.survey and not inquiry.imagined else []
+    nodes = inquiry.survey.nodes if inquiry.survey and not inquiry.imagined else []
     plan = _tried(lambda: _plan(inquiry, launch))
     parts = {
         "Versions": f"sparkgap {version('sparkgap')}, Python {platform.python_version()}, {platform.platform()}",
         "Check": checked,
         "Status": _tried(status.read),
-        "Facts": {site.host: site.facts.model_dump(mode="json") for site in sites},
+        "Facts": {node.host: node.facts.model_dump(mode="json") for node in nodes},
         "Plan": plan,
     }
     if launch:

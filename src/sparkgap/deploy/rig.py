@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sparkgap.config.spec import Wish
+from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.progress import Progress
 from sparkgap.deploy import control
 from sparkgap.deploy.target import find_target
@@ -32,8 +32,8 @@ class DeploymentRig:
         changed = {name: text for name, text in settings.items() if text != render(plan.settings[name])}
         request = plan.request.model_copy(update={"given": plan.request.given | changed})
         values = plan.settings | {name: declared[name].parse(text) for name, text in changed.items()}
-        wish = Wish(request, RecipeFile.remembered(plan.name, plan.recipe), values)
-        asyncio.run(control.up(wish, self.steps, lambda running, new: running.identity != new.identity))
+        spec = LaunchSpec(request, RecipeFile.remembered(plan.name, plan.recipe), values)
+        asyncio.run(control.up(spec, self.steps, lambda running, new: running.identity != new.identity))
 
     def bench(self) -> BenchRun:
         with self.steps.step("Measure") as step:

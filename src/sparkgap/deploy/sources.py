@@ -9,8 +9,8 @@ from sparkgap.checkpoint import hub
 from sparkgap.checkpoint.files import Checkpoint, ModelFile, from_file, from_folder, wanted
 from sparkgap.cluster.facts import Facts
 from sparkgap.core.errors import HubUnreachable, SparkgapError
-from sparkgap.core.tasks import together
-from sparkgap.plan.survey import Holding, Unlisted
+from sparkgap.core.tasks import gather_or_cancel
+from sparkgap.plan.survey import SourceFiles, Unlisted
 from sparkgap.recipes.preparation import LAST_SHARD, MODEL, OVERLAY
 from sparkgap.recipes.recipe import Recipe
 from sparkgap.recipes.setting import Extras
@@ -31,7 +31,7 @@ async def resolve(recipe: Recipe, extras: Extras, *, dry: bool) -> tuple[dict[st
         revision, _, name = rest.partition("/")
         on_hub[OVERLAY] = repository, revision, [glob.escape(name)]
     unlisted: list[Unlisted] = []
-    listed = await together(_listed(*each, dry=dry, unlisted=unlisted) for each in on_hub.values())
+    listed = await gather_or_cancel(_listed(*each, dry=dry, unlisted=unlisted) for each in on_hub.values())
     found |= dict(zip(on_hub, listed, strict=True))
     for name, each in recipe.inputs.items():
         _require_named_files(found.get(name), each.files)
@@ -56,15 +56,15 @@ def _require_named_files(source: Checkpoint | None, patterns: list[str]) -> None
             raise SparkgapError(cause, fix="correct that input's `files` or `revision`.")
 
 
-def places(recipe: Recipe, extras: Extras, name: str, source: Checkpoint, rank: int, facts: Facts) -> list[Holding]:
+def places(recipe: Recipe, extras: Extras, name: str, source: Checkpoint, rank: int, facts: Facts) -> list[SourceFiles]:
     """Where a node may have a source; the last is where it gets it otherwise."""
     files = _for_worker(source.files, recipe.worker_shards) if rank and name == MODEL else source.files
     if not source.on_hub:
         folders = [str(Path(source.model)), *([source.copy_folder(facts.cache_folder)] if rank else [])]
-        return [Holding(folder, files) for folder in folders]
+        return [SourceFiles(folder, files) for folder in folders]
     if rank and extras.share and not (name in recipe.inputs and recipe.inputs[name].local):
-        return [Holding(source.snapshot(extras.share.rstrip("/")), files, shared=True)]
-    return [Holding(source.snapshot(facts.hub_cache), files)]
+        return [SourceFiles(source.snapshot(extras.share.rstrip("/")), files, shared=True)]
+    return [SourceFiles(source.snapshot(facts.hub_cache), files)]
 
 
 def _for_worker(files: list[ModelFile], patterns: list[str]) -> list[ModelFile]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from sparkgap.cluster.node import connect, describe
 from sparkgap.core.errors import NodeError
-from sparkgap.core.tasks import together
+from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.measure.results import Reference, Setup, decode_label, prefill_label
 from sparkgap.measure.target import Deployment, NodeMemory, Target
 from sparkgap.measure.verify.smoke import smoke_problem
@@ -89,7 +89,7 @@ async def _clocks(hosts: Sequence[str]) -> dict[str, int]:
     """A node that does not tell its clock is no reason to lose a result."""
     try:
         async with connect(hosts) as nodes:
-            clocks = await together(node.call("clocks") for node in nodes)
+            clocks = await gather_or_cancel(node.call("clocks") for node in nodes)
     except NodeError:
         return {}
     return {node.name: min(mhz) for node, mhz in zip(nodes, clocks, strict=True) if mhz}

@@ -10,11 +10,11 @@ from sparkgap.recipes.recipe import Recipe
 ENGINE_HOST = "127.0.0.1"
 
 # The recipe key at fault, the cause and the fix.
-Objection = tuple[str, str, str]
+RecipeFault = tuple[str, str, str]
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankContext:
     """One rank's place in a launch, with the recipe's arguments and variables filled in for it."""
 
     rank: int
@@ -31,27 +31,27 @@ class Seat:
 
 
 class Engine(Protocol):
-    def objections(self, recipe: Recipe) -> Iterator[Objection]:
+    def validate(self, recipe: Recipe) -> Iterator[RecipeFault]:
         """Why this engine could never run the recipe."""
 
     def program(self, recipe: Recipe) -> str:
         """What must be on the node's PATH."""
 
-    def argv(self, recipe: Recipe, seat: Seat) -> list[str]: ...
+    def argv(self, recipe: Recipe, context: RankContext) -> list[str]: ...
 
-    def env(self, seat: Seat) -> dict[str, str]:
+    def env(self, context: RankContext) -> dict[str, str]:
         """The engine's own variables, overridden by the recipe's."""
 
-    def model_id(self, seat: Seat) -> str:
+    def model_id(self, context: RankContext) -> str:
         """The name that requests to the engine must carry; empty if only its `/v1/models` can tell."""
 
 
-def need_model(recipe: Recipe) -> Iterator[Objection]:
+def need_model(recipe: Recipe) -> Iterator[RecipeFault]:
     if not recipe.model:
         yield "engine", f"the {recipe.engine} engine needs a model.", "set `model` to a hub id or an absolute folder."
 
 
-def need_even_spread(recipe: Recipe) -> Iterator[Objection]:
+def need_even_spread(recipe: Recipe) -> Iterator[RecipeFault]:
     if (ranks := recipe.tensor_ranks * recipe.pipeline_parallel_size) % recipe.nodes:
         cause = f"{ranks} ranks (tensor x pipeline) do not spread evenly over {recipe.nodes} nodes."
         yield "required_nodes", cause, "make `tensor_parallel_size` a multiple of `required_nodes`."
@@ -82,5 +82,5 @@ def owned_flags(args: Sequence[str], owned: Mapping[tuple[str, ...], tuple[objec
     return added
 
 
-def private_address(seat: Seat) -> dict[tuple[str, ...], tuple[object, str]]:
-    return {("--host",): (ENGINE_HOST, "the `host` setting"), ("--port",): (seat.engine_port, "the `port` setting")}
+def private_address(context: RankContext) -> dict[tuple[str, ...], tuple[object, str]]:
+    return {("--host",): (ENGINE_HOST, "the `host` setting"), ("--port",): (context.engine_port, "the `port` setting")}

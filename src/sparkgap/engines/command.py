@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from sparkgap.engines.base import Objection, Seat
+from sparkgap.engines.base import RankContext, RecipeFault
 from sparkgap.recipes.recipe import Recipe
 
 
 class Command:
-    def objections(self, recipe: Recipe) -> Iterator[Objection]:
+    def validate(self, recipe: Recipe) -> Iterator[RecipeFault]:
         if not (recipe.entrypoint or recipe.args):
             yield "engine", "the command engine has nothing to run.", "put the server's command line in `args`."
         elif not any("{engine_port}" in text for text in (*recipe.args, *recipe.env.values())):
@@ -16,11 +16,11 @@ class Command:
     def program(self, recipe: Recipe) -> str:
         return (recipe.entrypoint or recipe.args)[0]
 
-    def argv(self, recipe: Recipe, seat: Seat) -> list[str]:
-        return [*recipe.entrypoint, *seat.args]
+    def argv(self, recipe: Recipe, context: RankContext) -> list[str]:
+        return [*recipe.entrypoint, *context.args]
 
-    def env(self, seat: Seat) -> dict[str, str]:
-        return seat.env
+    def env(self, context: RankContext) -> dict[str, str]:
+        return context.env
 
-    def model_id(self, seat: Seat) -> str:
+    def model_id(self, context: RankContext) -> str:
         return ""

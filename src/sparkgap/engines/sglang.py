@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from sparkgap.engines.base import (
-    Objection,
-    Seat,
+    RankContext,
+    RecipeFault,
     flag_values,
     need_even_spread,
     need_model,
@@ -20,7 +20,7 @@ PIPELINE_FLAGS = ("--pp-size", "--pipeline-parallel-size")
 
 
 class Sglang:
-    def objections(self, recipe: Recipe) -> Iterator[Objection]:
+    def validate(self, recipe: Recipe) -> Iterator[RecipeFault]:
         yield from need_model(recipe)
         yield from need_even_spread(recipe)
         for flag in ("--api-key", "--admin-api-key"):
@@ -30,34 +30,34 @@ class Sglang:
     def program(self, recipe: Recipe) -> str:
         return (recipe.entrypoint or ENTRYPOINT)[0]
 
-    def argv(self, recipe: Recipe, seat: Seat) -> list[str]:
+    def argv(self, recipe: Recipe, context: RankContext) -> list[str]:
         owned: dict[tuple[str, ...], tuple[object, str]] = {
-            ("--model-path", "--model"): (seat.model_folder, "the key `model`"),
+            ("--model-path", "--model"): (context.model_folder, "the key `model`"),
             # A worker listens too, with a health route that says nothing of the engine. It stays private as well.
-            **private_address(seat),
+            **private_address(context),
             TENSOR_FLAGS: (recipe.tensor_ranks, "the key `tensor_parallel_size`"),
             PIPELINE_FLAGS: (recipe.pipeline_parallel_size, "the key `pipeline_parallel_size`"),
         }
         if recipe.nodes > 1:
-            rendezvous = f"{seat.head_address}:{seat.rendezvous_port}"
+            rendezvous = f"{context.head_address}:{context.rendezvous_port}"
             owned["--nnodes",] = recipe.nodes, "the key `required_nodes`"
-            owned["--node-rank",] = seat.rank, "the `workers` setting"
+            owned["--node-rank",] = context.rank, "the `workers` setting"
             owned["--dist-init-addr", "--nccl-init-addr"] = rendezvous, "the `workers` and `port` settings"
-        flags = owned_flags(seat.args, owned)
-        if not flag_values(seat.args, "--served-model-name"):
-            flags += ["--served-model-name", _without_colon(seat.served_name)]
-        if "--enable-metrics" not in seat.args:
+        flags = owned_flags(context.args, owned)
+        if not flag_values(context.args, "--served-model-name"):
+            flags += ["--served-model-name", _without_colon(context.served_name)]
+        if "--enable-metrics" not in context.args:
             flags.append("--enable-metrics")  # The supervisor reads progress there, and SGLang has none by default.
-        return [*(recipe.entrypoint or ENTRYPOINT), *flags, *seat.args]
+        return [*(recipe.entrypoint or ENTRYPOINT), *flags, *context.args]
 
-    def env(self, seat: Seat) -> dict[str, str]:
+    def env(self, context: RankContext) -> dict[str, str]:
         return {
-            "SGLANG_HOST_IP": seat.address,
-            "GLOO_SOCKET_IFNAME": seat.interface,
-            "NCCL_SOCKET_IFNAME": seat.interface,
-        } | seat.env
+            "SGLANG_HOST_IP": context.address,
+            "GLOO_SOCKET_IFNAME": context.interface,
+            "NCCL_SOCKET_IFNAME": context.interface,
+        } | context.env
 
-    def model_id(self, seat: Seat) -> str:
+    def model_id(self, context: RankContext) -> str:
         return ""
 
 

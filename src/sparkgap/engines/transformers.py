@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from sparkgap.engines.base import Objection, Seat, need_model, owned_flags, private_address
+from sparkgap.engines.base import RankContext, RecipeFault, need_model, owned_flags, private_address
 from sparkgap.recipes.recipe import Recipe
 
 ENTRYPOINT = ["transformers", "serve"]
 
 
 class Transformers:
-    def objections(self, recipe: Recipe) -> Iterator[Objection]:
+    def validate(self, recipe: Recipe) -> Iterator[RecipeFault]:
         yield from need_model(recipe)
         if recipe.nodes > 1:
             yield "required_nodes", "the transformers engine runs on one node.", 'use engine = "vllm" for more.'
@@ -17,12 +17,12 @@ class Transformers:
     def program(self, recipe: Recipe) -> str:
         return (recipe.entrypoint or ENTRYPOINT)[0]
 
-    def argv(self, recipe: Recipe, seat: Seat) -> list[str]:
-        address = owned_flags(seat.args, private_address(seat))
-        return [*(recipe.entrypoint or ENTRYPOINT), seat.model_folder, *address, *seat.args]
+    def argv(self, recipe: Recipe, context: RankContext) -> list[str]:
+        address = owned_flags(context.args, private_address(context))
+        return [*(recipe.entrypoint or ENTRYPOINT), context.model_folder, *address, *context.args]
 
-    def env(self, seat: Seat) -> dict[str, str]:
-        return {"HF_HUB_DISABLE_UPDATE_CHECK": "1"} | seat.env
+    def env(self, context: RankContext) -> dict[str, str]:
+        return {"HF_HUB_DISABLE_UPDATE_CHECK": "1"} | context.env
 
-    def model_id(self, seat: Seat) -> str:
-        return seat.model_folder  # Its `/v1/models` lists the whole cache.
+    def model_id(self, context: RankContext) -> str:
+        return context.model_folder  # Its `/v1/models` lists the whole cache.

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from sparkgap.engines.base import (
-    Objection,
-    Seat,
+    RankContext,
+    RecipeFault,
     flag_values,
     need_even_spread,
     need_model,
@@ -24,7 +24,7 @@ def graph_grid(most: int) -> list[int]:
 
 
 class Vllm:
-    def objections(self, recipe: Recipe) -> Iterator[Objection]:
+    def validate(self, recipe: Recipe) -> Iterator[RecipeFault]:
         yield from need_model(recipe)
         yield from need_even_spread(recipe)
         if flag_values(recipe.args, "--api-key"):
@@ -35,30 +35,30 @@ class Vllm:
     def program(self, recipe: Recipe) -> str:
         return (recipe.entrypoint or ENTRYPOINT)[0]
 
-    def argv(self, recipe: Recipe, seat: Seat) -> list[str]:
-        owned = private_address(seat) if seat.rank == 0 else {}
+    def argv(self, recipe: Recipe, context: RankContext) -> list[str]:
+        owned = private_address(context) if context.rank == 0 else {}
         owned["--tensor-parallel-size", "-tp"] = recipe.tensor_ranks, "the key `tensor_parallel_size`"
         owned["--pipeline-parallel-size", "-pp"] = recipe.pipeline_parallel_size, "the key `pipeline_parallel_size`"
         if recipe.nodes > 1:
             owned["--distributed-executor-backend",] = recipe.distributed_backend, "the key `distributed_backend`"
             owned["--nnodes", "-n"] = recipe.nodes, "the key `required_nodes`"
-            owned["--node-rank", "-r"] = seat.rank, "the `workers` setting"
-            owned["--master-addr",] = seat.head_address, "the `workers` setting"
-            owned["--master-port",] = seat.rendezvous_port, "the `port` setting, from which it follows"
-        flags = owned_flags(seat.args, owned) + ["--headless"] * (seat.rank > 0)
-        if not flag_values(seat.args, "--served-model-name"):
-            flags = ["--served-model-name", seat.served_name, *flags]
-        return [*(recipe.entrypoint or ENTRYPOINT), seat.model_folder, *flags, *seat.args]
+            owned["--node-rank", "-r"] = context.rank, "the `workers` setting"
+            owned["--master-addr",] = context.head_address, "the `workers` setting"
+            owned["--master-port",] = context.rendezvous_port, "the `port` setting, from which it follows"
+        flags = owned_flags(context.args, owned) + ["--headless"] * (context.rank > 0)
+        if not flag_values(context.args, "--served-model-name"):
+            flags = ["--served-model-name", context.served_name, *flags]
+        return [*(recipe.entrypoint or ENTRYPOINT), context.model_folder, *flags, *context.args]
 
-    def env(self, seat: Seat) -> dict[str, str]:
+    def env(self, context: RankContext) -> dict[str, str]:
         return {
-            "VLLM_HOST_IP": seat.address,
-            "GLOO_SOCKET_IFNAME": seat.interface,
-            "NCCL_SOCKET_IFNAME": seat.interface,
+            "VLLM_HOST_IP": context.address,
+            "GLOO_SOCKET_IFNAME": context.interface,
+            "NCCL_SOCKET_IFNAME": context.interface,
             "VLLM_NO_USAGE_STATS": "1",
             # A first boot compiles for longer than vLLM's own limit; the supervisor has `start_timeout_s`.
             "VLLM_ENGINE_READY_TIMEOUT_S": "3600",
-        } | seat.env
+        } | context.env
 
-    def model_id(self, seat: Seat) -> str:
+    def model_id(self, context: RankContext) -> str:
         return ""

@@ -21,12 +21,12 @@ REMEMBER_S = 6 * 3600
 
 
 @dataclass(eq=False)
-class Ticket:
+class PromptCost:
     tokens: int  # an estimate, until the engine's reply tells
 
 
 @dataclass(frozen=True)
-class Sighting:
+class MemorySample:
     """One busy spell on one node: its largest load, the memory at its peak, and how much of that came back."""
 
     time: float
@@ -42,17 +42,17 @@ class NodeMemory:
     idle: int | None = None  # the least that the rank has held
     peak: int = 0
     best_share: int = 0  # the most that other programs have left to the rank
-    sightings: deque[Sighting] = field(default_factory=lambda: deque(maxlen=256))
+    samples: deque[MemorySample] = field(default_factory=lambda: deque(maxlen=256))
     learned_rate: float = 0
 
     def learn(self) -> None:
-        while self.sightings and time.monotonic() - self.sightings[0].time > REMEMBER_S:
-            self.sightings.popleft()
-        half = max((each.tokens for each in self.sightings), default=0) / 2
+        while self.samples and time.monotonic() - self.samples[0].time > REMEMBER_S:
+            self.samples.popleft()
+        half = max((each.tokens for each in self.samples), default=0) / 2
         rates = [0.0]
         # Long prompts only: the fixed costs in a short one would be multiplied up.
-        lower = max((each for each in self.sightings if each.tokens <= half), key=lambda e: e.tokens, default=None)
-        for each in (each for each in self.sightings if each.tokens > half):
+        lower = max((each for each in self.samples if each.tokens <= half), key=lambda e: e.tokens, default=None)
+        for each in (each for each in self.samples if each.tokens > half):
             if each.returned >= LEAST_BYTES:
                 rates.append(each.returned / each.tokens)
             # Memory that is kept may be a warm-up's, so it counts only where it grew with the length.
@@ -65,11 +65,11 @@ class Admission:
     def __init__(self, common: Common, nodes: int) -> None:
         self._common = common
         self._nodes = [NodeMemory() for _ in range(nodes)]
-        self._running: list[Ticket] = []
-        self._heaviest: list[Ticket] = []  # the spell's largest load
+        self._running: list[PromptCost] = []
+        self._heaviest: list[PromptCost] = []  # the spell's largest load
         self._quiet_since = 0.0
         self._changed = asyncio.Event()
-        self.waiting: list[Ticket] = []
+        self.waiting: list[PromptCost] = []
 
     def observe(self, rank: int, available: int, held: int) -> None:
         node = self._nodes[rank]
@@ -96,7 +96,9 @@ class Admission:
         tokens, self._heaviest = _load(self._heaviest), []
         for node in self._nodes:
             if tokens >= LEAST_TOKENS and node.idle is not None:
-                node.sightings.append(Sighting(time.monotonic(), tokens, node.peak - node.idle, node.peak - node.held))
+                node.samples.append(
+                    MemorySample(time.monotonic(), tokens, node.peak - node.idle, node.peak - node.held)
+                )
             node.learn()
 
     def limit(self, *, now: bool = False) -> float:
@@ -110,7 +112,7 @@ class Admission:
         if not rate or node.idle is None:
             return math.inf
         # What prompts hold, or once held and the engine has kept, is there for prompts.
-        longest = max((each.tokens for each in node.sightings), default=0)
+        longest = max((each.tokens for each in node.samples), default=0)
         reusable = min(node.held - node.idle, rate * max(longest, _load(self._heaviest)))
         room = (node.available if now else node.best_share - node.held) + reusable
         return max(0.0, room - self._common.memguard_gib * 2**30) / (rate * ADMISSION_MARGIN)
@@ -123,44 +125,44 @@ class Admission:
                     await self._changed.wait()
 
     @contextlib.asynccontextmanager
-    async def admit(self, ticket: Ticket) -> AsyncIterator[None]:
-        self.waiting.append(ticket)
+    async def admit(self, cost: PromptCost) -> AsyncIterator[None]:
+        self.waiting.append(cost)
         try:
-            await self._wait_for_room(ticket)
+            await self._wait_for_room(cost)
         finally:
-            self.waiting.remove(ticket)
-        self._running.append(ticket)
+            self.waiting.remove(cost)
+        self._running.append(cost)
         if _load(self._running) >= _load(self._heaviest):
             self._heaviest = list(self._running)
         try:
             yield
         finally:
-            self._running.remove(ticket)
+            self._running.remove(cost)
             self._quiet_since = time.monotonic()
             self._wake()
 
-    async def _wait_for_room(self, ticket: Ticket) -> None:
-        tokens, alone_since = ticket.tokens, time.monotonic()
-        while tokens + _load(self._ahead_of(ticket)) > self.limit(now=True):
+    async def _wait_for_room(self, cost: PromptCost) -> None:
+        tokens, alone_since = cost.tokens, time.monotonic()
+        while tokens + _load(self._ahead_of(cost)) > self.limit(now=True):
             if tokens > (most := self.limit()):
                 # Agents look for these words before they compact their history.
                 message = f"prompt is too long: {tokens} tokens > {most:.0f} maximum. This model's maximum context"
                 message += f" length is {most:.0f} tokens in the memory that this server has."
                 raise ApiError(400, "context_length_exceeded", message)
-            if self._ahead_of(ticket):
+            if self._ahead_of(cost):
                 alone_since = time.monotonic()
             elif time.monotonic() - alone_since > self._common.hold_s:
                 raise ApiError(503, "out_of_memory", "Other programs hold the memory that this prompt needs.")
             await self._changed.wait()
 
-    def _ahead_of(self, ticket: Ticket) -> list[Ticket]:
+    def _ahead_of(self, cost: PromptCost) -> list[PromptCost]:
         """Room is kept for those that came first, so that a long prompt is not passed for ever."""
-        return self._running + (self.waiting[: self.waiting.index(ticket)] if ticket.tokens >= LEAST_TOKENS else [])
+        return self._running + (self.waiting[: self.waiting.index(cost)] if cost.tokens >= LEAST_TOKENS else [])
 
     def _wake(self) -> None:
         self._changed.set()
         self._changed.clear()
 
 
-def _load(tickets: list[Ticket]) -> int:
-    return sum(ticket.tokens for ticket in tickets)
+def _load(tickets: list[PromptCost]) -> int:
+    return sum(cost.tokens for cost in tickets)

@@ -9,10 +9,10 @@ import aiohttp
 from aiohttp import web
 
 from sparkgap.gateway import dialect
-from sparkgap.gateway.admission import Admission, Ticket
+from sparkgap.gateway.admission import Admission, PromptCost
 from sparkgap.gateway.dialect import ApiError, Replies
 from sparkgap.gateway.stream import EventStream, whole_events
-from sparkgap.gateway.traffic import Flight, Traffic
+from sparkgap.gateway.traffic import ActiveRequest, Traffic
 from sparkgap.gateway.upstream import Upstream
 
 # Those of one hop, those that a rewritten body outdates, and the client's secrets.
@@ -60,26 +60,26 @@ class Exchange:
     async def _admitted(self, admission: Admission) -> web.StreamResponse:
         generates = self._path in dialect.GENERATING and self._request.method == "POST"
         self._streamed = streamed = generates and self._body.get("stream") is True
-        ticket = Ticket(dialect.estimate_tokens(self._body) if generates else 0)
+        cost = PromptCost(dialect.estimate_tokens(self._body) if generates else 0)
         async with contextlib.AsyncExitStack() as stack:
-            flight = await stack.enter_async_context(
-                self._traffic.fly(ticket, self._reply_limit() if generates and not streamed else 0)
+            active = await stack.enter_async_context(
+                self._traffic.track(cost, self._reply_limit() if generates and not streamed else 0)
             )
             if streamed:
                 event = dialect.keepalive(self._path, self._upstream.served_name)
                 stack.enter_context(self._stream.kept_alive(event, self._upstream.plan.common.keepalive_s))
             if generates:
-                await admission.settle(ticket.tokens)
-                if admission.limit() / 3 < ticket.tokens < admission.limit() * 2:
-                    ticket.tokens = await self._upstream.count_tokens(self._path, self._body) or ticket.tokens
-                await stack.enter_async_context(admission.admit(ticket))
-            return await self._forward(flight)
+                await admission.settle(cost.tokens)
+                if admission.limit() / 3 < cost.tokens < admission.limit() * 2:
+                    cost.tokens = await self._upstream.count_tokens(self._path, self._body) or cost.tokens
+                await stack.enter_async_context(admission.admit(cost))
+            return await self._forward(active)
 
     def _reply_limit(self) -> int:
         limits = (self._body.get(key) for key in ("max_tokens", "max_completion_tokens", "max_output_tokens"))
         return min([UNLIMITED_REPLY, *(limit for limit in limits if isinstance(limit, int))])
 
-    async def _forward(self, flight: Flight) -> web.StreamResponse:
+    async def _forward(self, active: ActiveRequest) -> web.StreamResponse:
         async with self._upstream.session.request(
             self._request.method,
             self._request.rel_url,
@@ -89,15 +89,15 @@ class Exchange:
         ) as reply:
             mislabelled = self._streamed and reply.content_type != "application/json"
             if reply.ok and (reply.content_type == "text/event-stream" or mislabelled):
-                return await self._relay(reply, flight)
+                return await self._relay(reply, active)
             content = await reply.read()
         if not reply.ok and self._learn_rejected_effort(content):
-            return await self._forward(flight)
+            return await self._forward(active)
         if self._stream.begun:
             raise ApiError.from_engine(reply.status if not reply.ok else 502, content)
         if reply.ok and self._path in dialect.GENERATING:
             self._traffic.progress()
-            self._note_usage(content, flight)
+            self._note_usage(content, active)
         body = self._replies.document(content) if reply.ok else content
         return web.Response(body=body, status=reply.status, headers=_passed_on(reply.headers))
 
@@ -119,7 +119,7 @@ class Exchange:
         self._upstream.rejected_efforts |= named
         return True
 
-    async def _relay(self, reply: aiohttp.ClientResponse, flight: Flight) -> web.StreamResponse:
+    async def _relay(self, reply: aiohttp.ClientResponse, active: ActiveRequest) -> web.StreamResponse:
         await self._stream.begin(_passed_on(reply.headers))
         pending = tail = b""
         async for data in reply.content.iter_any():
@@ -128,7 +128,7 @@ class Exchange:
                 await self._stream.write(self._replies.events(events))
                 tail = tail[-1000:] + events
                 if tokens := len(TOKEN.findall(events)):
-                    flight.in_prefill = False
+                    active.in_prefill = False
                     self._traffic.chunks += tokens
                     self._traffic.progress()
         # Without chunked encoding, a dead engine and a finished one close the connection alike.
@@ -136,9 +136,9 @@ class Exchange:
             raise ApiError(503, "engine_unavailable", CUT)
         if pending:
             await self._stream.write(self._replies.events(pending))
-        self._note_usage(tail, flight)
+        self._note_usage(tail, active)
         return self._stream.response
 
-    def _note_usage(self, content: bytes, flight: Flight) -> None:
+    def _note_usage(self, content: bytes, active: ActiveRequest) -> None:
         if counted := PROMPT_TOKENS.search(content[-2000:]):
-            flight.ticket.tokens = int(counted[1])
+            active.cost.tokens = int(counted[1])

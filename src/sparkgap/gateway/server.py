@@ -77,7 +77,7 @@ class Gateway:
         self._upstream = None
         self._gate.clear()
 
-    def turn_away(self) -> None:
+    def reject_requests(self) -> None:
         """No engine is coming, so nobody should wait for one."""
         self._upstream = None
         self._gate.set()
@@ -88,7 +88,7 @@ class Gateway:
         listed = self._upstream.models[0] if self._upstream else {}
         return self._describe() | {
             "rates": rates,
-            "requests": {"running": max(0, len(self.traffic.flights) - waiting), "waiting": waiting + self._held},
+            "requests": {"running": max(0, len(self.traffic.active) - waiting), "waiting": waiting + self._held},
             "context": listed.get("max_model_len"),
             "prompt_limit": int(limit) if math.isfinite(limit) else None,
         }

@@ -6,12 +6,12 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from sparkgap.gateway.admission import Ticket
+from sparkgap.gateway.admission import PromptCost
 
 
 @dataclass(eq=False)
-class Flight:
-    ticket: Ticket
+class ActiveRequest:
+    cost: PromptCost
     # How many tokens it may generate with nothing to show; a stream shows each.
     unseen_tokens: int
     deadline: asyncio.Timeout
@@ -20,7 +20,7 @@ class Flight:
 
 class Traffic:
     def __init__(self) -> None:
-        self.flights: set[Flight] = set()
+        self.active: set[ActiveRequest] = set()
         self.last_progress = time.monotonic()
         self.chunks = 0
 
@@ -28,22 +28,22 @@ class Traffic:
         self.last_progress = time.monotonic()
 
     @contextlib.asynccontextmanager
-    async def fly(self, ticket: Ticket, unseen_tokens: int) -> AsyncIterator[Flight]:
+    async def track(self, cost: PromptCost, unseen_tokens: int) -> AsyncIterator[ActiveRequest]:
         """Raises TimeoutError if the flight is cut."""
         async with asyncio.timeout(None) as deadline:
-            self.flights.add(flight := Flight(ticket, unseen_tokens, deadline))
+            self.active.add(request := ActiveRequest(cost, unseen_tokens, deadline))
             try:
-                yield flight
+                yield request
             finally:
-                self.flights.discard(flight)
+                self.active.discard(request)
 
-    def cut(self) -> None:
+    def abort_all(self) -> None:
         """End every flight: a hung engine would keep its connections open for ever."""
-        for flight in self.flights:
-            if not flight.deadline.expired():
-                flight.deadline.reschedule(0)
+        for request in self.active:
+            if not request.deadline.expired():
+                request.deadline.reschedule(0)
 
     async def drain(self, limit_s: float) -> None:
         deadline = time.monotonic() + limit_s
-        while self.flights and time.monotonic() < deadline:
+        while self.active and time.monotonic() < deadline:
             await asyncio.sleep(0.05)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from sparkgap.node import Refusal, derived, facts, files, images, inspection, network, overlay, runs, software, steps
+from sparkgap.node import CallError, derived, facts, files, images, inspection, network, overlay, runs, software, steps
 
 CALLS: dict[str, Callable[..., Any]] = {
     "facts": facts.read,
@@ -69,6 +69,6 @@ def serve() -> None:
             else:
                 _send(error={"cause": f"{error}.", "fix": "check that folder's permissions and free space."})
             return  # Part of a file may still be on its way, and is no call.
-        except Refusal as refusal:
+        except CallError as refusal:
             _send(error=vars(refusal))
             return

@@ -8,12 +8,12 @@ import sys
 from collections import deque
 from collections.abc import Callable
 
-from sparkgap.node import Refusal
+from sparkgap.node import CallError
 
 Progress = Callable[[str], None]
 
 
-def run(progress: Progress, command: list[str], failure: Refusal) -> None:
+def run(progress: Progress, command: list[str], failure: CallError) -> None:
     """Relay a long command's output, and end it if the head hangs up."""
     tail: deque[str] = deque(maxlen=8)
     with subprocess.Popen(

@@ -6,7 +6,7 @@ import urllib.error
 import urllib.request
 from collections.abc import Iterator
 
-from sparkgap.node import Refusal, derived
+from sparkgap.node import CallError, derived
 from sparkgap.node.partial import CHUNK_BYTES
 
 MOST_BYTES = 256 * 2**20
@@ -19,9 +19,9 @@ def fetch(folder: str, url: str, name: str, sha256: str) -> None:
             digest.update(data)
             file.write(data)
             if file.tell() > MOST_BYTES:
-                raise Refusal(f"{url} is larger than 256 MiB.", fix="put so large an input on the hub.")
+                raise CallError(f"{url} is larger than 256 MiB.", fix="put so large an input on the hub.")
         if sha256 and digest.hexdigest() != sha256:
-            raise Refusal(
+            raise CallError(
                 f"{url} is not the file that the recipe pins.",
                 detail=f"Its SHA-256 is {digest.hexdigest()}, not {sha256}.",
                 fix="try again; if it has changed for good and you trust it, put its new `sha256` in the recipe.",
@@ -38,5 +38,5 @@ def _body(url: str) -> Iterator[bytes]:
     except (OSError, http.client.HTTPException) as error:
         if isinstance(error, urllib.error.HTTPError) and error.code in (401, 403, 404, 410):
             fix = "correct that input's `url` in a copy of the recipe."
-            raise Refusal(f"{url} is gone, or not public: HTTP {error.code}.", fix=fix) from error
-        raise Refusal(f"{url} cannot be reached.", detail=str(error), fix="check the network.") from error
+            raise CallError(f"{url} is gone, or not public: HTTP {error.code}.", fix=fix) from error
+        raise CallError(f"{url} cannot be reached.", detail=str(error), fix="check the network.") from error

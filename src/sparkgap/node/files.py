@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from sparkgap.node import Refusal
+from sparkgap.node import CallError
 from sparkgap.node.disk import own_folder, read_json, write_whole
-from sparkgap.node.partial import CHUNK_BYTES, arriving, has_hash, link_blob, partial_of, target_of
+from sparkgap.node.partial import CHUNK_BYTES, has_hash, link_blob, open_partial, partial_of, target_of
 
 HEX_DIGITS = 64
 
@@ -34,7 +34,7 @@ def holding(folder: str, files: list[File]) -> dict[str, Any]:
         if file["blob"] and path.exists() and not _fits(path, file):
             found["altered"].append(file["name"])
         if _fits(path, file):
-            found["unverified"] += [file["name"]] if file["blob"] and not _is_stamped(path, file["blob"]) else []
+            found["unverified"] += [file["name"]] if file["blob"] and not _is_verified(path, file["blob"]) else []
         elif _fits(target, file):  # Another revision brought it.
             found["unverified"].append(file["name"])
         else:
@@ -43,7 +43,7 @@ def holding(folder: str, files: list[File]) -> dict[str, Any]:
     return found
 
 
-def _stamp_of(path: Path) -> Path:
+def _mark_path(path: Path) -> Path:
     return own_folder("cache") / "verified" / hashlib.sha256(bytes(path.resolve())).hexdigest()[:32]
 
 
@@ -51,17 +51,17 @@ def _mark(path: Path, blob: str) -> dict[str, Any]:
     return {"format": 1, "blob": blob, "modified_ns": path.stat().st_mtime_ns}
 
 
-def _is_stamped(path: Path, blob: str) -> bool:
-    return read_json(_stamp_of(path)) == _mark(path, blob)
+def _is_verified(path: Path, blob: str) -> bool:
+    return read_json(_mark_path(path)) == _mark(path, blob)
 
 
-def stamp(path: Path, blob: str) -> None:
+def mark_verified(path: Path, blob: str) -> None:
     """Note that the file has this hash for as long as it stays untouched."""
-    write_whole(_stamp_of(path), json.dumps(_mark(path, blob)))
+    write_whole(_mark_path(path), json.dumps(_mark(path, blob)))
 
 
-def doubt(path: Path) -> None:
-    _stamp_of(path).unlink(missing_ok=True)
+def unmark_verified(path: Path) -> None:
+    _mark_path(path).unlink(missing_ok=True)
 
 
 def verify(folder: str, name: str, size: int, modified: int | None, blob: str) -> bool:
@@ -69,10 +69,10 @@ def verify(folder: str, name: str, size: int, modified: int | None, blob: str) -
     path = Path(folder, name)
     linked = _fits(path, {"size": size, "modified": modified})
     found = path if linked else target_of(folder, name, blob)
-    if not _is_stamped(found, blob):
+    if not _is_verified(found, blob):
         if not has_hash(found, blob):
             return False
-        stamp(found, blob)
+        mark_verified(found, blob)
     if not linked:
         link_blob(folder, name, blob)
     return True
@@ -80,11 +80,13 @@ def verify(folder: str, name: str, size: int, modified: int | None, blob: str) -
 
 def receive(stream: BinaryIO, folder: str, name: str, size: int, modified: int | None, blob: str) -> bool:
     """Whether the file came undamaged. One that has no hash from the hub is followed by its SHA-256."""
-    with arriving(folder, {"name": name, "size": size, "modified": modified, "blob": blob}, resume=False) as arrival:
-        while arrival.left:
-            if not (data := stream.read(min(arrival.left, CHUNK_BYTES))):
-                raise Refusal(f"the copy of {name} was cut off.")
-            arrival.write(data)
-        if (whole := arrival.finish(blob or stream.read(HEX_DIGITS).decode(errors="replace"))) and blob:
-            stamp(Path(folder, name), blob)
+    with open_partial(
+        folder, {"name": name, "size": size, "modified": modified, "blob": blob}, resume=False
+    ) as partial:
+        while partial.left:
+            if not (data := stream.read(min(partial.left, CHUNK_BYTES))):
+                raise CallError(f"the copy of {name} was cut off.")
+            partial.write(data)
+        if (whole := partial.finish(blob or stream.read(HEX_DIGITS).decode(errors="replace"))) and blob:
+            mark_verified(Path(folder, name), blob)
         return whole

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from sparkgap.node import Refusal, children, containers
+from sparkgap.node import CallError, children, containers
 
 STORE_FOLDER = {"docker": "{{.DockerRootDir}}\n{{.DriverStatus}}", "podman": "{{.Store.GraphRoot}}"}
 
@@ -32,15 +32,15 @@ def store_folder(runtime: str) -> str:
 
 def pull(progress: children.Progress, runtime: str, image: str) -> None:
     fix = f"check `docker_image` in the recipe, and `{runtime} login` if the image is private."
-    children.run(progress, [runtime, "pull", image], Refusal(f"could not pull {image}.", fix=fix))
+    children.run(progress, [runtime, "pull", image], CallError(f"could not pull {image}.", fix=fix))
 
 
 def build(progress: children.Progress, runtime: str, image: str, dockerfile: str) -> None:
     command = [runtime, "build", "--tag", image, "--file", dockerfile, str(Path(dockerfile).parent)]
-    children.run(progress, command, Refusal(f"could not build {dockerfile}.", fix="correct it, and try again."))
+    children.run(progress, command, CallError(f"could not build {dockerfile}.", fix="correct it, and try again."))
 
 
 def tag(runtime: str, image: str, name: str) -> None:
     done, complaint = containers.ask(runtime, "tag", image, name)
     if not done:
-        raise Refusal(f"could not name {image} {name}.", detail=complaint)
+        raise CallError(f"could not name {image} {name}.", detail=complaint)

@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sparkgap.node import Refusal, children, derived
+from sparkgap.node import CallError, children, derived
 from sparkgap.node.partial import FLUSH_BYTES, chunks, settle
 
 MOST_HEADER_BYTES = 100 * 10**6  # the format's own limit
@@ -45,7 +45,7 @@ def _read(path: Path) -> Shard:
             tensors[name] = Tensor(path, 8 + length + start, end - start, entry["dtype"], entry["shape"])
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         fix = "fetch it again, or name another."
-        raise Refusal(f"{path} is not a whole safetensors file.", detail=str(error)[:200], fix=fix) from error
+        raise CallError(f"{path} is not a whole safetensors file.", detail=str(error)[:200], fix=fix) from error
     return Shard(tensors, {"__metadata__": metadata} if metadata else {})
 
 
@@ -61,7 +61,7 @@ def apply(progress: children.Progress, folder: str, model: str, names: list[str]
         needed, free = sum(Path(model, name).stat().st_size for name in touched), shutil.disk_usage(partial).free
         if needed > free:
             cause = f"the overlay needs {needed / 2**30:.1f} GiB on disk, and {free / 2**30:.1f} GiB is free."
-            raise Refusal(cause, fix=f"make room in {partial.parent}.")
+            raise CallError(cause, fix=f"make room in {partial.parent}.")
         derived.take_over(model, [name for name in names if name not in touched], partial)
         for name, shard in touched.items():
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
@@ -70,13 +70,13 @@ def apply(progress: children.Progress, folder: str, model: str, names: list[str]
 
 def _require_fit(new: dict[str, Tensor], stock: dict[str, Tensor], whole: bool) -> None:
     if not new:
-        raise Refusal("the overlay holds no tensor.", fix=WRONG_PACK)
+        raise CallError("the overlay holds no tensor.", fix=WRONG_PACK)
     for name, tensor in new.items():
         if whole and name not in stock:
-            raise Refusal(f"the overlay has the tensor {name}, and the model has none such.", fix=WRONG_PACK)
+            raise CallError(f"the overlay has the tensor {name}, and the model has none such.", fix=WRONG_PACK)
         if name in stock and stock[name].shape != tensor.shape:
             cause = f"the overlay's {name} has the shape {tensor.shape}, and the model's {stock[name].shape}."
-            raise Refusal(cause, fix=WRONG_PACK)
+            raise CallError(cause, fix=WRONG_PACK)
 
 
 def _write(progress: children.Progress, path: Path, tensors: dict[str, Tensor], stock: Shard) -> None:

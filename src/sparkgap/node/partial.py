@@ -78,7 +78,7 @@ def link_blob(folder: str, name: str, blob: str) -> None:
     link.replace(path)
 
 
-class Arrival:
+class PartialFile:
     def __init__(self, folder: str, file: dict[str, Any], partial: BinaryIO) -> None:
         self._folder, self._file, self._partial = folder, file, partial
         self._digest, self.done = new_digest(file["blob"], file["size"]), 0
@@ -122,7 +122,7 @@ class Arrival:
 
 
 @contextlib.contextmanager
-def arriving(folder: str, file: dict[str, Any], *, resume: bool) -> Iterator[Arrival]:
+def open_partial(folder: str, file: dict[str, Any], *, resume: bool) -> Iterator[PartialFile]:
     path = partial_of(target_of(folder, file["name"], file["blob"]))
     path.parent.mkdir(parents=True, exist_ok=True)
     while True:
@@ -132,7 +132,7 @@ def arriving(folder: str, file: dict[str, Any], *, resume: bool) -> Iterator[Arr
                 continue  # Whoever had the lock has finished it, or thrown it away.
             if not resume or os.fstat(partial.fileno()).st_size > file["size"]:
                 partial.truncate(0)
-            arrival = Arrival(folder, file, partial)
+            arrival = PartialFile(folder, file, partial)
             arrival.resume()
             try:
                 yield arrival

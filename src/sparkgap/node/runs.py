@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from sparkgap.node import Refusal, containers, guard, processes
+from sparkgap.node import CallError, containers, guard, processes
 from sparkgap.node.disk import own_folder, read_json, write_whole
 from sparkgap.node.logfile import Log
 
@@ -144,9 +144,9 @@ def _clear(folder: Path) -> None:
         processes.send(keeper, signal.SIGKILL)
     container = read_json(folder / "spec.json").get("container")
     if container and (problem := containers.remove(**container)):
-        raise Refusal("could not remove a rank's container.", detail=problem, fix="run `sparkgap down` again.")
+        raise CallError("could not remove a rank's container.", detail=problem, fix="run `sparkgap down` again.")
     if left := processes.kill_all(lambda: _strays(folder), 10):
-        raise Refusal(
+        raise CallError(
             f"process {left[0].pid} ({left[0].name}) does not die when killed.",
             fix="it is probably stuck in the GPU driver; reboot that machine.",
         )

@@ -5,7 +5,7 @@ import hashlib
 import sys
 from pathlib import Path
 
-from sparkgap.node import Refusal
+from sparkgap.node import CallError
 from sparkgap.node.children import Progress, run
 
 BUILT = "sparkgap-requirements.txt"
@@ -29,11 +29,11 @@ def build_environment(progress: Progress, folder: str, requirements: list[str]) 
         run(
             progress,
             [sys.executable, "-I", "-m", "venv", "--clear", folder],
-            Refusal("could not make a virtual environment.", fix="sudo apt install python3-venv"),
+            CallError("could not make a virtual environment.", fix="sudo apt install python3-venv"),
         )
         run(
             progress,
             [f"{folder}/bin/python", "-I", "-m", "pip", "install", "--no-input", "--", *requirements],
-            Refusal("could not install the engine.", fix="check the network, and `requirements` in the recipe."),
+            CallError("could not install the engine.", fix="check the network, and `requirements` in the recipe."),
         )
         (target / BUILT).write_text("\n".join(requirements) + "\n")

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from sparkgap.node import Refusal, children, containers, derived
+from sparkgap.node import CallError, children, containers, derived
 from sparkgap.node.partial import drop_from_memory
 
 
@@ -24,7 +24,7 @@ def run(
             _forget_reads(step["reads"])
         made = [str(path.relative_to(partial)) for path in partial.rglob("*")]
         if absent := [pattern for pattern in step["makes"] if not fnmatch.filter(made, pattern)]:
-            raise Refusal(
+            raise CallError(
                 f"the step `{title}` ended without making {', '.join(absent)}.",
                 fix="its image may not be the one that the recipe was written for; see the `image` setting.",
             )
@@ -50,7 +50,7 @@ def _in_container(
         command += ["--volume", volume]
     for variable, value in ({"HOME": "/tmp"} | env).items():
         command += ["--env", f"{variable}={value}"]
-    failure = Refusal(f"the step `{title}` failed in {argv[0]}.", fix="mend what it reports, and try again.")
+    failure = CallError(f"the step `{title}` failed in {argv[0]}.", fix="mend what it reports, and try again.")
     if containers.ask(runtime, "container", "inspect", name)[0]:  # left by a run that lost its power
         containers.remove(runtime, name)
     try:

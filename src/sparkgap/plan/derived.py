@@ -16,7 +16,7 @@ PLUGIN_SOURCE = Path(__file__).parents[2] / "sparkgap_vllm"
 
 
 @dataclass(frozen=True)
-class Product:
+class DerivedFolder:
     name: str
     title: str
     key: str
@@ -37,44 +37,48 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def products(
+def derived_folders(
     recipe: Recipe, settings: Mapping[str, Scalar], sources: Mapping[str, Checkpoint], rank: int
-) -> dict[str, Product]:
+) -> dict[str, DerivedFolder]:
     """What one rank could need, by name. Ranks share a product unless its step, or one before it, uses `{rank}`."""
     keys = {name: source_key(source) for name, source in sources.items()}
-    found: dict[str, Product] = {}
+    found: dict[str, DerivedFolder] = {}
     if recipe.plugin:
-        found[PLUGIN] = Product(PLUGIN, "Pack the vLLM plugin", _plugin_key())
+        found[PLUGIN] = DerivedFolder(PLUGIN, "Pack the vLLM plugin", _plugin_key())
     for name, each in recipe.inputs.items():
         if each.url:
-            found[name] = Product(name, f"Fetch {each.url}", digest(each.sha256 or each.url, each.file_name), each)
+            found[name] = DerivedFolder(
+                name, f"Fetch {each.url}", digest(each.sha256 or each.url, each.file_name), each
+            )
     if OVERLAY in sources:
         key = digest(keys[MODEL], keys[OVERLAY])
-        found[OVERLAID] = Product(OVERLAID, "Apply the overlay", key, None, (MODEL, OVERLAY), (MODEL,), True)
+        found[OVERLAID] = DerivedFolder(OVERLAID, "Apply the overlay", key, None, (MODEL, OVERLAY), (MODEL,), True)
     values = {**settings, "rank": rank, "nodes": recipe.nodes}
     for name in recipe.steps:
         found[name] = _of_step(name, recipe, values, keys, found)
     return found
 
 
-def meant(name: str, made: Mapping[str, Product]) -> str:
+def resolve_overlay(name: str, made: Mapping[str, DerivedFolder]) -> str:
     """With an overlay, `{model}` is the overlaid model."""
     return OVERLAID if name == MODEL and OVERLAID in made else name
 
 
 def _of_step(
-    name: str, recipe: Recipe, values: Mapping[str, Scalar], sources: dict[str, str], earlier: dict[str, Product]
-) -> Product:
-    step, keys = recipe.steps[name], sources | {each: product.key for each, product in earlier.items()}
-    used = sorted({meant(each, earlier) for text in step.templates for each in PLACEHOLDER.findall(text)} - {name})
+    name: str, recipe: Recipe, values: Mapping[str, Scalar], sources: dict[str, str], earlier: dict[str, DerivedFolder]
+) -> DerivedFolder:
+    step, keys = recipe.steps[name], sources | {each: derived.key for each, derived in earlier.items()}
+    used = sorted(
+        {resolve_overlay(each, earlier) for text in step.templates for each in PLACEHOLDER.findall(text)} - {name}
+    )
     doing = step.model_dump(exclude={"title", "size_gb", "where"}, exclude_defaults=True)
-    return Product(
+    return DerivedFolder(
         name,
         step.title or f"Make {name}",
         digest(doing, step.run and recipe.docker_image, {each: keys.get(each) or values[each] for each in used}),
         step,
         needs=tuple(each for each in used if each in keys),
-        links_into=tuple(meant(each, earlier) for each in step.start_from),
+        links_into=tuple(resolve_overlay(each, earlier) for each in step.start_from),
         on_each_node=step.where == "each",
         size=int(step.size_gb * 1e9),
         per_rank="rank" in used or any(earlier[each].per_rank for each in used if each in earlier),

@@ -12,7 +12,7 @@ def alias(reference: str) -> str:
 
 def on_node(survey: Survey, node: int) -> tuple[str, bool]:
     """The name that the node runs it by, and whether it is there."""
-    reference, head, facts = survey.loaded.recipe.docker_image, survey.sites[0].facts, survey.sites[node].facts
+    reference, head, facts = survey.recipe.docker_image, survey.nodes[0].facts, survey.nodes[node].facts
     if pulls_itself(survey, node):
         return reference, reference in facts.images
     own, wanted = facts.images.get(reference), head.images.get(reference)
@@ -23,7 +23,7 @@ def on_node(survey: Survey, node: int) -> tuple[str, bool]:
 
 def pulls_itself(survey: Survey, node: int) -> bool:
     """The head's image is of no use to another kind of processor."""
-    return node == 0 or survey.sites[node].facts.machine != survey.sites[0].facts.machine
+    return node == 0 or survey.nodes[node].facts.machine != survey.nodes[0].facts.machine
 
 
 def same(one: Image | None, other: Image | None) -> bool:

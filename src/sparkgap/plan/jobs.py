@@ -7,7 +7,7 @@ from typing import Literal
 from sparkgap.cluster.facts import Disk, Facts
 from sparkgap.core.value import gib
 from sparkgap.plan import images
-from sparkgap.plan.derived import Product
+from sparkgap.plan.derived import DerivedFolder
 from sparkgap.plan.launch import Plan
 from sparkgap.plan.survey import Survey
 from sparkgap.recipes.preparation import MODEL, OVERLAID
@@ -66,13 +66,13 @@ class _Finder:
     def engine(self, node: int) -> list[Job]:
         recipe, survey = self.plan.recipe, self.survey
         if not recipe.docker_image:
-            needed = recipe.requirements and not survey.sites[node].facts.engine_present
+            needed = recipe.requirements and not survey.nodes[node].facts.engine_present
             return self.keep("", Job("install", node, f"install {' '.join(recipe.requirements)}")) if needed else []
         if images.on_node(survey, node)[1]:
             return []
         image, size = recipe.docker_image, int(recipe.image_gb * 1e9)
         if not images.pulls_itself(survey, node):
-            size = size or sum(each.size for each in survey.sites[0].facts.images.values())
+            size = size or sum(each.size for each in survey.nodes[0].facts.images.values())
             job = Job("send image", node, f"copy {image} from the head", "images", size, after=self.engine(0))
         elif survey.extras.dockerfile:
             job = Job("build", node, f"build {survey.extras.dockerfile}", "images", size)
@@ -82,42 +82,44 @@ class _Finder:
 
     def want(self, names: list[str], rank: int, node: int) -> list[Job]:
         """The jobs after which the node has these."""
-        made, waits = self.survey.products[rank], []
+        made, waits = self.survey.derived_folders[rank], []
         for name in self.survey.with_linked(names, rank, node):
             if name in made:
-                waits += self.product(made[name], rank, node)
+                waits += self.derived(made[name], rank, node)
             elif name in self.survey.sources:
                 waits += self.source(name, node)
         return waits
 
     def source(self, name: str, node: int) -> list[Job]:
         on_head = self.source(name, 0) if node else []
-        holding = self.survey.sites[node].holdings[name]
-        if not (holding.missing or holding.unverified):
+        source_files = self.survey.nodes[node].sources[name]
+        if not (source_files.missing or source_files.unverified):
             return []
-        size, what = sum(file.size for file in holding.missing), "model" if name == MODEL else name
-        summary = f"{'copy' if node else 'download'} {len(holding.missing)} {what} files, {gib(size)}"
-        if holding.shared:
-            summary, size = f"find the {what} files in {holding.folder}", 0
-        elif not holding.missing:
-            summary = f"verify {len(holding.unverified)} {what} files"
+        size, what = sum(file.size for file in source_files.missing), "model" if name == MODEL else name
+        summary = f"{'copy' if node else 'download'} {len(source_files.missing)} {what} files, {gib(size)}"
+        if source_files.shared:
+            summary, size = f"find the {what} files in {source_files.folder}", 0
+        elif not source_files.missing:
+            summary = f"verify {len(source_files.unverified)} {what} files"
         disk: Store = "hub" if self.survey.sources[name].on_hub else "cache"
-        job = Job("copy" if node else "download", node, summary, disk, max(size - holding.begun_bytes, 0), name=name)
-        job.after = on_head if holding.shared else []  # A copy follows the download byte by byte instead.
-        return self.keep(holding.folder + name, job)
+        job = Job(
+            "copy" if node else "download", node, summary, disk, max(size - source_files.begun_bytes, 0), name=name
+        )
+        job.after = on_head if source_files.shared else []  # A copy follows the download byte by byte instead.
+        return self.keep(source_files.folder + name, job)
 
-    def product(self, product: Product, rank: int, node: int) -> list[Job]:
-        if (folder := self.survey.folder(product.name, rank, node)) in self.survey.sites[node].made:
+    def derived(self, derived: DerivedFolder, rank: int, node: int) -> list[Job]:
+        if (folder := self.survey.folder(derived.name, rank, node)) in self.survey.nodes[node].made:
             return []
-        if node and not product.on_each_node:
-            job = Job("deliver", node, f"copy {product.name} from the head", after=self.want([product.name], rank, 0))
+        if node and not derived.on_each_node:
+            job = Job("deliver", node, f"copy {derived.name} from the head", after=self.want([derived.name], rank, 0))
         else:
-            summary = product.title[0].lower() + product.title[1:] + f" for rank {rank}" * product.per_rank
-            job = Job("make", node, summary, after=self.want(list(product.needs), rank, node))
-            job.after += self.engine(node) if product.by_image else []
-            job.in_container = product.in_container
-        job.name, job.rank, job.size = product.name, rank, product.size
-        if product.name == OVERLAID:  # Which shards it rewrites is known only once they are there.
-            job.size = sum(file.size for file in self.survey.sites[node].holdings[MODEL].files)
+            summary = derived.title[0].lower() + derived.title[1:] + f" for rank {rank}" * derived.per_rank
+            job = Job("make", node, summary, after=self.want(list(derived.needs), rank, node))
+            job.after += self.engine(node) if derived.by_image else []
+            job.in_container = derived.in_container
+        job.name, job.rank, job.size = derived.name, rank, derived.size
+        if derived.name == OVERLAID:  # Which shards it rewrites is known only once they are there.
+            job.size = sum(file.size for file in self.survey.nodes[node].sources[MODEL].files)
             job.size_is_a_bound = True
         return self.keep(folder, job)

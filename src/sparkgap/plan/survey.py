@@ -8,14 +8,15 @@ from sparkgap.checkpoint.files import Checkpoint, ModelFile
 from sparkgap.cluster import fabric
 from sparkgap.cluster.facts import Facts
 from sparkgap.config.request import Request
-from sparkgap.plan.derived import Product, digest, meant, products
+from sparkgap.plan.derived import DerivedFolder, derived_folders, digest, resolve_overlay
 from sparkgap.recipes.preparation import MODEL, OVERLAID
+from sparkgap.recipes.recipe import Recipe
 from sparkgap.recipes.recipe_file import RecipeFile
 from sparkgap.recipes.setting import Extras, Scalar
 
 
 @dataclass(frozen=True)
-class Holding:
+class SourceFiles:
     """Where a node has a source's files or will have them, and how far it has come."""
 
     folder: str
@@ -28,21 +29,21 @@ class Holding:
 
 
 @dataclass(frozen=True)
-class Site:
+class NodeSurvey:
     """One node as it was found."""
 
     host: str
     facts: Facts
-    holdings: Mapping[str, Holding] = field(default_factory=dict)
+    sources: Mapping[str, SourceFiles] = field(default_factory=dict)
     made: Set[str] = frozenset()  # the folders of the products that are whole here
 
     @property
     def model_folder(self) -> str:
-        return self.holdings[MODEL].folder if MODEL in self.holdings else ""
+        return self.sources[MODEL].folder if MODEL in self.sources else ""
 
     @property
     def missing(self) -> Sequence[ModelFile]:
-        return self.holdings[MODEL].missing if MODEL in self.holdings else ()
+        return self.sources[MODEL].missing if MODEL in self.sources else ()
 
 
 @dataclass(frozen=True, order=True)
@@ -60,59 +61,63 @@ class Unlisted:
 class Survey:
     owner: str
     request: Request
-    loaded: RecipeFile
+    recipe_file: RecipeFile
     settings: dict[str, Scalar]
     checkpoint: Checkpoint | None
-    sites: list[Site]
+    nodes: list[NodeSurvey]
     unlisted: list[Unlisted]
     inputs: Mapping[str, Checkpoint] = field(default_factory=dict)  # the other sources of files
 
+    @property
+    def recipe(self) -> Recipe:
+        return self.recipe_file.recipe
+
     @cached_property
     def extras(self) -> Extras:
-        return self.loaded.recipe.extras(self.settings)
+        return self.recipe.extras(self.settings)
 
     @cached_property
     def fabric(self) -> fabric.Fabric:
-        return fabric.derive([site.facts for site in self.sites], self.extras.fabric, self.extras.max_rails)
+        return fabric.derive([node.facts for node in self.nodes], self.extras.fabric, self.extras.max_rails)
 
     @property
     def sources(self) -> dict[str, Checkpoint]:
         return ({MODEL: self.checkpoint} if self.checkpoint else {}) | dict(self.inputs)
 
     @cached_property
-    def products(self) -> list[dict[str, Product]]:
+    def derived_folders(self) -> list[dict[str, DerivedFolder]]:
         """For each rank."""
-        return [products(self.loaded.recipe, self.settings, self.sources, rank) for rank in range(len(self.sites))]
+        return [derived_folders(self.recipe, self.settings, self.sources, rank) for rank in range(len(self.nodes))]
 
     def folder(self, name: str, rank: int, node: int) -> str:
         """Where a node keeps a source, or that rank's product."""
-        if not (product := self.products[rank].get(name)):
-            return self.sites[node].holdings[name].folder
-        some_shards = self.loaded.recipe.worker_shards if name == OVERLAID and node else []
-        key = digest(product.key, some_shards) if some_shards else product.key
-        return f"{self.sites[node].facts.cache_folder}/derived/{name}-{key}"
+        if not (derived := self.derived_folders[rank].get(name)):
+            return self.nodes[node].sources[name].folder
+        some_shards = self.recipe.worker_shards if name == OVERLAID and node else []
+        key = digest(derived.key, some_shards) if some_shards else derived.key
+        return f"{self.nodes[node].facts.cache_folder}/derived/{name}-{key}"
 
     def placeholders(self, rank: int, node: int) -> dict[str, str]:
-        made = self.products[rank]
+        made = self.derived_folders[rank]
         names = [*self.sources, *made]
-        return {MODEL: ""} | {name: self.folder(meant(name, made), rank, node) for name in names}
+        return {MODEL: ""} | {name: self.folder(resolve_overlay(name, made), rank, node) for name in names}
 
     def with_linked(self, names: Sequence[str], rank: int, node: int) -> list[str]:
         """These sources and products, and those that their links lead into. A delivered product has no links."""
         found = []
         for name in names:
-            product = self.products[rank].get(name)
-            linked = product.links_into if product and (product.on_each_node or node == 0) else ()
+            derived = self.derived_folders[rank].get(name)
+            linked = derived.links_into if derived and (derived.on_each_node or node == 0) else ()
             found += [name, *self.with_linked(linked, rank, node)]
         return list(dict.fromkeys(found))
 
     def mounts(self, names: Sequence[str], rank: int, node: int) -> list[str]:
         """What a container must see to read them. Folders keep their paths, so that links still lead somewhere."""
-        site, found = self.sites[node], []
+        surveyed, found = self.nodes[node], []
         for name in self.with_linked(names, rank, node):
             folder, source = self.folder(name, rank, node), self.sources.get(name)
             if source and source.on_hub:
-                found.append(self.extras.share if site.holdings[name].shared else site.facts.hub_cache)
+                found.append(self.extras.share if surveyed.sources[name].shared else surveyed.facts.hub_cache)
             else:
                 found += [folder, *(source.linked_folders if source and folder == source.model else [])]
         return list(dict.fromkeys(found))

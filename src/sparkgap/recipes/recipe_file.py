@@ -20,7 +20,7 @@ class RecipeFile:
     recipe: Recipe
     file: TomlFile
     # What another launcher's recipe asks for that sparkgap does not do.
-    obstacles: Sequence[Finding] = ()
+    unsupported: Sequence[Finding] = ()
 
     @classmethod
     def remembered(cls, name: str, recipe: Recipe) -> "RecipeFile":

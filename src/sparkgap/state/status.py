@@ -9,7 +9,7 @@ from sparkgap.core.errors import SparkgapError
 from sparkgap.plan.launch import Plan
 from sparkgap.state import deployment as state
 from sparkgap.state.deployment import Failure, State
-from sparkgap.supervisor.ranks import Member
+from sparkgap.supervisor.ranks import RankMonitor
 
 ORPHANED = Failure(
     cause="The supervisor is gone, and the gateway with it. Ranks that still run keep their memory guards.",
@@ -17,12 +17,12 @@ ORPHANED = Failure(
 )
 
 
-def describe(current: State, plan: Plan | None, members: Sequence[Member] = ()) -> dict[str, Any]:
+def describe(current: State, plan: Plan | None, monitors: Sequence[RankMonitor] = ()) -> dict[str, Any]:
     supervisor, phase, failure = current.supervisor_pid, current.phase, current.failure
     if not supervisor and phase not in ("stopped", "failed"):
         phase, failure = "failed", ORPHANED
-    ranks = [_rank(plan, current, rank, members) for rank in range(len(plan.ranks))] if plan and current.pids else []
-    silent_s = max((time.monotonic() - member.lost_since for member in members if member.lost_since), default=0)
+    ranks = [_rank(plan, current, rank, monitors) for rank in range(len(plan.ranks))] if plan and current.pids else []
+    silent_s = max((time.monotonic() - monitor.lost_since for monitor in monitors if monitor.lost_since), default=0)
     return {
         "state": phase,
         "healthy": bool(plan and phase == "ready" and silent_s < plan.common.stall_s),
@@ -40,16 +40,16 @@ def describe(current: State, plan: Plan | None, members: Sequence[Member] = ()) 
     }
 
 
-def _rank(plan: Plan, current: State, rank: int, members: Sequence[Member]) -> dict[str, Any]:
-    member = members[rank] if members else None
-    reading = member and member.reading
+def _rank(plan: Plan, current: State, rank: int, monitors: Sequence[RankMonitor]) -> dict[str, Any]:
+    monitor = monitors[rank] if monitors else None
+    reading = monitor and monitor.reading
     memory = reading and reading.model_dump(include={"total_bytes", "available_bytes", "low_water_bytes", "dips"})
     return {
         "rank": rank,
         "host": plan.ranks[rank].host,
         "pid": current.pids[rank] if rank < len(current.pids) else None,
         "guard_pid": reading and reading.guard_pid,
-        "reachable": member and not member.lost_since,
+        "reachable": monitor and not monitor.lost_since,
         "memory": memory and memory | {"floor_bytes": int(plan.common.memguard_gib * 2**30)},
     }
 

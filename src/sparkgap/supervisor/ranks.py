@@ -12,7 +12,7 @@ from sparkgap.checks.rules.preflight import memory_problem
 from sparkgap.cluster.facts import Memory
 from sparkgap.cluster.node import Node
 from sparkgap.core.errors import NodeError, SparkgapError
-from sparkgap.core.tasks import together
+from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.core.value import Value
 from sparkgap.plan.launch import Gid, Plan, fits_env_file
 from sparkgap.state import deployment as state
@@ -30,7 +30,7 @@ class Exit(Value):
     seconds_ago: float
 
 
-class Reading(Value):
+class RankStatus(Value):
     """A node's answer about its rank."""
 
     pid: int | None
@@ -47,14 +47,14 @@ class Reading(Value):
 
 
 @dataclass
-class Member:
+class RankMonitor:
     node: Node
-    reading: Reading | None = None
+    reading: RankStatus | None = None
     read_at: float = 0
     lost_since: float | None = None
     _news: list[str] = field(default_factory=list)
 
-    def record(self, reading: Reading, at: float) -> None:
+    def record(self, reading: RankStatus, at: float) -> None:
         if self.lost_since:
             self._news.append(f"{self.node.name} answers again.")
         if self.reading and reading.dips > self.reading.dips:
@@ -76,20 +76,20 @@ class Member:
         return self.read_at - self.reading.exit.seconds_ago if self.reading and self.reading.exit else None
 
 
-class Group:
+class RankGroup:
     def __init__(self, plan: Plan, launch: str, nodes: Sequence[Node]) -> None:
         self.plan, self.launch = plan, launch
-        self.members = [Member(node) for node in nodes]
+        self.monitors = [RankMonitor(node) for node in nodes]
 
     def _run(self, node: Node) -> dict[str, Any]:
         return {"owner": state.owner(), "run": f"{self.launch}-rank{node.rank}"}
 
     async def start(self) -> None:
         if "memory-available" not in self.plan.recipe.extras(self.plan.settings).waived:
-            await together(self._wait_for_memory(member.node) for member in self.members)
+            await gather_or_cancel(self._wait_for_memory(monitor.node) for monitor in self.monitors)
         # Workers first: each engine's rank 0 expects them, and they wait for it.
-        await together(self._start(member.node) for member in self.members[1:])
-        await self._start(self.members[0].node)
+        await gather_or_cancel(self._start(monitor.node) for monitor in self.monitors[1:])
+        await self._start(self.monitors[0].node)
 
     async def _wait_for_memory(self, node: Node) -> None:
         deadline = time.monotonic() + MEMORY_RETURN_S
@@ -111,11 +111,11 @@ class Group:
         env_file = "".join(f"{name}={value}\n" for name, value in env.items() if fits_env_file(value))
         await node.call("start", spec=spec, env_file=env_file, **self._run(node))
 
-    async def poll(self, member: Member) -> None:
+    async def poll(self, monitor: RankMonitor) -> None:
         """Read a rank's state, and copy what is new in its log: a node that freezes takes its own copy with it."""
-        node, run = member.node, self._run(member.node)
+        node, run = monitor.node, self._run(monitor.node)
         try:
-            reading = Reading.model_validate(await node.call("poll", timeout_s=5, **run))
+            reading = RankStatus.model_validate(await node.call("poll", timeout_s=5, **run))
             read_at, log = time.monotonic(), logs.mirror(self.launch, node.rank)
             with contextlib.suppress(OSError):  # A full disk must not stop the watch.
                 while log.end() < reading.log_end:
@@ -124,23 +124,23 @@ class Group:
                         break
                     if offset >= log.end():  # Another poll may have been quicker.
                         log.append(text.encode("latin-1"), offset)
-            member.record(reading, read_at)
+            monitor.record(reading, read_at)
         except NodeError:
-            member.record_silence()
+            monitor.record_silence()
 
     async def poll_all(self) -> None:
-        await asyncio.gather(*(self.poll(member) for member in self.members if not member.lost_since))
+        await asyncio.gather(*(self.poll(monitor) for monitor in self.monitors if not monitor.lost_since))
 
-    async def watch(self, on_poll: Callable[[Member], None]) -> None:
+    async def watch(self, on_poll: Callable[[RankMonitor], None]) -> None:
         """Poll every node until a rank has ended, and raise as `confirm` does."""
 
-        async def until_it_ends(member: Member) -> None:
-            while member.ended_at is None:
-                await self.poll(member)
-                on_poll(member)
-                await asyncio.sleep(POLL_S if member.ended_at is None else 0)
+        async def until_it_ends(monitor: RankMonitor) -> None:
+            while monitor.ended_at is None:
+                await self.poll(monitor)
+                on_poll(monitor)
+                await asyncio.sleep(POLL_S if monitor.ended_at is None else 0)
 
-        watchers = [asyncio.ensure_future(until_it_ends(member)) for member in self.members]
+        watchers = [asyncio.ensure_future(until_it_ends(monitor)) for monitor in self.monitors]
         try:
             for done in (await asyncio.wait(watchers, return_when=asyncio.FIRST_COMPLETED))[0]:
                 done.result()
@@ -152,12 +152,12 @@ class Group:
     async def confirm(self) -> None:
         """Read every node now, and raise the failure of the rank that ended first, if any has."""
         await self.poll_all()
-        if ended := [member for member in self.members if member.ended_at]:
-            raise self._failure(min(ended, key=lambda member: member.ended_at or 0))
+        if ended := [monitor for monitor in self.monitors if monitor.ended_at]:
+            raise self._failure(min(ended, key=lambda monitor: monitor.ended_at or 0))
 
-    def _failure(self, member: Member) -> SparkgapError:
-        assert member.reading and member.reading.exit
-        ended, rank = member.reading.exit, member.node.rank
+    def _failure(self, monitor: RankMonitor) -> SparkgapError:
+        assert monitor.reading and monitor.reading.exit
+        ended, rank = monitor.reading.exit, monitor.node.rank
         fix = f"see `sparkgap logs --rank {rank}` for the whole log."
         if ended.killed_for:
             how = f"was killed by the memory guard: {ended.killed_for}"
@@ -169,7 +169,7 @@ class Group:
         else:
             how = f"exited with status {ended.code}"
         by_itself = not ended.killed_for and ended.code not in (None, -signal.SIGKILL)
-        return failures.failure(f"{member.node.name}: rank {rank} {how}.", self.launch, rank, fix, by_itself=by_itself)
+        return failures.failure(f"{monitor.node.name}: rank {rank} {how}.", self.launch, rank, fix, by_itself=by_itself)
 
 
 async def _moved_gid(node: Node, gid: Gid | None) -> dict[str, str]:
@@ -184,7 +184,7 @@ async def stop_ranks(nodes: Sequence[Node], launch: str) -> dict[str, SparkgapEr
     async def stop(node: Node) -> None:
         await node.call("stop", timeout_s=240, owner=state.owner())
         if plan and plan.hosts[node.rank : node.rank + 1] == [node.host]:
-            await Group(plan, launch, []).poll(Member(node))
+            await RankGroup(plan, launch, []).poll(RankMonitor(node))
         await node.call("forget", owner=state.owner())
 
     failed: dict[str, SparkgapError] = {}

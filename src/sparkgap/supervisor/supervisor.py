@@ -11,14 +11,14 @@ from typing import Any
 from sparkgap.cluster import ssh
 from sparkgap.cluster.node import Node
 from sparkgap.core.errors import SparkgapError
-from sparkgap.core.tasks import together
+from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.gateway.server import Gateway
 from sparkgap.gateway.upstream import Upstream
 from sparkgap.state import deployment as state
 from sparkgap.state import status
 from sparkgap.state.deployment import Event, Failure, Order
 from sparkgap.supervisor import failures
-from sparkgap.supervisor.ranks import Group, Member, stop_ranks, unstopped
+from sparkgap.supervisor.ranks import RankGroup, RankMonitor, stop_ranks, unstopped
 from sparkgap.supervisor.watchdog import Watchdog
 
 # A launch that served this long was not part of a crash loop.
@@ -32,7 +32,7 @@ class Supervisor:
         self._order, self._plan = order, order.plan
         self._state = state.read()
         self._nodes = [Node(rank, host) for rank, host in enumerate(self._plan.hosts)]
-        self._group: Group | None = None
+        self._group: RankGroup | None = None
         self._upstream: Upstream | None = None
         self._ready_at: float | None = None
         self._gateway = Gateway(self._plan, state.client_key(self._plan), self._describe)
@@ -117,23 +117,23 @@ class Supervisor:
         """The gateway stays, to tell clients and the status page why."""
         failure = Failure(cause=f"{summary} {error.cause}", detail=error.detail, fix=error.fix)
         self._update(phase="failed", doing="", failure=failure, event=summary)
-        self._gateway.turn_away()
+        self._gateway.reject_requests()
         await asyncio.Event().wait()
 
     async def _launch(self) -> None:
         """Ends only by raising."""
         self._upstream = upstream = Upstream(self._plan)
         self._group = group = await self._adopt(upstream) or await self._start()
-        await together([group.watch(self._on_poll), self._become_ready(group, upstream)])
+        await gather_or_cancel([group.watch(self._on_poll), self._become_ready(group, upstream)])
 
-    async def _adopt(self, upstream: Upstream) -> Group | None:
+    async def _adopt(self, upstream: Upstream) -> RankGroup | None:
         """Ranks that outlived their supervisor are taken over: a new boot costs ten minutes."""
         earlier = state.launch_plan(self._state.launch)
         if not (self._order.adopt and self._state.pids and earlier and earlier.ranks == self._plan.ranks):
             return None
-        group = Group(self._plan, self._state.launch, self._nodes)
+        group = RankGroup(self._plan, self._state.launch, self._nodes)
         await group.poll_all()
-        if any(member.reading is None or member.reading.exit for member in group.members):
+        if any(monitor.reading is None or monitor.reading.exit for monitor in group.monitors):
             return None
         try:
             await asyncio.wait_for(upstream.wait_for_a_token(), self._plan.common.stall_s)
@@ -142,19 +142,19 @@ class Supervisor:
         self._update(event="Took over the running ranks.")
         return group
 
-    async def _start(self) -> Group:
+    async def _start(self) -> RankGroup:
         self._update(
             doing="Starting the ranks", workers=list(dict.fromkeys(self._plan.hosts[1:] + self._state.workers))
         )
         if left := await stop_ranks(self._nodes, self._state.launch):
             raise unstopped(left)
-        group = Group(self._plan, state.new_launch(self._plan), self._nodes)
+        group = RankGroup(self._plan, state.new_launch(self._plan), self._nodes)
         self._update(launch=group.launch, pids=[], model=self._plan.served_name, event=f"Starting {self._plan.name}.")
         await group.start()
         self._update(doing=f"Waiting for a token from {self._plan.engine_url}")
         return group
 
-    async def _become_ready(self, group: Group, upstream: Upstream) -> None:
+    async def _become_ready(self, group: RankGroup, upstream: Upstream) -> None:
         try:
             await asyncio.wait_for(upstream.wait_for_a_token(), limit := self._plan.common.start_timeout_s)
         except TimeoutError as error:
@@ -166,23 +166,23 @@ class Supervisor:
         with contextlib.suppress(OSError, SparkgapError):
             state.remember_working(self._plan, state.plans_that_worked())
         self._update(phase="ready", doing="", failure=None, model=upstream.served_name, event="Ready.")
-        for member in group.members:
-            self._on_poll(member)
+        for monitor in group.monitors:
+            self._on_poll(monitor)
         await Watchdog(group, upstream, self._gateway).run()
 
-    def _on_poll(self, member: Member) -> None:
+    def _on_poll(self, monitor: RankMonitor) -> None:
         assert self._group
-        if (pids := [each.reading and each.reading.pid for each in self._group.members]) != self._state.pids:
+        if (pids := [each.reading and each.reading.pid for each in self._group.monitors]) != self._state.pids:
             self._update(pids=pids)
-        for news in member.take_news():
+        for news in monitor.take_news():
             self._update(event=news)
-        if (reading := member.reading) and reading.exit and reading.exit.killed_for:
-            self._gateway.admission.note_guard_kill(member.node.rank, reading.usable_bytes + reading.held_bytes)
+        if (reading := monitor.reading) and reading.exit and reading.exit.killed_for:
+            self._gateway.admission.note_guard_kill(monitor.node.rank, reading.usable_bytes + reading.held_bytes)
         elif reading and not reading.exit and self._state.phase == "ready":
-            self._gateway.admission.observe(member.node.rank, reading.usable_bytes, reading.held_bytes)
+            self._gateway.admission.observe(monitor.node.rank, reading.usable_bytes, reading.held_bytes)
 
     async def _stop(self) -> dict[str, SparkgapError]:
-        self._gateway.traffic.cut()
+        self._gateway.traffic.abort_all()
         self._update(doing="Stopping the ranks")
         left = await stop_ranks(self._nodes, self._state.launch)
         if self._upstream:
@@ -192,11 +192,11 @@ class Supervisor:
         return left
 
     async def _finish(self, failure: SparkgapError | None) -> None:
-        self._gateway.turn_away()
+        self._gateway.reject_requests()
         left = await self._stop()
         await self._gateway.shut_down()
         await asyncio.gather(*(node.close() for node in self._nodes))
-        ssh.hang_up(self._plan.hosts[1:])
+        ssh.disconnect(self._plan.hosts[1:])
         reason = failure or (unstopped(left) if left else None)
         event = failure.cause if failure else "Stopped."
         self._update(
@@ -204,7 +204,7 @@ class Supervisor:
         )
 
     def _describe(self) -> dict[str, Any]:
-        return status.describe(self._state, self._plan, self._group.members if self._group else [])
+        return status.describe(self._state, self._plan, self._group.monitors if self._group else [])
 
     def _update(self, event: str = "", **changes: object) -> None:
         if event:

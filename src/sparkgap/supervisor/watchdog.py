@@ -5,11 +5,11 @@ import contextlib
 import time
 
 from sparkgap.core.errors import SparkgapError
-from sparkgap.core.tasks import together
+from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.gateway.server import Gateway
 from sparkgap.gateway.upstream import NO_ANSWER, Upstream
 from sparkgap.supervisor import failures
-from sparkgap.supervisor.ranks import Group
+from sparkgap.supervisor.ranks import RankGroup
 
 # How many times `stall_s` any prompt may take, besides the time for its length.
 PREFILL_STALLS = 4
@@ -17,14 +17,14 @@ SLOWEST_DECODE_TOK_S = 2
 
 
 class Watchdog:
-    def __init__(self, group: Group, upstream: Upstream, gateway: Gateway) -> None:
+    def __init__(self, group: RankGroup, upstream: Upstream, gateway: Gateway) -> None:
         self._group, self._upstream, self._gateway = group, upstream, gateway
         self._common, self._traffic = group.plan.common, gateway.traffic
         self._tick_s = min(1, self._common.stall_s / 4)
 
     async def run(self) -> None:
         """Raises once there has been no token for too long, not even for a request of our own."""
-        await together([self._read_counters(), self._probe(), self._judge()])
+        await gather_or_cancel([self._read_counters(), self._probe(), self._judge()])
 
     def _quiet_s(self) -> float:
         return time.monotonic() - self._traffic.last_progress
@@ -54,7 +54,7 @@ class Watchdog:
         patience_s, progress = 0.0, 0.0
         while True:
             await asyncio.sleep(self._tick_s)
-            if any(m.reading and m.reading.compiling and not m.lost_since for m in self._group.members):
+            if any(m.reading and m.reading.compiling and not m.lost_since for m in self._group.monitors):
                 self._traffic.progress()
             if progress != self._traffic.last_progress:
                 patience_s, progress = 0.0, self._traffic.last_progress
@@ -66,16 +66,16 @@ class Watchdog:
                 raise self._hang()
 
     def _silence_explained_s(self) -> float:
-        silent = [flight for flight in self._traffic.flights if flight.in_prefill and flight.ticket.tokens]
+        silent = [request for request in self._traffic.active if request.in_prefill and request.cost.tokens]
         if not silent:
             return 0
-        prefill_s = sum(flight.ticket.tokens for flight in silent) / self._common.prefill_tok_s
-        unseen = 0 if self._gateway.meter.counts_tokens else max(flight.unseen_tokens for flight in silent)
+        prefill_s = sum(request.cost.tokens for request in silent) / self._common.prefill_tok_s
+        unseen = 0 if self._gateway.meter.counts_tokens else max(request.unseen_tokens for request in silent)
         return PREFILL_STALLS * self._common.stall_s + prefill_s + unseen / SLOWEST_DECODE_TOK_S
 
     def _hang(self) -> SparkgapError:
         symptom = f"no token for {self._quiet_s():.0f} s, not even for a test request"
-        if lost := [member.node.name for member in self._group.members if member.lost_since]:
+        if lost := [monitor.node.name for monitor in self._group.monitors if monitor.lost_since]:
             return SparkgapError(f"{', '.join(lost)}: unreachable, and {symptom}.", fix="check its power and cables.")
         fix = "see `sparkgap explain --back 1`; if it was only slow, raise `stall_s` or lower `prefill_tok_s`."
         return failures.failure(f"The engine hangs: {symptom}.", self._group.launch, 0, fix, by_itself=False)

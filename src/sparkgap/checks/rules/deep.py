@@ -11,7 +11,7 @@ from sparkgap.cluster.facts import Facts, Interface
 from sparkgap.cluster.node import Node
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.finding import Finding
-from sparkgap.core.tasks import together
+from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.plan.launch import Plan, Rank
 from sparkgap.plan.survey import Survey
 
@@ -29,12 +29,12 @@ async def measure(survey: Survey, plan: Plan, nodes: Sequence[Node]) -> tuple[li
     """Each figure is a finding, and a bad one is a warning. Also returns what could not be measured."""
     if not nodes:
         return [], ["the disks, links and collective: --deep needs the real nodes."]
-    if any(site.facts.has_ranks for site in survey.sites):
+    if any(surveyed.facts.has_ranks for surveyed in survey.nodes):
         return [], ["the disks, links and collective: measuring could bring the running server down. Run `down` first."]
     outcomes: list[Outcome] = []
-    outcomes += await together(_disk(node, plan.ranks[node.rank], survey) for node in nodes)
+    outcomes += await gather_or_cancel(_disk(node, plan.ranks[node.rank], survey) for node in nodes)
     for pair in pairwise(nodes):
-        for ends in _links([survey.sites[node.rank].facts for node in pair]):
+        for ends in _links([survey.nodes[node.rank].facts for node in pair]):
             outcomes.append(await _link(pair, ends))
     outcomes += await _collective(survey, plan, nodes)
     return [each for each in outcomes if isinstance(each, Finding)], [
@@ -47,7 +47,7 @@ def _figure(id: str, message: str, *, bad: bool = False, fix: str = "", evidence
 
 
 async def _disk(node: Node, rank: Rank, survey: Survey) -> Outcome:
-    folder = next(iter(rank.local_folders), rank.model_folder or survey.sites[node.rank].facts.cache_folder)
+    folder = next(iter(rank.local_folders), rank.model_folder or survey.nodes[node.rank].facts.cache_folder)
     found = await node.call("time_reads", timeout_s=120, folder=folder, seconds=SECONDS)
     if "why_not" in found:
         return f"random reads of {folder} on the {node.name}: {found['why_not']}."
@@ -76,7 +76,7 @@ async def _link(pair: tuple[Node, Node], ends: Sequence[Interface]) -> Finding:
         source, address = addresses[sender], addresses[receiver]
         port = await pair[receiver].call("open_link", address=address)
         sending = pair[sender].call("send_on_link", source=source, address=address, port=port, seconds=SECONDS / 2)
-        complaint, received = await together([sending, pair[receiver].call("receive_on_link", peer=source)])
+        complaint, received = await gather_or_cancel([sending, pair[receiver].call("receive_on_link", peer=source)])
         if why_not := complaint or received.get("why_not"):
             fix = "check the cable, both ends' MTU, and that no firewall stands between those addresses."
             return _figure("link-speed", f"{way}: TCP from {source} to {address} failed: {why_not}.", bad=True, fix=fix)
@@ -85,13 +85,13 @@ async def _link(pair: tuple[Node, Node], ends: Sequence[Interface]) -> Finding:
 
 
 async def _collective(survey: Survey, plan: Plan, nodes: Sequence[Node]) -> list[Outcome]:
-    if len(nodes) == 1 and not survey.sites[0].facts.gpus:
+    if len(nodes) == 1 and not survey.nodes[0].facts.gpus:
         return []
-    if not all(site.facts.engine_present for site in survey.sites):
+    if not all(surveyed.facts.engine_present for surveyed in survey.nodes):
         return ["a collective: not every node has the engine yet; `sparkgap prepare` gives it to them."]
-    ends = [end.interface for end in survey.fabric.ends]
+    ends = [end.interface for end in survey.fabric.ports_by_rank]
     seat = {"world": len(nodes), "head": str(ends[0].address.ip), "port": plan.rendezvous_port, "wait_s": MEET_S}
-    answers = await together(_take_part(node, plan.ranks[node.rank], ends[node.rank], seat) for node in nodes)
+    answers = await gather_or_cancel(_take_part(node, plan.ranks[node.rank], ends[node.rank], seat) for node in nodes)
     return list(judge_collective(survey, [node.name for node in nodes], answers))
 
 
@@ -127,11 +127,11 @@ def judge_collective(survey: Survey, names: Sequence[str], answers: Sequence[Map
             "collective",
             f"An all-reduce over {'NCCL' if on_gpu else 'Gloo, on the CPU,'} takes {first['small_us']:.0f} us when "
             f"small, and carries {first['gbyte_s']:.2f} GB/s when large.",
-            bad=is_spark(survey.sites[0]) and first["gbyte_s"] < SLOW_GBYTE_S,
+            bad=is_spark(survey.nodes[0]) and first["gbyte_s"] < SLOW_GBYTE_S,
             fix="Sparks reach 11 GB/s a rail. Restart them with the cables in, and check that NCCL uses RDMA.",
         )
-    for name, site, answer in zip(names, survey.sites, answers, strict=True):
+    for name, node, answer in zip(names, survey.nodes, answers, strict=True):
         if tflops := answer.get("tflops"):
-            slow = is_spark(site) and tflops < SLOW_TFLOPS
+            slow = is_spark(node) and tflops < SLOW_TFLOPS
             fix = "a healthy Spark gives 75 or more; shut it down and unplug it for a minute."
             yield _figure("gpu-speed", f"{name}: the GPU multiplies BF16 at {tflops:.0f} TFLOPS.", bad=slow, fix=fix)

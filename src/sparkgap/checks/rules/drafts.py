@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from sparkgap.checkpoint.shape import positive
 from sparkgap.checkpoint.split import part_of
-from sparkgap.checks.context import Case, Rule
+from sparkgap.checks.context import RecipeContext, Rule
 from sparkgap.checks.options import Options
 from sparkgap.core.finding import Finding
 from sparkgap.engines.vllm import graph_grid
@@ -13,7 +13,7 @@ from sparkgap.engines.vllm import graph_grid
 MOST_SAFE_ROWS = 64
 
 
-def drafter_is_there(case: Case) -> Iterator[Finding]:
+def drafter_is_there(case: RecipeContext) -> Iterator[Finding]:
     if not (case.splits_weights and case.draft_method and case.contents.complete and case.shape.layers):
         return
     if case.options.text("--load-format") == "dummy":
@@ -28,7 +28,7 @@ def drafter_is_there(case: Case) -> Iterator[Finding]:
         )
 
 
-def drafter_types(case: Case) -> Iterator[Finding]:
+def drafter_types(case: RecipeContext) -> Iterator[Finding]:
     """A script that rewrites a pack can widen small tensors, which an engine then reads as they were."""
     types = {group.name: group.dtype for group in case.contents.groups}
     own, drafter = (types.get(f"{part}.ffn.gate.bias") for part in ("layers.3", "mtp.0"))
@@ -42,7 +42,7 @@ def drafter_types(case: Case) -> Iterator[Finding]:
         )
 
 
-def draft_length(case: Case) -> Iterator[Finding]:
+def draft_length(case: RecipeContext) -> Iterator[Finding]:
     shape, drafts = case.shape, case.options.count("drafts")
     if case.draft_method != "dspark" or not (drafts and shape.draft_block):
         return
@@ -81,7 +81,7 @@ def streams_with_a_graph(sizes: list[int], drafts: int) -> int:
     return max((streams for size in sizes if (streams := math.ceil(size / (drafts + 1))) <= most), default=0)
 
 
-def graphs_cover_streams(case: Case) -> Iterator[Finding]:
+def graphs_cover_streams(case: RecipeContext) -> Iterator[Finding]:
     options, streams, drafts = case.options, case.streams, case.drafts
     if options.has("--enforce-eager", "--disable-cuda-graph"):
         return
@@ -102,7 +102,7 @@ def graphs_cover_streams(case: Case) -> Iterator[Finding]:
     )
 
 
-def verify_batch(case: Case) -> Iterator[Finding]:
+def verify_batch(case: RecipeContext) -> Iterator[Finding]:
     if not (case.engine == "vllm" and case.on_sparks and case.family.title and case.drafts):
         return
     if (rows := case.streams * (case.drafts + 1)) > MOST_SAFE_ROWS:

@@ -12,7 +12,7 @@ from sparkgap.plan.survey import Survey
 
 def findings(survey: Survey, plan: Plan) -> list[Finding]:
     # Someone's own recipe may bring the NCCL that a ring needs; the catalog's images have the stock one.
-    return list(judge(survey.fabric, [site.facts for site in survey.sites], stock_nccl=survey.loaded.in_catalog))
+    return list(judge(survey.fabric, [node.facts for node in survey.nodes], stock_nccl=survey.recipe_file.in_catalog))
 
 
 def judge(fabric: Fabric, nodes: Sequence[Facts], *, stock_nccl: bool) -> Iterator[Finding]:
@@ -26,11 +26,12 @@ def judge(fabric: Fabric, nodes: Sequence[Facts], *, stock_nccl: bool) -> Iterat
             fix="join them through a switch, or use an image with an NCCL patched for rings and set its NCCL_IB_HCA.",
         )
     if fabric.shape == "tcp" and all(node.gpus for node in nodes):
+        interface = fabric.ports_by_rank[0].interface.name
         cabled = all(any(port.up for port in node.rdma_ports) for node in nodes)
         yield Finding(
             id="fabric-no-rdma",
             severity="warning",
-            message=f"The ranks would talk over TCP on {fabric.ends[0].interface.name}, many times slower than RoCE.",
+            message=f"The ranks would talk over TCP on {interface}, many times slower than RoCE.",
             fix="give the cabled ports addresses; `sparkgap init` prints the files for that."
             if cabled
             else "plug in the QSFP cable. With none at boot a Spark hides its card, so reboot if it stays absent.",

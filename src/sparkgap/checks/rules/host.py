@@ -8,7 +8,7 @@ from sparkgap.checks.host_state import Host, HostState, read_host
 from sparkgap.checks.rules import preflight
 from sparkgap.cluster.node import Node
 from sparkgap.core.finding import Finding
-from sparkgap.core.tasks import together
+from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.core.value import gib
 from sparkgap.engines.base import flag_values
 from sparkgap.plan.launch import Plan
@@ -30,7 +30,7 @@ MUCH_MEMORY = 16 * 2**30
 
 async def findings(survey: Survey, plan: Plan, nodes: Sequence[Node]) -> list[Finding]:
     """With no nodes, only what the survey already holds is judged."""
-    hosts = await together(read_host(survey, plan, node) for node in nodes)
+    hosts = await gather_or_cancel(read_host(survey, plan, node) for node in nodes)
     return [*preflight.findings(survey), *judge(hosts or [Host(survey, rank, HostState()) for rank in plan.ranks])]
 
 
@@ -39,15 +39,15 @@ def judge(hosts: Sequence[Host]) -> list[Finding]:
 
 
 def _gpu_toolkit(host: Host) -> Iterator[Finding]:
-    if host.site.facts.runtime and host.site.facts.gpus and not host.state.gpu_toolkit:
-        podman = host.site.facts.runtime == "podman"
+    if host.node.facts.runtime and host.node.facts.gpus and not host.state.gpu_toolkit:
+        podman = host.node.facts.runtime == "podman"
         then = "sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml" if podman else "restart Docker."
-        cause = f"{host.site.facts.runtime} seems to have no way to give a container the GPU."
+        cause = f"{host.node.facts.runtime} seems to have no way to give a container the GPU."
         yield host.finding("nvidia-runtime", "warning", cause, fix=f"install nvidia-container-toolkit, then {then}")
 
 
 def _memory_fraction(host: Host) -> Iterator[Finding]:
-    facts, given = host.site.facts, flag_values(host.rank.argv, "--gpu-memory-utilization")
+    facts, given = host.node.facts, flag_values(host.rank.argv, "--gpu-memory-utilization")
     if not (host.is_spark and given and re.fullmatch(r"0?\.[0-9]+", given[-1])) or facts.has_ranks:
         return
     wanted, free = float(given[-1]) * facts.total_bytes, host.state.meminfo.get("MemFree")
@@ -69,7 +69,7 @@ def _memory_fraction(host: Host) -> Iterator[Finding]:
 
 
 def _gpu_memory_held(host: Host) -> Iterator[Finding]:
-    facts, memory = host.site.facts, host.state.meminfo
+    facts, memory = host.node.facts, host.state.meminfo
     if facts.has_ranks or not (host.is_spark and memory):
         return
     if users := [user for user in host.state.gpu_users if user.mib is None or user.mib >= 1024]:
@@ -94,7 +94,7 @@ def _stale_ranks(host: Host) -> Iterator[Finding]:
     ]
     if names:
         cause = f"an engine that is not this deployment's runs in {', '.join(names)}."
-        fix = f"if it is left over, run `{shlex.join([host.site.facts.runtime, 'stop', *names])}` there."
+        fix = f"if it is left over, run `{shlex.join([host.node.facts.runtime, 'stop', *names])}` there."
         yield host.finding("stale-rank", "warning", cause, fix=fix)
     elif host.state.other_owners:
         fix = "run `sparkgap down` on the head that started it."
@@ -114,7 +114,7 @@ def _rdma_kernel(host: Host) -> Iterator[Finding]:
         return
     shows = state.meminfo.get("CmaFree", 0) > state.meminfo.get("CmaTotal", 0)
     if shows or re.match(r"7\.0\.0-(1019|31)\b", state.kernel):
-        over_rdma = any(end.rdma for end in host.site.facts.interfaces) and host.rank.env.get("NCCL_IB_DISABLE") != "1"
+        over_rdma = any(end.rdma for end in host.node.facts.interfaces) and host.rank.env.get("NCCL_IB_DISABLE") != "1"
         yield host.finding(
             "rdma-kernel-regression",
             "error" if shows and over_rdma else "warning",
@@ -173,7 +173,7 @@ def _unwritable_cache(host: Host) -> Iterator[Finding]:
     if folders := host.state.unwritable:
         yield host.finding(
             "cache-not-writable",
-            "error" if host.site.missing else "info",
+            "error" if host.node.missing else "info",
             f"you may not write to {', '.join(folders)}, so nothing can be fetched into it.",
             evidence="A container that ran as root often leaves such folders.",
             fix=f"if that folder is meant to be yours, run `sudo chown -R $USER: {shlex.join(folders)}` there.",
@@ -187,7 +187,7 @@ def _named_interfaces(host: Host) -> Iterator[Finding]:
     if absent and present and host.in_cluster:
         yield host.finding(
             "interface-missing",
-            "error" if host.survey.loaded.recipe.engine in ("vllm", "sglang") else "warning",
+            "error" if host.survey.recipe.engine in ("vllm", "sglang") else "warning",
             f"GLOO_SOCKET_IFNAME names {absent[0]}, which is not an interface there.",
             evidence=f"It has: {', '.join(present)}.",
             fix="remove interface names from the recipe's [env]; sparkgap finds them on each node.",

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from sparkgap.checks.context import Case
+from sparkgap.checks.context import RecipeContext
 from sparkgap.checks.memory_plan import (
     Choice,
     MemoryPlan,
@@ -24,14 +24,14 @@ SHRINKING = ("--quantization", "--cpu-offload-gb", "--offload-backend", "--data-
 STAGING_SHARE = 0.8
 
 
-def findings(case: Case, memory: MemoryPlan) -> list[Finding]:
+def findings(case: RecipeContext, memory: MemoryPlan) -> list[Finding]:
     """The gravest shortage only, since the lesser ones follow from it."""
     rules = (_too_large, _fraction_too_low, _pool_too_small, _tight, _prompts_limited)
     gravest = next((found for rule in rules for found in rule(case, memory)), None)
     return [*([gravest] if gravest else []), *_loader(case, memory)]
 
 
-def _sizes_are_sure(case: Case) -> bool:
+def _sizes_are_sure(case: RecipeContext) -> bool:
     overridden = case.options.table("--hf-overrides").keys() & {"num_hidden_layers", "text_config"}
     shrinks = [flag for flag in SHRINKING if case.options.has(flag) and case.options.text(flag) != "1"]
     # On a checkpoint that is quantized already, the flag only names its method.
@@ -39,7 +39,7 @@ def _sizes_are_sure(case: Case) -> bool:
     return case.splits_weights and not (unexplained or overridden)
 
 
-def _too_large(case: Case, memory: MemoryPlan) -> Iterator[Finding]:
+def _too_large(case: RecipeContext, memory: MemoryPlan) -> Iterator[Finding]:
     fixed_pool = case.options.count("pool_bytes")
     if memory.available_bytes is None or (needed := memory.resident_bytes + fixed_pool) <= (most := most_bytes(case)):
         return
@@ -56,7 +56,7 @@ def _too_large(case: Case, memory: MemoryPlan) -> Iterator[Finding]:
     )
 
 
-def _fraction_too_low(case: Case, memory: MemoryPlan) -> Iterator[Finding]:
+def _fraction_too_low(case: RecipeContext, memory: MemoryPlan) -> Iterator[Finding]:
     if (given := case.options.first("fraction")) and 0 < fraction_bytes(case) <= memory.weights_bytes_per_rank:
         yield Finding(
             id="memory-fraction-too-low",
@@ -67,7 +67,7 @@ def _fraction_too_low(case: Case, memory: MemoryPlan) -> Iterator[Finding]:
         )
 
 
-def _pool_too_small(case: Case, memory: MemoryPlan) -> Iterator[Finding]:
+def _pool_too_small(case: RecipeContext, memory: MemoryPlan) -> Iterator[Finding]:
     """vLLM does not start unless one request of the whole context fits its pool."""
     usual, least = kv_token_bytes(case, case.recipe.tensor_ranks)
     needed = request_bytes(case, Choice.of(case))
@@ -87,7 +87,7 @@ def _pool_too_small(case: Case, memory: MemoryPlan) -> Iterator[Finding]:
     )
 
 
-def _tight(case: Case, memory: MemoryPlan) -> Iterator[Finding]:
+def _tight(case: RecipeContext, memory: MemoryPlan) -> Iterator[Finding]:
     if memory.headroom_bytes is not None and memory.headroom_bytes < 0:
         yield Finding(
             id="memory-tight",
@@ -100,7 +100,7 @@ def _tight(case: Case, memory: MemoryPlan) -> Iterator[Finding]:
         )
 
 
-def _prompts_limited(case: Case, memory: MemoryPlan) -> Iterator[Finding]:
+def _prompts_limited(case: RecipeContext, memory: MemoryPlan) -> Iterator[Finding]:
     if memory.prompt_tokens:
         yield Finding(
             id="prompts-limited",
@@ -112,7 +112,7 @@ def _prompts_limited(case: Case, memory: MemoryPlan) -> Iterator[Finding]:
         )
 
 
-def _loader(case: Case, memory: MemoryPlan) -> Iterator[Finding]:
+def _loader(case: RecipeContext, memory: MemoryPlan) -> Iterator[Finding]:
     crowded = case.on_sparks and memory.weights_bytes_per_rank > STAGING_SHARE * most_bytes(case)
     if crowded and case.options.text("--load-format") == "fastsafetensors":
         message = "fastsafetensors stages whole shards beside the weights, which leave too little room for that."
@@ -123,14 +123,14 @@ def _round_down(tokens: int) -> int:
     return tokens // 1024 * 1024
 
 
-def what_would_fit(case: Case, memory: MemoryPlan) -> str:
+def what_would_fit(case: RecipeContext, memory: MemoryPlan) -> str:
     ways = list(_ways(case, memory))
     if not ways:
         return "use a smaller model, or a pack with fewer bits."
     return f"this would fit: {ways[0]}." if len(ways) == 1 else f"any of these would fit: {'; '.join(ways)}."
 
 
-def _ways(case: Case, memory: MemoryPlan) -> Iterator[str]:
+def _ways(case: RecipeContext, memory: MemoryPlan) -> Iterator[str]:
     now, short = Choice.of(case), -(memory.headroom_bytes or 0)
     if short <= most_bytes(case) - (memory.available_bytes or 0):
         yield f"{gib(short)} more available, by stopping other programs"
@@ -139,7 +139,7 @@ def _ways(case: Case, memory: MemoryPlan) -> Iterator[str]:
     if short < memory.kv_bytes and case.options.count("pool_bytes"):
         yield f"--kv-cache-memory-bytes {(memory.kv_bytes - short) // 2**20}M"
     elif short < memory.kv_bytes and (share := fraction_bytes(case)):
-        total = min(site.facts.total_bytes for site in case.survey.sites)
+        total = min(node.facts.total_bytes for node in case.survey.nodes)
         yield f"a memory fraction of {int(100 * (share - short) / total) / 100}"
     if _fits(case, now):
         return  # Only its pool is too large, which more nodes would not change.
@@ -153,14 +153,14 @@ def _ways(case: Case, memory: MemoryPlan) -> Iterator[str]:
         yield case.family.smaller
 
 
-def _fits(case: Case, choice: Choice) -> bool:
+def _fits(case: RecipeContext, choice: Choice) -> bool:
     memory = make_memory_plan(case, choice)
     # A pool that is sized by a fraction shrinks to nothing before the plan overflows, and can be made smaller.
     spare = memory.kv_bytes - request_bytes(case, choice)
     return (memory.headroom_bytes or 0) + (spare if fraction_bytes(case) else 0) >= 0
 
 
-def _longest_context(case: Case, now: Choice) -> int:
+def _longest_context(case: RecipeContext, now: Choice) -> int:
     context = 1 << max(0, now.context - 1).bit_length()
     while (context := context // 2) >= SHORTEST_CONTEXT:
         memory = make_memory_plan(case, replace(now, context=context))
@@ -169,7 +169,7 @@ def _longest_context(case: Case, now: Choice) -> int:
     return 0
 
 
-def _fewest_nodes(case: Case, choice: Choice) -> int:
+def _fewest_nodes(case: RecipeContext, choice: Choice) -> int:
     if (
         case.engine == "transformers"
         or case.recipe.tensor_ranks * case.recipe.pipeline_parallel_size != case.recipe.nodes

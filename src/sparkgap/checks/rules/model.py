@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from sparkgap.checkpoint.contents import CONFIG, ENGRAM_TABLE
 from sparkgap.checkpoint.split import BY_INPUT, is_split
-from sparkgap.checks.context import Case, Rule
+from sparkgap.checks.context import RecipeContext, Rule
 from sparkgap.core.finding import Finding, Severity
 
 FAULT_IDS = {"missing": "shard-missing", "damaged": "shard-damaged", "config": "config-damaged"}
@@ -20,11 +20,11 @@ LONGER_CONTEXT = {"vllm": "VLLM_ALLOW_LONG_MAX_MODEL_LEN", "sglang": "SGLANG_ALL
 LAST_STRICT_MHC_IMAGE = "20260904"
 
 
-def _file_names(case: Case) -> list[str]:
+def _file_names(case: RecipeContext) -> list[str]:
     return [file.name for file in case.survey.checkpoint.files] if case.survey.checkpoint else []
 
 
-def _is_surely_read(case: Case, kind: str) -> bool:
+def _is_surely_read(case: RecipeContext, kind: str) -> bool:
     """Whether the engine will trip over a fault of this kind."""
     if case.engine == "command" and not (case.shape.model_type and case.family.title):
         return False  # Any program may be given any folder, but none is given DeepSeek to leave it unread.
@@ -38,7 +38,7 @@ def _is_surely_read(case: Case, kind: str) -> bool:
     return case.options.text("--load-format") in PLAIN_LOADERS
 
 
-def looks_like_a_model(case: Case) -> Iterator[Finding]:
+def looks_like_a_model(case: RecipeContext) -> Iterator[Finding]:
     names = [name for name in _file_names(case) if "/" not in name]
     if case.engine == "command" or not _file_names(case) or any(map(OTHER_WEIGHTS.fullmatch, names)):
         return
@@ -52,7 +52,7 @@ def looks_like_a_model(case: Case) -> Iterator[Finding]:
         )
 
 
-def whole_files(case: Case) -> Iterator[Finding]:
+def whole_files(case: RecipeContext) -> Iterator[Finding]:
     for kind, name in FAULT_IDS.items():
         faults = [fault for fault in case.contents.faults if fault.kind == kind]
         if not faults or (kind != "config" and case.options.text("--load-format") == "dummy"):
@@ -70,7 +70,7 @@ def whole_files(case: Case) -> Iterator[Finding]:
         )
 
 
-def undivided(case: Case, ranks: int) -> list[str]:
+def undivided(case: RecipeContext, ranks: int) -> list[str]:
     """What tensor parallelism cannot deal evenly to this many ranks."""
     shape = case.shape
     counts = {"attention heads": shape.heads, "output groups": shape.number("o_groups")}
@@ -79,14 +79,14 @@ def undivided(case: Case, ranks: int) -> list[str]:
     return [f"{count} {what}" for what, count in counts.items() if count % ranks]
 
 
-def _other_counts(case: Case, counts: list[int]) -> str:
+def _other_counts(case: RecipeContext, counts: list[int]) -> str:
     """A Spark has one GPU, so the ranks cannot change without the nodes."""
     listed = " or ".join(filter(None, [", ".join(map(str, counts[:-1])), *map(str, counts[-1:])]))
     rest = "`required_nodes`" if case.uses_plugin else "`required_nodes` or `pipeline_parallel_size`"
     return f"set `tensor_parallel_size` to {listed}, and {rest} to match."
 
 
-def heads_against_ranks(case: Case) -> Iterator[Finding]:
+def heads_against_ranks(case: RecipeContext) -> Iterator[Finding]:
     ranks, options = case.recipe.tensor_ranks, case.options
     if not case.splits_weights or options.has("--enable-dp-attention") or not (uneven := undivided(case, ranks)):
         return
@@ -101,7 +101,7 @@ def heads_against_ranks(case: Case) -> Iterator[Finding]:
     )
 
 
-def experts_against_ranks(case: Case) -> Iterator[Finding]:
+def experts_against_ranks(case: RecipeContext) -> Iterator[Finding]:
     shape, ranks = case.shape, case.expert_ranks
     counts = [shape.experts, shape.number("dspark_n_routed_experts") if case.draft_method else 0]
     if not (uneven := next((count for count in counts if count % ranks), 0)):
@@ -117,7 +117,7 @@ def experts_against_ranks(case: Case) -> Iterator[Finding]:
     )
 
 
-def exl3_misfit(case: Case, ranks: int, expert_ranks: int = 1) -> tuple[str, int, int] | None:
+def exl3_misfit(case: RecipeContext, ranks: int, expert_ranks: int = 1) -> tuple[str, int, int] | None:
     """A matrix that would be cut inside a block: its name, the width to cut, and the number of pieces."""
     for group in case.contents.groups:
         if group.name.endswith(".trellis") and len(group.shape) == 3 and is_split(group.name):
@@ -129,7 +129,7 @@ def exl3_misfit(case: Case, ranks: int, expert_ranks: int = 1) -> tuple[str, int
     return None
 
 
-def exl3_blocks(case: Case) -> Iterator[Finding]:
+def exl3_blocks(case: RecipeContext) -> Iterator[Finding]:
     if not case.splits_weights or not (misfit := exl3_misfit(case, case.recipe.tensor_ranks, case.expert_ranks)):
         return
     name, width, pieces = misfit
@@ -144,7 +144,7 @@ def exl3_blocks(case: Case) -> Iterator[Finding]:
     )
 
 
-def context_against_model(case: Case) -> Iterator[Finding]:
+def context_against_model(case: RecipeContext) -> Iterator[Finding]:
     asked, longest = case.options.count("context"), case.shape.context
     if not 0 < longest < asked or case.options.has("--rope-scaling"):
         return
@@ -158,7 +158,7 @@ def context_against_model(case: Case) -> Iterator[Finding]:
     )
 
 
-def parsers_against_family(case: Case) -> Iterator[Finding]:
+def parsers_against_family(case: RecipeContext) -> Iterator[Finding]:
     for flag, wanted in case.family.parsers.get(case.engine, {}).items():
         given = case.options.text(flag)
         effect = "tool calls may arrive as text" if "reasoning" not in flag else "its thinking may be in the answer"
@@ -170,7 +170,7 @@ def parsers_against_family(case: Case) -> Iterator[Finding]:
             yield Finding(id="parser-missing", severity="warning", message=message, fix=f"add {flag} {wanted}.")
 
 
-def engram_tables(case: Case) -> Iterator[Finding]:
+def engram_tables(case: RecipeContext) -> Iterator[Finding]:
     stored = any(ENGRAM_TABLE in group.name for group in case.contents.groups)
     named = case.plugin_engram if case.uses_plugin else case.engram_on_disk
     if case.shape.text.get("engram_layer_ids") and case.contents.complete and not (stored or named):
@@ -182,7 +182,7 @@ def engram_tables(case: Case) -> Iterator[Finding]:
         )
 
 
-def fused_mhc(case: Case) -> Iterator[Finding]:
+def fused_mhc(case: RecipeContext) -> Iterator[Finding]:
     epsilon = case.shape.text.get("rms_norm_eps")
     if not case.options.is_on("VLLM_USE_B12X_MHC") or epsilon in (None, 1e-6, 1e-5):
         return
@@ -197,7 +197,7 @@ def fused_mhc(case: Case) -> Iterator[Finding]:
     )
 
 
-def allocator(case: Case) -> Iterator[Finding]:
+def allocator(case: RecipeContext) -> Iterator[Finding]:
     expandable = "expandable_segments:true" in case.options.env.get("PYTORCH_CUDA_ALLOC_CONF", "").lower()
     if expandable and case.engine == "sglang" and case.shape.model_type == "deepseek_v41":
         message = "expandable_segments:True has made DeepSeek-V4.1 on SGLang answer with NaN."

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from sparkgap.checks.context import Case, Rule
+from sparkgap.checks.context import RecipeContext, Rule
 from sparkgap.core.finding import Finding
 
 
-def both_halves(case: Case) -> Iterator[Finding]:
+def both_halves(case: RecipeContext) -> Iterator[Finding]:
     if case.uses_plugin and not case.recipe.plugin:
         message = "--load-format sparkgap comes from the plugin, which this recipe does not hand to the engine."
         fix = "add `plugin = true`, unless sparkgap is installed beside vLLM."
@@ -19,13 +19,13 @@ def both_halves(case: Case) -> Iterator[Finding]:
     yield Finding(id="plugin-incomplete", severity="warning", message=message, fix=fix)
 
 
-def tensor_parallel_alone(case: Case) -> Iterator[Finding]:
+def tensor_parallel_alone(case: RecipeContext) -> Iterator[Finding]:
     if case.uses_plugin and case.recipe.pipeline_parallel_size > 1:
         message, fix = "The plugin refuses pipeline parallelism.", "leave out `pipeline_parallel_size`."
         yield Finding(id="plugin-pipeline", severity="error", message=message, fix=fix)
 
 
-def engram_in_container(case: Case) -> Iterator[Finding]:
+def engram_in_container(case: RecipeContext) -> Iterator[Finding]:
     folder = case.plugin_engram
     if not (case.recipe.docker_image and folder.startswith("/")):
         return

@@ -10,24 +10,24 @@ from sparkgap.core.finding import Finding
 from sparkgap.core.ports import listen_problem
 from sparkgap.core.value import gib
 from sparkgap.engines import ENGINES
-from sparkgap.plan.survey import Site, Survey
+from sparkgap.plan.survey import NodeSurvey, Survey
 from sparkgap.recipes.setting import Common
 
 
 def findings(survey: Survey) -> list[Finding]:
     common = Common.of(survey.settings)
-    error = survey.sites[0].facts.port_errors.get(common.port)
+    error = survey.nodes[0].facts.port_errors.get(common.port)
     found = [Finding.of("cannot-listen", listen_problem(common.host, common.port, error))] if error else []
-    for rank, site in enumerate(survey.sites):
-        found += of_node(survey, describe(rank, site.host), site)
+    for rank, node in enumerate(survey.nodes):
+        found += of_node(survey, describe(rank, node.host), node)
     return found
 
 
-def of_node(survey: Survey, name: str, site: Site) -> Iterator[Finding]:
-    yield from (Finding.of(id, problem) for id, problem in _engine(survey, name, site))
+def of_node(survey: Survey, name: str, node: NodeSurvey) -> Iterator[Finding]:
+    yield from (Finding.of(id, problem) for id, problem in _engine(survey, name, node))
     # Our own ranks are about to give their memory back; it is checked again once they have.
-    emptied = site.facts.model_copy(update={"available_bytes": site.facts.total_bytes})
-    if short := memory_problem(Common.of(survey.settings), name, emptied if site.facts.has_ranks else site.facts):
+    emptied = node.facts.model_copy(update={"available_bytes": node.facts.total_bytes})
+    if short := memory_problem(Common.of(survey.settings), name, emptied if node.facts.has_ranks else node.facts):
         yield Finding.of("memory-available", short)
 
 
@@ -46,8 +46,8 @@ def memory_problem(common: Common, name: str, memory: Memory) -> SparkgapError |
     )
 
 
-def _engine(survey: Survey, name: str, site: Site) -> Iterator[tuple[str, SparkgapError]]:
-    recipe, facts = survey.loaded.recipe, site.facts
+def _engine(survey: Survey, name: str, node: NodeSurvey) -> Iterator[tuple[str, SparkgapError]]:
+    recipe, facts = survey.recipe, node.facts
     if recipe.docker_image and not facts.runtime:
         if "permission denied" in facts.runtime_complaint.lower():
             cause, fix = "you may not use Docker there", "sudo usermod -aG docker $USER, then log in again."

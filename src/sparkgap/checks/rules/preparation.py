@@ -20,24 +20,24 @@ MOVED_BY = {"cache": "XDG_CACHE_HOME", "hub": "HF_HOME", "images": "the containe
 
 def findings(survey: Survey, plan: Plan, work: Sequence[Job]) -> list[Finding]:
     found = []
-    for node in range(len(survey.sites)):
+    for node in range(len(survey.nodes)):
         own = [job for job in work if job.node == node]
         found += [*_disks(survey, node, own), *_live_server(survey, node, own)]
-    if image := survey.sites[0].facts.images.get(plan.recipe.docker_image):
+    if image := survey.nodes[0].facts.images.get(plan.recipe.docker_image):
         found += wrong_labels(plan.recipe, image.labels)
     return found
 
 
 def _disks(survey: Survey, node: int, work: Sequence[Job]) -> Iterator[Finding]:
-    site = survey.sites[node]
-    for disks, here in by_filesystem(site.facts, work):
+    surveyed = survey.nodes[node]
+    for disks, here in by_filesystem(surveyed.facts, work):
         most, least = sum(job.size for job in here), sum(job.size for job in here if not job.size_is_a_bound)
         if most > (free := disks[0].free_bytes):
             needed = gib(least) if least > free else f"up to {gib(most)}"
             yield Finding(
                 id="disk-space",
                 severity="error" if least > free else "warning",
-                message=f"{describe(node, site.host)}: it needs {needed} more on disk, and {gib(free)} is free.",
+                message=f"{describe(node, surveyed.host)}: it needs {needed} more on disk, and {gib(free)} is free.",
                 evidence="\n".join(f"{gib(job.size)}: {job.summary}" for job in here),
                 fix=f"make room for {' and '.join(disk.folder for disk in disks)}, "
                 f"or put {' or '.join(sorted({MOVED_BY[job.disk] for job in here}))} on another disk.",
@@ -45,15 +45,15 @@ def _disks(survey: Survey, node: int, work: Sequence[Job]) -> Iterator[Finding]:
 
 
 def _live_server(survey: Survey, node: int, work: Sequence[Job]) -> Iterator[Finding]:
-    site, runs_code = survey.sites[node], any(job.in_container or job.kind == "build" for job in work)
+    surveyed, runs_code = survey.nodes[node], any(job.in_container or job.kind == "build" for job in work)
     fetches_much = any(job.gives_engine for job in work) or sum(job.size for job in work) > HEAVY_BYTES
-    if site.facts.has_ranks and (runs_code or fetches_much):
+    if surveyed.facts.has_ranks and (runs_code or fetches_much):
         yield Finding(
             id=LIVE_SERVER,
             severity="error"
-            if runs_code or (is_spark(site) and site.facts.available_bytes < TIGHT_BYTES)
+            if runs_code or (is_spark(surveyed) and surveyed.facts.available_bytes < TIGHT_BYTES)
             else "warning",
-            message=f"{describe(node, site.host)}: a server is running, "
+            message=f"{describe(node, surveyed.host)}: a server is running, "
             "and heavy work beside it can take its last memory.",
             evidence=f"Still to do: {'; '.join(job.summary for job in work)}.",
             fix="run `sparkgap down` first.",

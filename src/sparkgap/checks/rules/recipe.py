@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from sparkgap.checks.context import Case, Rule
+from sparkgap.checks.context import RecipeContext, Rule
 from sparkgap.checks.options import QUANTITIES, Given, Options, Quantity
 from sparkgap.cluster.node import describe
 from sparkgap.core.finding import Finding
@@ -14,21 +14,21 @@ REPEATABLE = ("--middleware", "--lora-modules", "--lora-paths", "--api-key")
 FEW_IMAGES = 8
 
 
-def blocked(case: Case) -> Iterator[Finding]:
-    if "BLOCKED" in (comment := case.survey.loaded.opening_comment):
+def blocked(case: RecipeContext) -> Iterator[Finding]:
+    if "BLOCKED" in (comment := case.survey.recipe_file.opening_comment):
         fix = "see whether that still holds before the download."
         yield Finding(id="recipe-blocked", severity="warning", message=f"The recipe says: {comment}", fix=fix)
 
 
-def ranks_against_gpus(case: Case) -> Iterator[Finding]:
+def ranks_against_gpus(case: RecipeContext) -> Iterator[Finding]:
     recipe = case.recipe
     each = recipe.tensor_ranks * recipe.pipeline_parallel_size // recipe.nodes
-    for rank, site in enumerate(case.survey.sites):
-        if case.splits_weights and 0 < (gpus := len(site.facts.gpus)) < each:
+    for rank, node in enumerate(case.survey.nodes):
+        if case.splits_weights and 0 < (gpus := len(node.facts.gpus)) < each:
             yield Finding(
                 id="ranks-exceed-gpus",
                 severity="error" if case.on_sparks else "warning",  # Elsewhere the engine may be a CPU build.
-                message=f"{describe(rank, site.host)}: {each} ranks would run on its {gpus} GPU{'s' * (gpus > 1)}.",
+                message=f"{describe(rank, node.host)}: {each} ranks would run on its {gpus} GPU{'s' * (gpus > 1)}.",
                 evidence=f"{recipe.tensor_ranks} tensor x {recipe.pipeline_parallel_size} pipeline ranks"
                 f" on {recipe.nodes} node{'s' * (recipe.nodes > 1)}",
                 fix="make `tensor_parallel_size` times `pipeline_parallel_size` equal to the GPUs of `required_nodes`.",
@@ -42,7 +42,7 @@ def _range(quantity: Quantity) -> str:
     return f"a number {'over 0' if quantity.least else 'from 0'} and up to {quantity.most:g}"
 
 
-def values_in_range(case: Case) -> Iterator[Finding]:
+def values_in_range(case: RecipeContext) -> Iterator[Finding]:
     for name, quantity in QUANTITIES.items():
         for given in case.options.given(name):
             if not (given.suits(quantity) or given.text.strip().lower() in (*quantity.automatic, "auto", "none")):
@@ -62,7 +62,7 @@ def values_in_range(case: Case) -> Iterator[Finding]:
         )
 
 
-def values_agree(case: Case) -> Iterator[Finding]:
+def values_agree(case: RecipeContext) -> Iterator[Finding]:
     """A value may be a key, a flag and a variable at once, and on several ranks."""
     keys = {"tensor_ranks": Given("tensor_parallel_size", str(case.recipe.tensor_ranks))}
     keys["nodes"] = Given("required_nodes", str(case.recipe.nodes))
@@ -79,7 +79,7 @@ def values_agree(case: Case) -> Iterator[Finding]:
             )
 
 
-def flags_given_once(case: Case) -> Iterator[Finding]:
+def flags_given_once(case: RecipeContext) -> Iterator[Finding]:
     if case.engine == "command":
         return
     uses = defaultdict(list)
@@ -98,7 +98,7 @@ def flags_given_once(case: Case) -> Iterator[Finding]:
             )
 
 
-def tool_choice(case: Case) -> Iterator[Finding]:
+def tool_choice(case: RecipeContext) -> Iterator[Finding]:
     options = case.options
     # argparse takes the start of a flag.
     parser = any(given.where.startswith("--tool-c") and given.text for given in options.flags)
@@ -114,7 +114,7 @@ def tool_choice(case: Case) -> Iterator[Finding]:
         yield Finding(id="tool-choice-off", severity="warning", message=message, fix="add --enable-auto-tool-choice.")
 
 
-def image_limit(case: Case) -> Iterator[Finding]:
+def image_limit(case: RecipeContext) -> Iterator[Finding]:
     if type(limit := case.options.table("--limit-mm-per-prompt").get("image")) is int and 0 < limit < FEW_IMAGES:
         yield Finding(
             id="few-images",
@@ -124,7 +124,7 @@ def image_limit(case: Case) -> Iterator[Finding]:
         )
 
 
-def pins(case: Case) -> Iterator[Finding]:
+def pins(case: RecipeContext) -> Iterator[Finding]:
     recipe, image = case.recipe, case.recipe.docker_image
     if image and "@" not in image and not image.startswith("sha256:"):
         moves = MOVING_TAGS.fullmatch(image.rpartition("/")[2].partition(":")[2])

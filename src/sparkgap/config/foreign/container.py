@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from sparkgap.config.foreign.document import Document
-from sparkgap.config.foreign.obstacles import Obstacles
+from sparkgap.config.foreign.unsupported import UnsupportedFeatures
 
 DEFAULT_IMAGES = {
     "vllm": "ghcr.io/spark-arena/dgx-vllm-eugr-nightly-tf5:latest",
@@ -28,22 +28,22 @@ AS_IT_IS: dict[str, tuple[Any, ...]] = {
 }
 
 
-def image(document: Document, engine: str, obstacles: Obstacles) -> str:
+def image(document: Document, engine: str, unsupported: UnsupportedFeatures) -> str:
     name = document.container or DEFAULT_IMAGES[engine]
     if builds := [str(word)[:80] for word in document.build_args[:20] if word not in ("--tf5", *B12X_BUILDS)]:
         message = f"the image {name} is built from source ({' '.join(builds)}), which sparkgap does not do."
         fix = "build it on the head with eugr's build-and-copy.sh, then add --set waive=source-build."
-        obstacles.add("source-build", "error", ["build_args"], message, fix)
+        unsupported.add("source-build", "error", ["build_args"], message, fix)
     elif LOCAL_TAGS.fullmatch(name):
         b12x = "b12x" in name or any(word in B12X_BUILDS for word in document.build_args)
         published = f"eugr/spark-vllm{'-b12x' * b12x}:latest"
         message = f"the local name {name} stands for {published}, which is rebuilt every night."
-        obstacles.add("moving-image", "info", ["container"], message, "to pin one, or use yours: --set image=NAME.")
+        unsupported.add("moving-image", "info", ["container"], message, "to pin one, or use yours: --set image=NAME.")
         return published
     return name
 
 
-def options(document: Document, load_format: str, obstacles: Obstacles) -> dict[str, Any]:
+def options(document: Document, load_format: str, unsupported: UnsupportedFeatures) -> dict[str, Any]:
     """The recipe's keys for them. Privileges, devices and mounts would give another's file the run of the host."""
     config = document.executor_config
     limits = [limit for limit in config.ulimit if re.fullmatch(ULIMIT, str(limit), re.ASCII)]
@@ -56,5 +56,5 @@ def options(document: Document, load_format: str, obstacles: Obstacles) -> dict[
     refused += ["security_opt"] * any(option != UNCONFINED for option in config.security_opt)
     for key in refused:
         fix = "if the server needs it, write the recipe in TOML with `container_options`."
-        obstacles.add("container-option", "warning", ["executor_config", key], f"`{key[:80]}` is not granted.", fix)
+        unsupported.add("container-option", "warning", ["executor_config", key], f"`{key[:80]}` is not granted.", fix)
     return {"container_options": granted, "shm_size": "" if config.ipc == "host" else config.shm_size}

@@ -6,10 +6,10 @@ from typing import Any
 
 from sparkgap.config.foreign import container, models
 from sparkgap.config.foreign.document import Document
-from sparkgap.config.foreign.obstacles import BAKE_IN, Obstacles
 from sparkgap.config.foreign.script import NEEDS_SHELL
 from sparkgap.config.foreign.server import Server
 from sparkgap.config.foreign.template import Template, finish
+from sparkgap.config.foreign.unsupported import BAKE_IN, UnsupportedFeatures
 from sparkgap.config.foreign.yamlfile import YamlFile
 from sparkgap.engines.base import flag_values
 from sparkgap.engines.sglang import PIPELINE_FLAGS, TENSOR_FLAGS
@@ -28,8 +28,10 @@ POOLING = {"--runner": ("pooling",), "--task": ("embed", "embedding", "classify"
 
 
 class Conversion:
-    def __init__(self, file: YamlFile, document: Document, template: Template, obstacles: Obstacles) -> None:
-        self._file, self._document, self._template, self._obstacles = file, document, template, obstacles
+    def __init__(
+        self, file: YamlFile, document: Document, template: Template, unsupported: UnsupportedFeatures
+    ) -> None:
+        self._file, self._document, self._template, self._obstacles = file, document, template, unsupported
 
     def keys(self, server: Server) -> dict[str, Any]:
         document, template = self._document, self._template

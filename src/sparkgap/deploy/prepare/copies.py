@@ -10,17 +10,17 @@ from pathlib import Path
 from typing import BinaryIO
 
 from sparkgap.checkpoint.files import ModelFile
-from sparkgap.cluster.copy_pool import Lanes
+from sparkgap.cluster.copy_pool import CopyPool
 from sparkgap.core.errors import SparkgapError
-from sparkgap.core.progress import Step
-from sparkgap.core.tasks import together
+from sparkgap.core.progress import ProgressTask
+from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.node import files as stored
 from sparkgap.node.partial import CHUNK_BYTES, FLUSH_BYTES, drop_from_memory, partial_of, target_of
 
 GROWTH_POLL_S = 0.02
 
 
-class Feed:
+class CopySource:
     """A folder on the head, some of whose files are yet to be downloaded or verified."""
 
     def __init__(self, folder: str, pending: Sequence[ModelFile] = ()) -> None:
@@ -51,29 +51,31 @@ class Feed:
         return Path(self.folder, file.name).open("rb", buffering=0)
 
 
-async def copy(feed: Feed, files: Sequence[ModelFile], lanes: Lanes, folder: str, step: Step) -> None:
-    await together(_copy(feed, file, lanes, folder, step) for file in sorted(files, key=lambda file: -file.size))
+async def copy(feed: CopySource, files: Sequence[ModelFile], pool: CopyPool, folder: str, step: ProgressTask) -> None:
+    await gather_or_cancel(_copy(feed, file, pool, folder, step) for file in sorted(files, key=lambda file: -file.size))
 
 
-async def _copy(feed: Feed, file: ModelFile, lanes: Lanes, folder: str, step: Step) -> None:
+async def _copy(feed: CopySource, file: ModelFile, pool: CopyPool, folder: str, step: ProgressTask) -> None:
     # A first copy that followed a download may have followed one that went wrong.
     for until_whole in (False, True):
         await feed.wait(file.name, until_whole=until_whole)
-        async with lanes.one() as lane:
+        async with pool.one() as connection:
             # Opened first: a worker that shares this cache makes a partial file of the same name.
             with await feed.open(file) as source:
                 payload = _bytes_of(source, feed, file, step)
-                if await lane.call("receive_file", timeout_s=None, payload=payload, folder=folder, **file.model_dump()):
+                if await connection.call(
+                    "receive_file", timeout_s=None, payload=payload, folder=folder, **file.model_dump()
+                ):
                     return
         step.advance(-file.size)
-    stored.doubt(Path(feed.folder, file.name))
+    stored.unmark_verified(Path(feed.folder, file.name))
     raise SparkgapError(
-        f"{lane.name}: {file.name} arrived twice without the hash that it should have.",
+        f"{connection.name}: {file.name} arrived twice without the hash that it should have.",
         fix="try again: the head's copy is then verified, and fetched anew if it is damaged.",
     )
 
 
-async def _bytes_of(source: BinaryIO, feed: Feed, file: ModelFile, step: Step) -> AsyncIterator[bytes]:
+async def _bytes_of(source: BinaryIO, feed: CopySource, file: ModelFile, step: ProgressTask) -> AsyncIterator[bytes]:
     digest, dropped = None if file.blob else hashlib.sha256(), 0
     while left := file.size - source.tell():
         was_whole = feed.is_whole(file.name)

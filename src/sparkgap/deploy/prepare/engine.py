@@ -9,11 +9,11 @@ from typing import Any
 
 from sparkgap.checks.rules.preparation import wrong_labels
 from sparkgap.cluster import ssh
-from sparkgap.cluster.copy_pool import Lanes
+from sparkgap.cluster.copy_pool import CopyPool
 from sparkgap.cluster.node import Node
 from sparkgap.core.errors import NodeError, SparkgapError
 from sparkgap.core.progress import Progress
-from sparkgap.core.tasks import together
+from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.plan import images
 from sparkgap.plan.launch import Plan
 from sparkgap.plan.survey import Survey
@@ -28,8 +28,8 @@ async def install(plan: Plan, node: Node, progress: Progress) -> None:
 
 
 async def obtain_image(survey: Survey, node: Node, progress: Progress) -> None:
-    recipe, dockerfile = survey.loaded.recipe, survey.extras.dockerfile
-    which: dict[str, Any] = {"runtime": survey.sites[node.rank].facts.runtime, "image": recipe.docker_image}
+    recipe, dockerfile = survey.recipe, survey.extras.dockerfile
+    which: dict[str, Any] = {"runtime": survey.nodes[node.rank].facts.runtime, "image": recipe.docker_image}
     if dockerfile:
         with progress.step(f"Build {dockerfile} on the {node.name}") as step:
             await node.call("build_image", timeout_s=None, on_progress=step.say, dockerfile=dockerfile, **which)
@@ -42,9 +42,9 @@ async def obtain_image(survey: Survey, node: Node, progress: Progress) -> None:
             raise finding.as_error()
 
 
-async def send_image(survey: Survey, head: Node, worker: Node, lanes: Lanes, progress: Progress) -> None:
-    reference, name = survey.loaded.recipe.docker_image, images.alias(survey.loaded.recipe.docker_image)
-    ours, theirs = survey.sites[0].facts.runtime, survey.sites[worker.rank].facts.runtime
+async def send_image(survey: Survey, head: Node, worker: Node, pool: CopyPool, progress: Progress) -> None:
+    reference, name = survey.recipe.docker_image, images.alias(survey.recipe.docker_image)
+    ours, theirs = survey.nodes[0].facts.runtime, survey.nodes[worker.rank].facts.runtime
 
     async def fingerprint(node: Node, runtime: str, image: str) -> str | None:
         found = await node.call("image", runtime=runtime, image=image)
@@ -56,8 +56,10 @@ async def send_image(survey: Survey, head: Node, worker: Node, lanes: Lanes, pro
             await worker.call("tag_image", runtime=theirs, image=reference, name=name)
         elif await fingerprint(worker, theirs, name) != wanted:
             await head.call("tag_image", runtime=ours, image=reference, name=name)
-            async with lanes.one() as lane:
-                complaint = await _pipe([ours, "save", name], ssh.command(lane.host, [theirs, "load"], lane.route))
+            async with pool.one() as connection:
+                complaint = await _pipe(
+                    [ours, "save", name], ssh.command(connection.host, [theirs, "load"], connection.route)
+                )
             if await fingerprint(worker, theirs, name) != wanted and not survey.extras.dockerfile:
                 # Some Docker releases save an image without the layers that it shares with another.
                 with contextlib.suppress(NodeError):
@@ -85,7 +87,7 @@ async def _pipe(source: Sequence[str], sink: Sequence[str]) -> str:
                     started.append(
                         await asyncio.create_subprocess_exec(*argv, stdin=stdin, stdout=stdout, stderr=complaints)
                     )
-            await together(process.wait() for process in started)
+            await gather_or_cancel(process.wait() for process in started)
         finally:
             for process in (process for process in started if process.returncode is None):
                 process.kill()

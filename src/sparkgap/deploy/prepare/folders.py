@@ -4,8 +4,8 @@ from importlib import metadata
 from typing import Any
 
 from sparkgap.cluster.node import Node
-from sparkgap.core.progress import Step as Shown
-from sparkgap.plan.derived import PLUGIN_SOURCE, Product, plugin_files
+from sparkgap.core.progress import ProgressTask
+from sparkgap.plan.derived import PLUGIN_SOURCE, DerivedFolder, plugin_files
 from sparkgap.plan.launch import Plan
 from sparkgap.plan.planner import mountable
 from sparkgap.plan.survey import Survey
@@ -13,44 +13,46 @@ from sparkgap.recipes.placeholders import fill
 from sparkgap.recipes.preparation import MODEL, OVERLAID, OVERLAY, Input, Step
 
 
-async def make(survey: Survey, plan: Plan, product: Product, rank: int, node: Node, shown: Shown, image: str) -> None:
+async def make(
+    survey: Survey, plan: Plan, derived: DerivedFolder, rank: int, node: Node, shown: ProgressTask, image: str
+) -> None:
     arguments: dict[str, Any]
-    if isinstance(product.how, Step):
-        call, arguments = "run_step", _step(survey, plan, product, product.how, rank, node.rank) | {"image": image}
-    elif isinstance(product.how, Input):
-        call, arguments = "fetch", {"url": product.how.url, "name": product.how.file_name, "sha256": product.how.sha256}
-    elif product.name == OVERLAID:
+    if isinstance(derived.how, Step):
+        call, arguments = "run_step", _step(survey, plan, derived, derived.how, rank, node.rank) | {"image": image}
+    elif isinstance(derived.how, Input):
+        call, arguments = "fetch", {"url": derived.how.url, "name": derived.how.file_name, "sha256": derived.how.sha256}
+    elif derived.name == OVERLAID:
         call, arguments = "apply_overlay", _overlay(survey, node.rank)
     else:
         call, arguments = "gather", _plugin()
-    folder = survey.folder(product.name, rank, node.rank)
+    folder = survey.folder(derived.name, rank, node.rank)
     await node.call(call, timeout_s=None, on_progress=shown.say, folder=folder, **arguments)
 
 
-def _step(survey: Survey, plan: Plan, product: Product, step: Step, rank: int, node: int) -> dict[str, Any]:
-    values = survey.settings | {"rank": rank, "nodes": len(survey.sites)} | survey.placeholders(rank, node)
-    holdings = survey.sites[node].holdings
+def _step(survey: Survey, plan: Plan, derived: DerivedFolder, step: Step, rank: int, node: int) -> dict[str, Any]:
+    values = survey.settings | {"rank": rank, "nodes": len(survey.nodes)} | survey.placeholders(rank, node)
+    sources = survey.nodes[node].sources
     filled = {
         # No names stand for all that a product has.
         "start_from": [
-            (survey.folder(name, rank, node), [file.name for file in holdings[name].files] if name in holdings else [])
-            for name in product.links_into
+            (survey.folder(name, rank, node), [file.name for file in sources[name].files] if name in sources else [])
+            for name in derived.links_into
         ],
         "run": [[fill(word, values) for word in command] for command in step.run],
         "env": {name: fill(text, values) for name, text in step.env.items()},
         "makes": [fill(pattern, values) for pattern in step.makes],
-        "reads": [survey.folder(name, rank, node) for name in product.needs],
+        "reads": [survey.folder(name, rank, node) for name in derived.needs],
     }
     container = {
-        "runtime": survey.sites[node].facts.runtime,
+        "runtime": survey.nodes[node].facts.runtime,
         "image": plan.ranks[node].local_image,
-        "mounts": mountable(survey.mounts(product.needs, rank, node)),
+        "mounts": mountable(survey.mounts(derived.needs, rank, node)),
     }
-    return {"title": product.title, "step": filled, "container": container}
+    return {"title": derived.title, "step": filled, "container": container}
 
 
 def _overlay(survey: Survey, node: int) -> dict[str, Any]:
-    model, overlay = (survey.sites[node].holdings[name] for name in (MODEL, OVERLAY))
+    model, overlay = (survey.nodes[node].sources[name] for name in (MODEL, OVERLAY))
     return {
         "model": model.folder,
         "names": [file.name for file in model.files],

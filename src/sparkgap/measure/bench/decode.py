@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean, median
 
-from sparkgap.core.tasks import together
+from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.measure.bench.prompts import prompts
 from sparkgap.measure.client import Json
 from sparkgap.measure.counters import Counters, read_counters
@@ -53,7 +53,9 @@ def timed_tokens(reply: Reply) -> int:
 
 async def run_batch(server: Server, kind: str, streams: int, tokens: int, fields: Json) -> Batch:
     before = await read_counters(server.client)
-    replies = await together(server.chat(prompt, tokens, stream=True, **fields) for prompt in prompts(kind, streams))
+    replies = await gather_or_cancel(
+        server.chat(prompt, tokens, stream=True, **fields) for prompt in prompts(kind, streams)
+    )
     if not all(reply.completion_tokens for reply in replies):
         raise ServerError(
             "The server's streams carry no token counts, and a chunk may hold any number of tokens.",

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from itertools import pairwise
 
-from sparkgap.core.tasks import together
+from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.measure.client import Json, now
 from sparkgap.measure.counters import read_counters
 from sparkgap.measure.reply import Reply
@@ -34,7 +34,7 @@ async def concurrency(probe: Probe) -> str:
     solo = {animal: sound(await copy(animal), "alone") for animal in ANIMALS[: max(sizes)]}
     same = 0
     for size in sizes:
-        batch = dict(zip(ANIMALS, await together(map(copy, ANIMALS[:size])), strict=False))
+        batch = dict(zip(ANIMALS, await gather_or_cancel(map(copy, ANIMALS[:size])), strict=False))
         _judge_batch(probe, solo, batch)
         same += sum(reply.text == solo[animal].text for animal, reply in batch.items())
     return f"up to {max(sizes)} at once; {same} of {sum(sizes)} replies equal their solo reply to the letter"

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from sparkgap.core.tasks import together
+from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.measure.client import open_client
 from sparkgap.measure.reply import ServerError
 from sparkgap.measure.server import Server
@@ -19,7 +19,7 @@ async def smoke_problem(target: Target) -> str:
         async with asyncio.timeout(LIMIT_S), open_client(target) as client:
             server = Server(client, target.model, target.context, engine="")
             await server.greet()
-            replies = await together(server.chat(question, REPLY_TOKENS, stream=True) for question in KNOWN)
+            replies = await gather_or_cancel(server.chat(question, REPLY_TOKENS, stream=True) for question in KNOWN)
     except TimeoutError:
         return f"it did not answer three short questions in {LIMIT_S} s"
     except ServerError as error:

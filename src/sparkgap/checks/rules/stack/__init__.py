@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from sparkgap.checks.rules.stack import build, code, model
-from sparkgap.checks.rules.stack.case import Case, Probe, Stack
+from sparkgap.checks.rules.stack.case import Probe, Stack, StackContext
 from sparkgap.cluster.node import Node
 from sparkgap.core.errors import UsageError
 from sparkgap.core.finding import Finding
-from sparkgap.core.tasks import together
+from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.node import stack
 from sparkgap.plan.launch import Plan, Rank
 from sparkgap.plan.survey import Survey
@@ -37,20 +37,20 @@ async def findings(
     asked: dict[str, Any] = {"architecture": architecture, "parts": sorted(p[:200] for p in parts)[:MOST_PARTS]}
     if site_packages:
         probe = Probe(stack=await asyncio.to_thread(_describe_folder, site_packages, **asked))
-        return _judge(Case(survey, plan, probe, config, architecture, folder=site_packages))
+        return _judge(StackContext(survey, plan, probe, config, architecture, folder=site_packages))
     if not (plan.ranks[0].container or plan.recipe.engine in SCANNED_ENGINES):
         return [], []
-    drivers = await together(node.call("driver") for node in nodes)
+    drivers = await gather_or_cancel(node.call("driver") for node in nodes)
     probe = await _ask(nodes[0], plan.ranks[0], asked, "cache" if cached_only else "either")
-    found, unchecked = _judge(Case(survey, plan, probe, config, architecture, drivers))
+    found, unchecked = _judge(StackContext(survey, plan, probe, config, architecture, drivers))
     if probe.remembered and not (probe.image or cached_only) and any(each.severity == "error" for each in found):
         # A source file may have been mended by hand, which nothing that the cache watches would show.
         probe = await _ask(nodes[0], plan.ranks[0], asked, "fresh")
-        return _judge(Case(survey, plan, probe, config, architecture, drivers))
+        return _judge(StackContext(survey, plan, probe, config, architecture, drivers))
     return found, unchecked
 
 
-def _judge(case: Case) -> tuple[list[Finding], list[str]]:
+def _judge(case: StackContext) -> tuple[list[Finding], list[str]]:
     found = [finding for rule in RULES for finding in rule(case)]
     engine, why_not = case.plan.recipe.engine, case.probe.why_not
     if not why_not and (engine in SCANNED_ENGINES or (case.folder and not case.stack.engines)) and not case.engine:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from sparkgap.checks.rules.stack.case import Case
+from sparkgap.checks.rules.stack.case import StackContext
 from sparkgap.cluster.node import describe
 from sparkgap.core.finding import Finding
 
@@ -14,7 +14,7 @@ FOR_GB10 = re.compile(r"(sm|compute)_(120f?|121[af]?)")
 REBUILD = "use a build that was tested on GB10, or build for 12.1a with CUTE_DSL_ARCH=sm_121a."
 
 
-def _processor(case: Case) -> Iterator[Finding]:
+def _processor(case: StackContext) -> Iterator[Finding]:
     image, node = case.probe.image, case.probe.node_processor
     if image and {image.processor, node} == {"x86_64", "aarch64"}:
         cause = f"the programs are for {image.processor}, and the head is {node}."
@@ -22,7 +22,7 @@ def _processor(case: Case) -> Iterator[Finding]:
         yield case.finding("image-not-for-this-processor", "error" if case.on_spark else "warning", cause, fix=fix)
 
 
-def _compiled_targets(case: Case) -> Iterator[Finding]:
+def _compiled_targets(case: StackContext) -> Iterator[Finding]:
     targets = case.engine.gpu_targets if case.engine and case.on_spark else []
     usable = list(filter(FOR_GB10.fullmatch, targets))
     # Beside sm_120a, plain sm_120 holds only the simple kernels: the FP4 and FP8 ones are in the former.
@@ -36,7 +36,7 @@ def _compiled_targets(case: Case) -> Iterator[Finding]:
         )
 
 
-def _target_variables(case: Case) -> Iterator[Finding]:
+def _target_variables(case: StackContext) -> Iterator[Finding]:
     """These decide what is compiled at run time, and tell how an image was built where its libraries cannot."""
     variables = (case.probe.image.variables if case.probe.image else {}) | case.plan.ranks[0].env
     wrong = [
@@ -50,7 +50,7 @@ def _target_variables(case: Case) -> Iterator[Finding]:
         yield case.finding("compiles-for-another-gpu", "warning", cause, evidence=", ".join(wrong), fix=fix)
 
 
-def _driver(case: Case) -> Iterator[Finding]:
+def _driver(case: StackContext) -> Iterator[Finding]:
     of_image = case.probe.image.variables.get("CUDA_VERSION") if case.probe.image else ""
     if not (cuda := re.match(r"(\d+)\.(\d+)", of_image or case.stack.torch_cuda)):
         return
@@ -66,11 +66,11 @@ def _driver(case: Case) -> Iterator[Finding]:
             )
 
 
-def _entry_point(case: Case) -> Iterator[Finding]:
+def _entry_point(case: StackContext) -> Iterator[Finding]:
     if case.probe.image and not case.stack.has_program:
         program = case.plan.ranks[0].argv[0]
         # A folder that the launch prepares is mounted for the engine, and not for the probe.
-        prepared = program.startswith((case.survey.sites[0].facts.cache_folder, case.survey.sites[0].facts.hub_cache))
+        prepared = program.startswith((case.survey.nodes[0].facts.cache_folder, case.survey.nodes[0].facts.hub_cache))
         mounted = prepared or program.startswith(("/root/.cache/", case.plan.ranks[0].model_folder or "\0"))
         if not mounted:
             cause = f"there is no program {program}."

@@ -79,7 +79,7 @@ class Probe(Value):
 
 
 @dataclass(frozen=True)
-class Case:
+class StackContext:
     survey: Survey
     plan: Plan
     probe: Probe
@@ -102,7 +102,7 @@ class Case:
 
     @property
     def on_spark(self) -> bool:
-        return is_spark(self.survey.sites[0])
+        return is_spark(self.survey.nodes[0])
 
     @cached_property
     def options(self) -> Options:

@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Collection, Iterator
 
-from sparkgap.checks.rules.stack.case import Case, EngineCode, MissingName
+from sparkgap.checks.rules.stack.case import EngineCode, MissingName, StackContext
 from sparkgap.core.finding import Finding
 
 MOST_SHOWN = 8
@@ -20,7 +20,7 @@ def may_have(known: Collection[str], flag: str) -> bool:
     return flag in known or any(each.startswith(starts) for each in known)
 
 
-def _flags(case: Case) -> Iterator[Finding]:
+def _flags(case: StackContext) -> Iterator[Finding]:
     if not (case.engine and case.engine.is_whole and (case.starts_engine_itself or case.folder)):
         return
     known = case.engine.flags
@@ -38,7 +38,7 @@ def _flags(case: Case) -> Iterator[Finding]:
             )
 
 
-def _declared_flags(case: Case) -> Iterator[Finding]:
+def _declared_flags(case: StackContext) -> Iterator[Finding]:
     declared = case.stack.declared_flags
     for flag, value in case.options.flags if "--port" in declared else []:
         fix = "leave out the setting that gives it, or name a later build with the `image` setting."
@@ -49,7 +49,7 @@ def _declared_flags(case: Case) -> Iterator[Finding]:
             yield case.finding("value-out-of-range", "error", cause, fix=f"use one of: {', '.join(values)}.")
 
 
-def _backends(case: Case) -> Iterator[Finding]:
+def _backends(case: StackContext) -> Iterator[Finding]:
     """Only a warning, since a plugin may add a choice."""
     for flag, value in case.options.flags if case.engine else []:
         choices = case.engine.backends.get(flag.replace("-", "")) if case.engine else None
@@ -63,7 +63,7 @@ def _backends(case: Case) -> Iterator[Finding]:
             )
 
 
-def _missing_names(case: Case) -> Iterator[Finding]:
+def _missing_names(case: StackContext) -> Iterator[Finding]:
     for name, engine in case.stack.engines.items():
         if not case.folder and case.engine and engine is not case.engine:
             continue
@@ -76,7 +76,7 @@ def _missing_names(case: Case) -> Iterator[Finding]:
                 yield _missing_from(case, name, engine, library, names)
 
 
-def _missing_from(case: Case, name: str, engine: EngineCode, library: str, names: list[MissingName]) -> Finding:
+def _missing_from(case: StackContext, name: str, engine: EngineCode, library: str, names: list[MissingName]) -> Finding:
     reached = [each for each in names if _is_reached(case, engine, each)]
     first = list({each.name: each for each in reversed([*reached, *names])}.values())[::-1]
     lines = [
@@ -99,7 +99,7 @@ def _alike(missing: MissingName) -> str:
     return " or ".join(name if parent == module else f"{parent}.{name}" for parent, _, name in split)
 
 
-def _is_reached(case: Case, engine: EngineCode, missing: MissingName) -> bool:
+def _is_reached(case: StackContext, engine: EngineCode, missing: MissingName) -> bool:
     """A folder is judged as a whole. A launch needs its model's imports, and b12x if it turns that on."""
     if case.folder or (missing.at_import and engine.model and missing.file in engine.model.files):
         return True
@@ -107,7 +107,7 @@ def _is_reached(case: Case, engine: EngineCode, missing: MissingName) -> bool:
     return missing.name.startswith("b12x.") and by_flag
 
 
-def _operators(case: Case) -> Iterator[Finding]:
+def _operators(case: StackContext) -> Iterator[Finding]:
     for call in case.engine.overlong_calls if case.engine else []:
         yield case.finding(
             "operator-mismatch",
@@ -117,7 +117,7 @@ def _operators(case: Case) -> Iterator[Finding]:
         )
 
 
-def _plugin(case: Case) -> Iterator[Finding]:
+def _plugin(case: StackContext) -> Iterator[Finding]:
     if case.plan.recipe.plugin and case.plan.recipe.engine == "vllm" and (release := case.release("vllm")):
         from sparkgap_vllm.adapter.version import SUPPORTED
 
@@ -126,7 +126,7 @@ def _plugin(case: Case) -> Iterator[Finding]:
             yield case.finding("plugin-needs-other-vllm", case.severity(), cause, fix="use the recipe's own image.")
 
 
-def _cancels(case: Case) -> Iterator[Finding]:
+def _cancels(case: StackContext) -> Iterator[Finding]:
     if case.plan.recipe.engine == "sglang" and () < case.release("sglang") <= (0, 5, 19):
         cause = f"{case.named('sglang')} goes on generating for clients that have left."
         yield case.finding("cancel-ignored", "warning", cause, fix="use a build from after 4 September 2026.")

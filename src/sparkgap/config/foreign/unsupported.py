@@ -15,7 +15,7 @@ HOOKS = {
 BAKE_IN = "put the change in an image of your own, with --set dockerfile=FILE"
 
 
-class Obstacles:
+class UnsupportedFeatures:
     def __init__(self, file: YamlFile) -> None:
         self._file = file
         self.found: list[Finding] = []
