@@ -1,8 +1,8 @@
 """How long `sparkgap check` takes for the 192,495-tensor EXL3 pack on two hosts, and to refuse a bad header.
 
-Run it as root from the checkout: python -m benchmarks.check_time FOLDER
-FOLDER holds data/inventory and data/configs, from which the pack's headers are rebuilt; its weights are holes. The
-hosts are network namespaces with real sshd, and the engine that is probed is the tests' real vLLM.
+Run it as root from the checkout: python -m benchmarks.check_time
+The pack's headers are rebuilt from the tests' inventory, and its weights are holes.
+The hosts are network namespaces with real sshd, and the engine that is probed is the tests' real vLLM.
 """
 
 import argparse
@@ -28,8 +28,8 @@ def show(title: str, times: list[float]) -> None:
     print(f"{title}: {statistics.median(times):.2f} s ({min(times):.2f} to {max(times):.2f})", flush=True)
 
 
-def measure(head: Head, source: Path, folder: Path, rounds: int) -> None:
-    pack = inventory.write(source, "exl3", folder / "pack")
+def measure(head: Head, folder: Path, rounds: int) -> None:
+    pack = inventory.write("exl3", folder / "pack")
     keys = {"engine": "vllm", "entrypoint": [str(engines.vllm()), "serve"], "required_nodes": 2}
     recipe = head.recipe(model=str(pack), args=["--speculative-config.method=dspark"], **keys)
     first, answer = timed_check(head, recipe)
@@ -57,11 +57,10 @@ def measure(head: Head, source: Path, folder: Path, rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, hosts.Bed(Path(name, "bed"), 2, private=[name]) as bed:
-        measure(bed.head(Path(name, "head")), args.folder, Path(name), args.rounds)
+        measure(bed.head(Path(name, "head")), Path(name), args.rounds)
 
 
 if __name__ == "__main__":

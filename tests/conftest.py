@@ -18,6 +18,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 gc.set_threshold(100_000)
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` and xdist read the marks
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "shared" in item.fixturenames:
+            item.add_marker("external")
+
+
 def pytest_collection_finish():
     gc.freeze()
 
@@ -25,8 +32,8 @@ def pytest_collection_finish():
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if os.environ.get("CI") and report.skipped and not item.get_closest_marker("gpu"):
-        report.outcome, report.longrepr = "failed", f"only GPU tests may skip in CI: {report.longrepr}"
+    if os.environ.get("CI") and report.skipped and not any(map(item.get_closest_marker, ("gpu", "external"))):
+        report.outcome, report.longrepr = "failed", f"only `gpu` and `external` tests may skip in CI: {report.longrepr}"
     return report
 
 
@@ -53,8 +60,9 @@ def head(tmp_path, warm_unless_real):
 
 @pytest.fixture(scope="session")
 def shared():
+    """Other people's files, which are not ours to publish. A test that asks for them is marked `external`."""
     if not (folder := CHECKOUT.parent / "shared").is_dir():
-        pytest.skip("other people's recipes and logs are not beside this checkout")
+        pytest.skip("other people's recipes are not beside this checkout")
     return folder
 
 

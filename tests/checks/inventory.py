@@ -8,20 +8,20 @@ import re
 from collections import defaultdict
 
 from sparkgap.checkpoint.contents import Contents, Group
+from tests.data import configs, read_inventory
 
 # The inventory and the configuration of each.
 MODELS = {
-    "exl3": ("deepseek-v4.1-flash.exl3-2.9bpw-43shard", "deepseek-v4.1-flash-exl3-2.9bpw.config.RECONSTRUCTED"),
-    "v41": ("deepseek-v4.1-flash.native", "deepseek-v4.1-flash.config"),
-    "v4": ("deepseek-v4-flash-0731.native", "deepseek-v4-flash-0731.config"),
-    "vision": ("deepseek-v4-flash-vision-exp.native", "deepseek-v4-flash-vision-exp.config"),
+    "exl3": ("deepseek-v4.1-flash.exl3-2.9bpw-43shard", configs.V41_EXL3),
+    "v41": ("deepseek-v4.1-flash.native", configs.V41),
+    "v4": ("deepseek-v4-flash-0731.native", configs.V4),
+    "vision": ("deepseek-v4-flash-vision-exp.native", configs.V4_VISION),
 }
 
 
-def read(shared, model):
+def read(model):
     inventory, config = MODELS[model]
-    paths = shared / f"data/inventory/{inventory}.json", shared / f"data/configs/{config}.json"
-    return [json.loads(path.read_text()) for path in paths]
+    return read_inventory(inventory), config
 
 
 def names(entry, **fixed):
@@ -34,9 +34,9 @@ def names(entry, **fixed):
 
 
 @functools.cache
-def contents(shared, model):
+def contents(model):
     """What reading the headers would give, with no file."""
-    inventory, config = read(shared, model)
+    inventory, config = read(model)
     groups = [
         Group(name, entry["dtype"], tuple(entry["shape"]), sum(b - a + 1 for a, b in entry["index"].get("E", [[0, 0]])))
         for entry in inventory["tensors"]
@@ -59,8 +59,8 @@ def write_shard(path, tensors):
         file.truncate(file.write(shard_start(entries)) + end)
 
 
-def write(shared, model, folder):
-    inventory, config = read(shared, model)
+def write(model, folder):
+    inventory, config = read(model)
     homes = {prefix: shard["file"] for shard in inventory["shards"] for prefix in shard["prefixes"]}
     longest = re.compile("|".join(map(re.escape, sorted(homes, key=len, reverse=True))))
     shards = defaultdict(list)

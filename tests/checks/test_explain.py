@@ -1,6 +1,5 @@
 import gzip
 import json
-import re
 import tracemalloc
 
 import pytest
@@ -11,6 +10,7 @@ from typer.testing import CliRunner
 from sparkgap.checks.explain import explain, known_errors
 from sparkgap.cli import app
 from sparkgap.core.errors import SparkgapError
+from tests.data import DATA
 
 REAL_LOGS = {
     "llamacpp-conda-no-rpc": ("invalid argument: --rpc", "unknown-flag"),
@@ -35,23 +35,21 @@ def explained(path):
 
 
 @pytest.mark.parametrize("name", REAL_LOGS)
-def test_the_first_real_error_of_a_real_log_is_found_and_known(shared, name):
-    found = explained(shared / f"data/logs/{name}.log")
+def test_the_first_real_error_of_a_real_log_is_found_and_known(name):
+    found = explained(DATA / f"logs/{name}.log")
     assert REAL_LOGS[name][0] in found["first_error"]
     assert found["findings"][0]["id"] == REAL_LOGS[name][1]
 
 
-def test_a_healthy_boot_has_no_error_despite_its_tracebacks(shared):
-    found = explained(shared / "data/logs/vllm-v41-dspark-healthy-boot.log")
+def test_a_healthy_boot_has_no_error_despite_its_tracebacks():
+    found = explained(DATA / "logs/vllm-v41-dspark-healthy-boot.log")
     assert (found["first_error"], found["findings"]) == (None, [])
 
 
-def test_the_error_lines_that_owners_reported_are_known(shared):
-    reported = re.findall(r"^  - `([^`]+)`", (shared / "reference/failures.md").read_text(), re.M)
-    # Markup in a reply is for `verify`, and a log may hold it rightly, in a prompt.
-    lines = [line.replace("Xid", "NVRM: Xid (PCI:000f:01:00): 13") for line in reported if "DSML" not in line]
-    assert len(lines) > 40
-    assert [line for line in lines if not explain([(0, line)]).findings] == []
+def test_each_error_line_that_owners_reported_gets_its_own_finding():
+    reported = [row.split("\t") for row in (DATA / "reported-errors.tsv").read_text().splitlines()]
+    found = {line: [finding.id for finding in explain([(0, line)]).findings] for _, line in reported}
+    assert found == {line: [name] for name, line in reported} != {}
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,16 @@
 import asyncio
-import json
-import os
 import re
-import subprocess
-from pathlib import Path
 
 import pytest
 
-from sparkgap.checkpoint.contents import Contents
+from sparkgap.checkpoint.contents import Contents, Group
 from sparkgap.checkpoint.files import from_folder
 from sparkgap.checkpoint.reading import read_contents
 from sparkgap.checks.run import check_recipe
 from sparkgap.gateway.admission import Admission
-from tests.bed import engines
 from tests.checks import inventory
 from tests.checks.cases import dspark, finding, severities
+from tests.data import configs
 
 GIB = 2**30
 ON_DISK = ["--load-format", "sparkgap"]
@@ -25,8 +21,8 @@ def contents_of(folder):
     return asyncio.run(read_contents(from_folder(str(folder), []), dry=True))
 
 
-def test_the_exl3_pack_takes_its_published_size_on_two_sparks(desk, shared, tmp_path):
-    folder = inventory.write(shared, "exl3", tmp_path / "pack")
+def test_the_exl3_pack_takes_its_published_size_on_two_sparks(desk, tmp_path):
+    folder = inventory.write("exl3", tmp_path / "pack")
     recipe = desk.recipe(*ON_DISK, *dspark(5), "--kv-cache-memory-bytes", "4G", model=str(folder))
     memory = desk.check(recipe, "--sparks", 2, status=0)["memory"]
     assert memory["weights_bytes_per_rank"] / GIB == pytest.approx(98.9, rel=0.02)
@@ -51,81 +47,75 @@ def test_the_exl3_pack_takes_its_published_size_on_two_sparks(desk, shared, tmp_
         ),
     ],
 )
-def test_native_v41_is_refused_with_what_would_fit(desk, shared, args, keys, ways):
-    refusal = finding(desk.judge(inventory.contents(shared, "v41"), *dspark(5), *args, **keys), "memory-does-not-fit")
+def test_native_v41_is_refused_with_what_would_fit(desk, args, keys, ways):
+    refusal = finding(desk.judge(inventory.contents("v41"), *dspark(5), *args, **keys), "memory-does-not-fit")
     assert refusal.severity == "error" and ways in refusal.fix
 
 
 @pytest.mark.parametrize(("model", "ranks"), [("exl3", 2), ("v41", 2), ("v41", 4), ("v4", 2), ("vision", 4)])
-def test_the_split_is_the_one_that_the_inventory_lists(desk, shared, model, ranks):
-    listed = [entry for entry in inventory.read(shared, model)[0]["tensors"] if entry["tp"] != "hash_columns"]
+def test_the_split_is_the_one_that_the_inventory_lists(desk, model, ranks):
+    listed = [entry for entry in inventory.read(model)[0]["tensors"] if entry["tp"] != "hash_columns"]
     expected = sum(entry["bytes"] / (1 if entry["tp"] == "replicated" else ranks) for entry in listed)
-    memory = desk.judge(inventory.contents(shared, model), *dspark(5), required_nodes=ranks).memory
+    memory = desk.judge(inventory.contents(model), *dspark(5), required_nodes=ranks).memory
     assert memory.weights_bytes_per_rank == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize(("args", "loaded_gib"), [([], 44.9), (dspark(5), 52.4)])
-def test_six_layers_of_v41_take_what_vllm_loaded_on_an_h100(desk, shared, args, loaded_gib):
+def test_six_layers_of_v41_take_what_vllm_loaded_on_an_h100(desk, args, loaded_gib):
     # That model's layers are of the same kinds as these of the whole one.
     kept = re.compile(r"(?!layers\.)|layers\.(0|1|14|20|24|25)\.")
-    groups = [group for group in inventory.contents(shared, "v41").groups if kept.match(group.name)]
-    config = json.loads((shared / "tools/hopper/config.json").read_text())
-    config["text_config"]["num_hidden_layers"] = 26  # or the last ones would pass for draft layers
+    groups = [group for group in inventory.contents("v41").groups if kept.match(group.name)]
+    # With fewer layers than 26, the last ones would pass for draft layers.
+    config = configs.V41 | {"text_config": configs.V41_TEXT | {"num_hidden_layers": 26}}
     contents = Contents(config=config, groups=groups, complete=True)
     report = desk.judge(contents, "--language-model-only", *args, required_nodes=1, facts=H100)
     assert report.memory.weights_bytes_per_rank / GIB == pytest.approx(loaded_gib, rel=0.05)
     assert report.memory.headroom_bytes is None and not report.errors
 
 
-@pytest.mark.engine
-def test_two_ranks_of_real_vllm_hold_what_the_plan_says(head, tmp_path):
-    model, script = engines.with_even_heads(tmp_path / "smol"), Path(__file__).with_name("loaded_weights.py")
-    env = os.environ | engines.VLLM_ENV | {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
-    env |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(script.parent)}
-    argv = [engines.vllm().with_name("python"), script, model]
-    output = subprocess.run(argv, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout
-    held = json.loads(re.search(r"held: (.*)", output)[1])
-    recipe = head.recipe(engine="vllm", model=str(model), required_nodes=2, args=engines.VLLM_ARGS)
-    planned = head.json("check", recipe, "--sparks", 2)["memory"]["weights_bytes_per_rank"]
-    assert held == pytest.approx([planned] * 2, rel=0.05)
-
-
-def test_a_context_that_would_cross_the_guards_floor_is_told_a_shorter_one(desk, shared):
+def test_a_context_that_would_cross_the_guards_floor_is_told_a_shorter_one(desk):
     def judge(context):
         args = ["serve", "{engine_port}", "--context", context]
         unguarded = {"prompt_kib": 8.0, "admission": False}
-        return desk.judge(inventory.contents(shared, "exl3"), *args, engine="command", settings=unguarded)
+        return desk.judge(inventory.contents("exl3"), *args, engine="command", settings=unguarded)
 
     assert "a context of 524,288 tokens" in finding(judge(2**20), "memory-tight").fix
     assert not judge(2**19).findings
 
 
-def test_the_plan_and_the_gateway_agree_on_the_longest_prompt(desk, shared):
-    case = desk.case("deepseek-v4.1-flash", inventory.contents(shared, "exl3"))
-    report = check_recipe(case)
-    assert severities(report) == {"prompts-limited": "info"} and report.memory.fits
+def admitted_tokens(plan, idle_gib):
+    admission = Admission(plan.common, 1)
+    admission.observe(0, int(idle_gib * GIB), 100 * GIB)
+    return admission.limit()
 
-    def admitted(available):
-        admission = Admission(case.plan.common, 1)
-        admission.observe(0, available, 100 * GIB)
-        return admission.limit()
 
-    memory = report.memory
-    idle = memory.floor_bytes + memory.headroom_bytes + memory.prompt_tokens * 8 * 1024
-    assert admitted(idle) == pytest.approx(memory.prompt_tokens, abs=1)
+def test_the_plan_and_the_gateway_agree_on_the_longest_prompt(desk):
+    # Of a Spark's 117 GiB, the weights take 16, the pool 86 and the workspace 8, so the idle server leaves 7.
+    # Above the floor of 2.5 GiB, at 8 KiB a token and a tenth more, that is 4.5 * 2**30 / 9,011.2 tokens.
+    contents = Contents(groups=[Group("lm_head.weight", "BF16", (2**17, 2**16), 1)], complete=True)
+    args = ["--kv-cache-memory-bytes", "86G", "--max-model-len", "1M"]
+    case = desk.case(desk.recipe(*args, required_nodes=1, settings={"prompt_kib": 8.0}), contents)
+    assert check_recipe(case).memory.prompt_tokens == int(admitted_tokens(case.plan, 7)) == 536_203
+
+
+def test_the_tensorfold_recipe_admits_the_prompts_that_its_source_bore(desk):
+    case = desk.case("deepseek-v4.1-flash", inventory.contents("exl3"))
+    verdict = check_recipe(case)
+    assert severities(verdict) == {"prompts-limited": "info"} and verdict.memory.fits
     # The source's head had 6.5 GiB after loading. It bore 261K tokens well, and 479K only just.
-    assert 400_000 < admitted(int(6.5 * GIB)) < 479_000
+    assert 400_000 < admitted_tokens(case.plan, 6.5) < 479_000
 
 
 @pytest.mark.parametrize(("recipe", "model", "reported"), [("", "v4", 407_775), ("-vision", "vision", 413_967)])
-def test_v4_holds_as_many_tokens_as_its_owners_report(desk, shared, recipe, model, reported):
-    case = desk.case(f"deepseek-v4-flash{recipe}", inventory.contents(shared, model), ["context=262144"])
+def test_v4s_pool_stays_calibrated_to_its_owners_reports(desk, recipe, model, reported):
+    """`b12x_bytes` was fitted to the first figure, so only the second is a check of the plan."""
+    case = desk.case(f"deepseek-v4-flash{recipe}", inventory.contents(model), ["context=262144"])
     assert check_recipe(case).memory.kv_tokens == pytest.approx(reported, rel=0.1)
 
 
-def test_a_pool_must_hold_a_requests_windows_too(desk, shared):
+def test_a_pool_must_hold_a_requests_windows_too(desk):
     def judge(context):
-        return desk.judge(inventory.contents(shared, "v4"), "--kv-cache-memory-bytes", "7G", "--max-model-len", context)
+        return desk.judge(inventory.contents("v4"), "--kv-cache-memory-bytes", "7G", "--max-model-len", context)
 
     short = finding(judge("1M"), "kv-pool-too-small")
     assert short.severity == "warning"
@@ -180,7 +170,7 @@ def test_weights_follow_the_type_the_stages_and_copied_kv_heads(desk, llama):
     assert weights(nodes=16) == pytest.approx((weights() + copied) / 16, rel=1e-3)
 
 
-def test_a_loader_that_stages_shards_is_warned_of_when_weights_fill_a_spark(desk, shared):
+def test_a_loader_that_stages_shards_is_warned_of_when_weights_fill_a_spark(desk):
     for model, expected in (("exl3", "warning"), ("v4", None)):
-        report = desk.judge(inventory.contents(shared, model), "--load-format", "fastsafetensors")
+        report = desk.judge(inventory.contents(model), "--load-format", "fastsafetensors")
         assert severities(report).get("loader-staging") == expected

@@ -140,12 +140,12 @@ LONG = ["--max-model-len", 2**20 + 1]
     ],
     ids=str,
 )
-def test_what_the_checkpoint_shows(desk, shared, model, args, keys, name, severity):
-    assert severities(desk.judge(inventory.contents(shared, model), *args, **keys)).get(name) == severity
+def test_what_the_checkpoint_shows(desk, model, args, keys, name, severity):
+    assert severities(desk.judge(inventory.contents(model), *args, **keys)).get(name) == severity
 
 
-def test_a_drafter_that_was_dropped_or_widened_is_found(desk, shared):
-    whole = inventory.contents(shared, "exl3")
+def test_a_drafter_that_was_dropped_or_widened_is_found(desk):
+    whole = inventory.contents("exl3")
     dropped = [group for group in whole.groups if not group.name.startswith("mtp.")]
     widened = [group._replace(dtype="F32") if "mtp.0.ffn.gate" in group.name else group for group in whole.groups]
     for groups, name, severity in ((dropped, "drafter-missing", "error"), (widened, "drafter-types", "warning")):
@@ -175,17 +175,17 @@ def test_deeply_nested_overrides_are_borne(desk):
     assert not desk.judge(Contents(config=json.loads(nested)), "--hf-overrides", nested).findings
 
 
-def checkpoint_of(shared, name):
+def checkpoint_of(name):
     """The stock checkpoint that a recipe's model is, or is a copy of."""
     kinds = {"exl3|tensorfold": "exl3", r"v4\.1": "v41", "vision-exp": "vision", "deepseek-v4": "v4"}
     kind = next((kind for sign, kind in kinds.items() if re.search(sign, name.lower())), None)
-    return kind and inventory.contents(shared, kind)
+    return kind and inventory.contents(kind)
 
 
 @pytest.mark.parametrize("name", catalog_names())
-def test_a_catalog_recipe_gives_no_error_on_healthy_sparks(desk, shared, name):
+def test_a_catalog_recipe_gives_no_error_on_healthy_sparks(desk, name):
     assert desk.check(name, "--sparks", 4, status=0)["ok"]
-    report = check_recipe(desk.case(name, checkpoint_of(shared, desk.case(name).recipe.model)))
+    report = check_recipe(desk.case(name, checkpoint_of(desk.case(name).recipe.model)))
     assert not report.errors
     assert report.memory or name == "starter"
 
@@ -198,16 +198,14 @@ def test_no_public_recipe_gives_a_false_error(desk, shared):
             assert "cannot be imported" in desk.check(path, "--sparks", 8, status=1)["findings"][0]["message"]
             continue
         case = desk.case(path)
-        case = replace(case, contents=checkpoint_of(shared, case.recipe.model) or Contents())
+        case = replace(case, contents=checkpoint_of(case.recipe.model) or Contents())
         errors = asyncio.run(run_checks(case.survey, case.plan, [])).errors + check_recipe(case).errors
         # Those that need a mod or a build of their launcher's truly cannot start.
         assert set(errors) <= set(case.survey.recipe_file.unsupported), path.name
 
 
 def test_a_recipe_that_says_it_is_blocked_is_a_warning(desk, shared):
-    case = desk.case(
-        shared / "data/recipes/launcher--dsv4-flash-vision-eugr.toml", inventory.contents(shared, "vision")
-    )
+    case = desk.case(shared / "data/recipes/launcher--dsv4-flash-vision-eugr.toml", inventory.contents("vision"))
     warnings = {each.id: each.message for each in check_recipe(case).findings if each.severity == "warning"}
     assert warnings.keys() == {"recipe-blocked", "adaptive-verification"}
     assert "`aligner`" in warnings["recipe-blocked"]

@@ -3,6 +3,8 @@
 `inventory/` lists each checkpoint's tensors. We derived the lists, and each says what it was checked against.
 A tensor's `pattern` is its name, in which `{X}` takes every value in the inclusive ranges of `index.X`. `tp` is how
 vLLM splits the stored tensor among ranks. A tensor lies in the shard that has its longest prefix.
+
+`reported-errors.tsv` has error lines that Spark owners reported, each after the id of the finding that explains it.
 """
 
 import json

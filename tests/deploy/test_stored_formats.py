@@ -7,45 +7,36 @@ from pathlib import Path
 import pytest
 
 from sparkgap.config import settings as config
-from sparkgap.core.errors import SparkgapError
 from sparkgap.deploy import control
-from sparkgap.state import deployment as state
-from sparkgap.state import status
 
 
 @pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
-    monkeypatch.setenv("SPARKGAP_HOME", str(tmp_path))
-    return shutil.copytree(Path(__file__).with_name("format-1"), tmp_path, dirs_exist_ok=True)
+def home(head, monkeypatch):
+    monkeypatch.setenv("SPARKGAP_HOME", head.env["SPARKGAP_HOME"])
+    yield shutil.copytree(Path(__file__).with_name("format-1"), head.folder / "home")
+    shutil.rmtree(head.folder / "home")  # or `down` would call the worker that these files name
 
 
-def holds(opened, stored):
-    if isinstance(stored, dict):
-        return all(holds(opened[key], value) for key, value in stored.items())
-    if isinstance(stored, list):
-        return all(holds(*pair) for pair in zip(opened, stored, strict=True))
-    return opened == stored
+def test_a_failed_launch_in_format_1_is_shown_with_its_cause(head, home):
+    stored, status = json.loads((home / "state/state.json").read_text()), head.json("status")
+    assert status.items() >= {"state": "failed", "recipe": "mine", "model": "org/name", "restarts": 2}.items()
+    assert (status["failure"], status["events"]) == (stored["failure"], stored["events"])
+    assert "rank 0 exited with status 1" in head.run("status").stdout
 
 
-def test_format_1_opens_whole(home):
-    history = state.History(worked=state.plans_that_worked())
-    for name, opened in {"state": state.read(), "order": state.read_order(), "history": history}.items():
-        assert holds(
-            {"format": 1, **opened.model_dump(mode="json")}, json.loads((home / f"state/{name}.json").read_text())
-        )
-    assert status.read().items() >= {"state": "failed", "recipe": "mine", "restarts": 2}.items()
-
-    state.write(state.State())
+def test_a_plan_in_format_1_that_lacks_later_keys_can_be_rolled_back_to(home):
+    """Its worker is not here to start it on; `test_stored_home.py` goes all the way."""
+    (home / "state/state.json").unlink()
     spec = control.rollback_spec()
     chosen = config.resolve_settings(spec.recipe_file, spec.request)
     assert [chosen[name].value for name in ("workers", "context", "port")] == ["spark-b", 8192, 9000]
+    assert (spec.recipe.docker_image, spec.recipe.args) == ("org/image:1", ["--max-model-len", "{context}"])
 
 
 @pytest.mark.parametrize(
-    ("text", "words"), [('{"format": 2}', "upgrade sparkgap"), ("", "damaged"), ("[1]", "damaged")]
+    ("text", "words"), [('{"format": 99}', "upgrade sparkgap"), ("", "damaged"), ("[1]", "damaged")]
 )
-def test_a_newer_or_damaged_file_is_refused_and_left_as_it_is(home, text, words):
+def test_a_newer_or_damaged_file_is_refused_and_left_as_it_is(head, home, text, words):
     (home / "state/state.json").write_text(text)
-    with pytest.raises(SparkgapError, match=words):
-        state.read()
+    assert words in head.run("status", status=1).stderr
     assert (home / "state/state.json").read_text() == text

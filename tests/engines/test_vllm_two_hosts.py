@@ -1,6 +1,8 @@
 """Real vLLM, tensor parallel across two hosts over real sshd."""
 
+import json
 import os
+import shutil
 import signal
 import subprocess
 
@@ -8,8 +10,10 @@ import pytest
 
 from sparkgap.node import processes
 from tests.bed import engines, hosts
+from tests.bed.head import NO_PROXY
+from tests.engines import loaded_weights
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.alone]  # Two ranks need both cores, and a slow one counts as hung.
 BOOT_S = 400
 
 
@@ -22,12 +26,14 @@ def pair(tmp_path_factory):
     with hosts.Bed(folder / "bed", 2, private=[folder]) as bed:
         for host in bed.hosts:
             (host.disk / "bin/vllm").symlink_to(engines.vllm())
+            shutil.copy(loaded_weights.__file__, host.disk / "bin")
         bare = f"! test -e {model} && ! command -v sparkgap && ! python3 -c 'import sparkgap' && ! ls ~/.cache"
         subprocess.run([*bed.hosts[0].enter, "ssh", "worker1", bare], check=True)
 
         head = bed.head(folder / "head")
-        env = engines.VLLM_ENV | {"OMP_NUM_THREADS": "1"}
-        recipe = head.recipe(engine="vllm", model=str(model), required_nodes=2, args=engines.VLLM_ARGS, env=env)
+        env = engines.VLLM_ENV | {"OMP_NUM_THREADS": "1", "PYTHONPATH": "/srv/bin", "VLLM_SERVER_DEV_MODE": "1"}
+        args = [*engines.VLLM_ARGS, "--worker-extension-cls", "loaded_weights.Scales"]
+        recipe = head.recipe(engine="vllm", model=str(model), required_nodes=2, args=args, env=env)
         try:
             head.up(recipe, stall_s=10)
             yield bed, head
@@ -50,6 +56,16 @@ def test_the_model_knows_the_capital_of_france(pair):
     assert_it_answers(bed, head)
     assert head.stored()["pids"][1] in bed.hosts[1].pids()
     assert "Worker_TP1" in head.run("logs", "--rank", 1).stdout
+
+
+def test_the_ranks_hold_what_the_memory_plan_says(pair):
+    bed, head = pair
+    plan = json.loads((head.state / "order.json").read_text())["plan"]
+    url = f"http://127.0.0.1:{plan['engine_port']}/collective_rpc"
+    with bed.on_head(), NO_PROXY.open(url, b'{"method": "weigh"}', timeout=60) as reply:
+        held = list(map(int, json.load(reply)["results"]))
+    planned = head.json("check", plan["request"]["recipe"], "--sparks", 2)["memory"]["weights_bytes_per_rank"]
+    assert held == pytest.approx([planned] * 2, rel=0.05)
 
 
 @pytest.mark.parametrize(

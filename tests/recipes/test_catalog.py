@@ -2,7 +2,7 @@
 
 import functools
 import re
-import shlex
+import tomllib
 
 import pytest
 
@@ -10,6 +10,7 @@ from sparkgap.checks.options import Options
 from sparkgap.checks.rules.drafts import streams_with_a_graph, vllm_graph_sizes
 from sparkgap.config import loading
 from tests.bed import sglang_source, vllm_source
+from tests.data import DATA
 from tests.recipes.offline import flags_of, plan_of
 
 ON_VLLM = ["deepseek-v4-flash", "deepseek-v4-flash-vision", "deepseek-v4.1-flash-vllm"]
@@ -77,14 +78,12 @@ def test_the_four_spark_recipe_has_the_image_flags_and_variables_of_its_source(s
     assert env == dropped | defaults | RDMA | {"DSV41_MAX_NEW_TOKENS": "32768", "NCCL_CROSS_NIC": "1"}
 
 
-def test_the_two_spark_sglang_recipe_has_the_image_flags_and_variables_of_its_source(shared):
-    table = (shared / "reference/sglang.md").read_text().partition("## 9.")[2]
-    rows = {cells[0]: re.findall("`(.*?)`", cells[1]) for cells in re.findall(r"\| (.*?) \| (.*) \|", table)}
-    written = " ".join(rows["Engine flags"] + rows["Against the memory peak at load"])
+def test_the_two_spark_sglang_recipe_has_the_image_flags_and_variables_of_its_source():
+    source = tomllib.loads((DATA / "v4-flash-on-sglang.toml").read_text())
     for rank in (plan := plan_of("deepseek-v4-flash-sglang")).ranks:
-        assert rank.image.startswith(f"{rows['Image'][0]}@sha256:")
-        assert rank.env.items() >= dict(text.split("=") for text in rows["Environment"]).items()
-        assert differences(flags_of(rank.argv), flags_of(shlex.split(written, posix=False))) == {
+        assert rank.image.startswith(f"{source['image']}@sha256:")
+        assert rank.env.items() >= source["env"].items()
+        assert differences(flags_of(rank.argv), source["flags"]) == {
             "--model-path": [rank.model_folder],
             "--served-model-name": ["deepseek-v4-flash"],
             "--host": ["127.0.0.1"],

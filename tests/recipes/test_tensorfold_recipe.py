@@ -1,4 +1,4 @@
-"""The expected words are those of the source's launch script, with its folders replaced by ours."""
+"""The catalog's TensorFold recipe."""
 
 import pytest
 
@@ -17,7 +17,8 @@ def variables(rank):
     return {name: value for name, value in rank.env.items() if name.startswith(("TF_", "NCCL", "TENS", "HF_HUB_OFF"))}
 
 
-def test_both_ranks_agree_with_the_source_word_by_word():
+def test_both_ranks_commands_match_a_snapshot():
+    """The words were taken once from the source's launch script, with its folders replaced by ours."""
     plan = plan_of(NAME)
     head, worker = plan.ranks
     kit, engram, token_map = (head.env[f"TF_DS_{name}"] for name in ("KIT", "ENGRAM", "TOKEN_MAP"))
@@ -81,17 +82,21 @@ def test_a_second_context_is_refused(write):
         plan_of(write(text))
 
 
-def test_a_setting_redoes_only_the_steps_that_depend_on_it():
-    def folders(*changes):
-        head = plan_of(NAME, *changes).ranks[0]
-        return {"served": head.argv[2], "weights": head.env["TF_DS_RANK_CACHE"], "engram": head.env["TF_DS_ENGRAM"]}
-
-    def changed(*changes):
-        return [name for name, folder in folders(*changes).items() if folder != folders()[name]]
-
-    assert changed("context=8192", "port=9000") == []
-    assert changed("image=me/later:1") == ["weights"]
-    assert changed("pack=me/other@v2") == ["served", "weights"]
+@pytest.mark.parametrize(
+    ("changes", "served", "weights"),
+    [
+        ([], "ee041bb0e868", "caeaa70dacd8"),
+        (["context=8192", "port=9000"], "ee041bb0e868", "caeaa70dacd8"),
+        (["image=me/later:1"], "ee041bb0e868", "51d4c9b2de2f"),
+        (["pack=me/other@v2"], "152ed3e5ad07", "71879e183b5a"),
+    ],
+)
+def test_a_setting_redoes_only_the_steps_that_depend_on_it(changes, served, weights):
+    """The names are those that the last release gave."""
+    head = plan_of(NAME, *changes).ranks[0]
+    assert head.argv[2].endswith(f"/derived/served-{served}")
+    assert head.env["TF_DS_RANK_CACHE"].endswith(f"/derived/weights-{weights}")
+    assert head.env["TF_DS_ENGRAM"] == plan_of(NAME).ranks[0].env["TF_DS_ENGRAM"]
 
 
 @pytest.mark.parametrize(("sparks", "name"), [(1, "starter"), (2, NAME), (3, NAME), (4, f"{NAME}-4x")])
