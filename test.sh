@@ -2,14 +2,27 @@
 # Installs what the tests need, then runs the linters and the tests. With arguments, runs only pytest with them.
 set -euo pipefail
 cd "$(dirname "$(readlink -f "$0")")"
-scripts/install.sh dev
 export PATH=$PWD/.venv/bin:$PATH
 unset PYTHONDONTWRITEBYTECODE
-[ $# -eq 0 ] || exec pytest "$@"
+if [ $# -gt 0 ]; then
+    scripts/install.sh dev
+    exec pytest "$@"
+fi
 
+# vLLM's install takes minutes on one core, so it goes on beside the other install and the linters.
+scripts/install.sh
+setsid python -c 'from tests.bed import vllm_source; vllm_source.installed()' &
+installing=$!
+trap 'kill -- "-$installing" 2>/dev/null' EXIT
+scripts/install.sh dev
 ruff check
 ruff format --check
 mypy
+wait "$installing"
+trap - EXIT
+
 # These often wait for other processes, so more run at once than there are cores. Each worker costs 4 s of imports.
 pytest -q -m "not engine and not alone" -n 4 --dist loadgroup
-pytest -q -m "engine or alone"
+# In the two groups that tests/conftest.py makes.
+pytest -q -m "engine and not alone" -n 2 --dist loadgroup
+pytest -q -m alone

@@ -14,6 +14,7 @@ settings.load_profile("repeatable")
 # Workers share the cores, and torch's threads would spin while they wait for each other.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # for an engine that is given more threads
 # Each worker imports torch as it collects, and would search its objects for garbage again and again.
 gc.set_threshold(100_000)
 
@@ -23,6 +24,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "shared" in item.fixturenames:
             item.add_marker("external")
+        # Each group is about half of the work and mostly uses one core. No two models are served at once.
+        if item.get_closest_marker("engine"):
+            serves = item.path.parent.name in ("engines", "measure")
+            item.add_marker(pytest.mark.xdist_group("served models" if serves else "engine code and containers"))
 
 
 def pytest_collection_finish():
