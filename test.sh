@@ -17,6 +17,7 @@ trap 'kill -- "-$installing" 2>/dev/null' EXIT
 scripts/install.sh dev
 ruff check
 ruff format --check
+lint-imports --no-cache
 mypy
 wait "$installing"
 trap - EXIT

@@ -24,7 +24,7 @@ from sparkgap.core.value import Value
 
 # These run only in processes of their own. The hub's library reads the environment as it is imported.
 APART = ("sparkgap.checkpoint.download", "sparkgap.checkpoint.hub_client", "sparkgap.node.", "sparkgap.gateway.")
-APART += ("sparkgap.supervisor.supervisor", "sparkgap.supervisor.watchdog")
+APART += ("sparkgap.supervisor.supervisor", "sparkgap.supervisor.__main__", "sparkgap.supervisor.watchdog")
 
 
 class Warm:

@@ -18,6 +18,7 @@ from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import HubUnreachable
 from sparkgap.deploy.survey import survey_stock_sparks
 from sparkgap.plan.planner import make_plan
+from sparkgap.state.deployment import Deployment
 
 PINNED = {"model": "org/model", "model_revision": "0" * 40}
 
@@ -39,8 +40,8 @@ class Desk:
 
     def case(self, source, contents=None, settings=(), **facts):
         spec = LaunchSpec.of(Request.of(str(source), list(settings)))
-        survey = asyncio.run(survey_stock_sparks(spec, spec.recipe.nodes))
-        nodes = [replace(node, facts=node.facts.model_copy(update=facts)) for node in survey.nodes]
+        survey = asyncio.run(survey_stock_sparks(spec, Deployment()))
+        nodes = [replace(node, facts=replace(node.facts, **facts)) for node in survey.nodes]
         return RecipeContext(replace(survey, nodes=nodes), make_plan(survey), contents or Contents())
 
     def judge(self, contents, *args, facts=None, **keys):

@@ -10,6 +10,7 @@ from sparkgap.config.request import Request
 from sparkgap.config.spec import LaunchSpec
 from sparkgap.deploy.survey import survey_stock_sparks
 from sparkgap.plan.planner import make_plan
+from sparkgap.state.deployment import Deployment
 
 VISION = {"architectures": ["DeepseekV4ForCausalLM"], "model_type": "deepseek_v4", "scoring_func": "sqrtsoftplus"}
 VISION |= {"vision_n_layers": 32, "num_nextn_predict_layers": 3, "dspark_block_size": 5}
@@ -35,7 +36,7 @@ def spec(folder, **keys):
 
 
 def launch(folder, **keys):
-    survey = asyncio.run(survey_stock_sparks(spec(folder, **keys), 2))
+    survey = asyncio.run(survey_stock_sparks(spec(folder, **keys), Deployment()))
     return survey, make_plan(survey)
 
 

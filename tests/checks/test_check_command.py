@@ -93,7 +93,7 @@ def test_a_link_that_is_not_there_hides_nothing(desk, monkeypatch):
     async def unlinked(*_, **__):
         raise SparkgapError("No link joins the nodes.")
 
-    monkeypatch.setattr("sparkgap.deploy.assess.survey", unlinked)
+    monkeypatch.setattr("sparkgap.deploy.assess.survey_nodes", unlinked)
     answer = desk.check(desk.recipe("--max-num-seqs", 0, required_nodes=1), status=1)
     assert ids(answer) == ["no-plan", "value-out-of-range"]
 
@@ -219,12 +219,20 @@ def test_what_only_sounds_secret_stays():
 
 
 def test_the_manual_lists_every_finding():
-    modules = ["rules/recipe", "rules/model", "rules/drafts", "rules/memory", "../deploy/assess", "run"]
+    modules = [
+        "rules/recipe",
+        "rules/model",
+        "rules/drafts",
+        "rules/memory",
+        "../deploy/assess",
+        "../deploy/check",
+        "run",
+    ]
     modules += ["rules/fabric", "rules/preparation", "rules/plugin"]
     source = "".join((CHECKOUT / f"src/sparkgap/checks/{name}.py").read_text() for name in modules)
     given_ids = set(
         re.findall(
-            r'(?:id=|LIVE_SERVER = |Finding\.of\(|_stopped\(|"(?:missing|damaged|config)": )"([a-z0-9-]+)"', source
+            r'(?:id=|LIVE_SERVER = |Finding\.of\(|_failed\(|"(?:missing|damaged|config)": )"([a-z0-9-]+)"', source
         )
     )
     assert given_ids == set(

@@ -37,27 +37,27 @@ def test_disks_link_and_a_collective_are_measured_between_two_hosts(bed, cluster
 
 def test_reads_are_timed_where_a_folder_will_be_and_nothing_is_left(tmp_path):
     found = gauges.time_reads(str(tmp_path / "not/yet"), 0.02)
-    assert found["slow_us"] >= found["median_us"] > 0
+    assert found.slow_us >= found.median_us > 0
     assert list(tmp_path.iterdir()) == []
 
 
 def test_a_link_that_carries_nothing_is_reported_by_both_ends(monkeypatch):
     monkeypatch.setattr(gauges, "PATIENCE_S", 0.05)
     port = gauges.open_link("127.0.0.1")
-    assert gauges.receive("127.0.0.1") == {"why_not": "nothing arrived"}
-    assert gauges.send("127.0.0.1", "127.0.0.1", port, 0.01) == "Connection refused"
+    assert gauges.receive("127.0.0.1").why_not == "nothing arrived"
+    assert gauges.send("127.0.0.1", "127.0.0.1", port, 0.01).why_not == "Connection refused"
 
 
 def test_only_the_peer_is_measured():
     port = gauges.open_link("127.0.0.1")
     for _ in range(gauges.STREAMS):
         socket.create_connection(("127.0.0.1", port)).close()
-    assert "another address" in gauges.receive("127.0.0.2")["why_not"]
+    assert "another address" in gauges.receive("127.0.0.2").why_not
 
 
 def test_nothing_is_measured_beside_a_running_server(tmp_path):
     found, plan = launch(tmp_path)
-    nodes = [replace(node, facts=node.facts.model_copy(update={"has_ranks": True})) for node in found.nodes]
+    nodes = [replace(node, facts=replace(node.facts, has_ranks=True)) for node in found.nodes]
     findings, (unchecked,) = asyncio.run(deep.measure(replace(found, nodes=nodes), plan, [None, None]))
     assert (findings, "running server" in unchecked) == ([], True)
 
@@ -72,5 +72,6 @@ def test_nothing_is_measured_beside_a_running_server(tmp_path):
     ],
 )
 def test_a_slow_link_a_slow_gpu_and_a_failure_are_warnings(tmp_path, head, worker, warned):
-    findings = deep.judge_collective(launch(tmp_path)[0], ["head", "worker b"], [SPARK | head, SPARK | worker])
+    answers = [gauges.Measurement(**SPARK | each) for each in (head, worker)]
+    findings = deep.judge_collective(launch(tmp_path)[0], ["head", "worker b"], answers)
     assert [finding.id for finding in findings if finding.severity == "warning"] == warned

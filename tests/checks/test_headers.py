@@ -10,10 +10,11 @@ from safetensors import SafetensorError, deserialize
 from safetensors.numpy import save
 
 from sparkgap.checkpoint.contents import summarise
-from sparkgap.checkpoint.files import Checkpoint, ModelFile, from_folder
-from sparkgap.checkpoint.headers import BadHeader, parse_header, read_header
+from sparkgap.checkpoint.files import Checkpoint, from_folder
 from sparkgap.checkpoint.reading import read_contents
 from sparkgap.core.errors import Gated, SparkgapError
+from sparkgap.node.headers import BadHeader, parse_header, read_header
+from sparkgap.node.partial import ModelFile
 from tests.bed.standin_hub import COMMIT, standin_hub
 from tests.checks.inventory import shard_start, write_llama
 

@@ -10,13 +10,16 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import TypeAdapter
 
-from sparkgap.checks.host_state import Host, HostState, read_host
+from sparkgap.checks.host_state import Host, read_host
 from sparkgap.checks.rules import host
 from sparkgap.cluster.node import HEAD, connect
-from sparkgap.deploy.survey import survey
+from sparkgap.deploy.survey import survey_nodes
 from sparkgap.node import host as node_host
+from sparkgap.node.host import HostState
 from sparkgap.plan.planner import make_plan
+from sparkgap.state.deployment import Deployment
 from tests.checks.launches import launch, lay, severities, spec
 
 GIB = 2**30
@@ -45,11 +48,13 @@ def judged(tmp_path):
         """The findings for a healthy head and a worker that differs so."""
         found, plan = launch(tmp_path, docker_image="a/b:1", args=["--gpu-memory-utilization", "0.91"], **keys)
         head, worker = found.nodes
-        model = replace(worker.sources["model"], missing=found.checkpoint.files * missing)
-        worker = replace(worker, facts=worker.facts.model_copy(update=facts), sources={"model": model})
+        model = replace(worker.sources["model"], missing=found.model.files * missing)
+        worker = replace(worker, facts=replace(worker.facts, **facts or {}), sources={"model": model})
         found, states = replace(found, nodes=[head, worker]), [HEALTHY, HEALTHY | (state or {})]
         ranks = [rank.model_copy(update={"local_folders": ["/engram"]}) for rank in plan.ranks]
-        return host.judge([Host(found, rank, HostState(**states[rank.rank])) for rank in ranks])
+        return host.judge(
+            [Host(found, rank, TypeAdapter(HostState).validate_python(states[rank.rank])) for rank in ranks]
+        )
 
     return judged
 
@@ -117,8 +122,8 @@ def test_an_unwritable_cache_stops_only_a_launch_that_must_fetch(judged):
 def test_what_stopped_a_launch_before_has_an_id(tmp_path):
     found, plan = launch(tmp_path, docker_image="a/b:1", settings={"min_avail_gib": 112})
     trouble = {"available_bytes": GIB, "runtime": "", "runtime_complaint": "permission denied"}
-    nodes = [replace(node, facts=node.facts.model_copy(update=trouble)) for node in found.nodes]
-    nodes[0] = replace(nodes[0], facts=found.nodes[0].facts.model_copy(update={"port_errors": {8888: "EADDRINUSE"}}))
+    nodes = [replace(node, facts=replace(node.facts, **trouble)) for node in found.nodes]
+    nodes[0] = replace(nodes[0], facts=replace(found.nodes[0].facts, port_errors={8888: "EADDRINUSE"}))
     findings = asyncio.run(host.findings(replace(found, nodes=nodes), plan, []))
     assert severities(findings) == dict.fromkeys(["cannot-listen", "docker-access", "memory-available"], "error")
 
@@ -139,7 +144,9 @@ def test_this_machine_is_read(tmp_path, monkeypatch):
 
     async def read():
         async with connect([HEAD]) as nodes:
-            found = await survey(spec(tmp_path, required_nodes=1, env={"X_CACHE_DIR": "/proc/x"}), nodes, dry=True)
+            found = await survey_nodes(
+                spec(tmp_path, required_nodes=1, env={"X_CACHE_DIR": "/proc/x"}), Deployment(), nodes, dry=True
+            )
             return await read_host(found, make_plan(found), nodes[0])
 
     with subprocess.Popen(["earlyoom", "60"]) as standin:

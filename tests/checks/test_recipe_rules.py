@@ -11,6 +11,7 @@ from sparkgap.checkpoint.contents import Contents, Group
 from sparkgap.checks.options import QUANTITIES
 from sparkgap.checks.run import check_recipe, run_checks
 from sparkgap.config.loading import catalog_names
+from sparkgap.plan.jobs import find_jobs
 from tests.bed.head import CHECKOUT
 from tests.checks import inventory
 from tests.checks.cases import dspark, finding, severities
@@ -199,7 +200,10 @@ def test_no_public_recipe_gives_a_false_error(desk, shared):
             continue
         case = desk.case(path)
         case = replace(case, contents=checkpoint_of(case.recipe.model) or Contents())
-        errors = asyncio.run(run_checks(case.survey, case.plan, [])).errors + check_recipe(case).errors
+        errors = (
+            asyncio.run(run_checks(case.survey, case.plan, find_jobs(case.survey, case.plan), [])).errors
+            + check_recipe(case).errors
+        )
         # Those that need a mod or a build of their launcher's truly cannot start.
         assert set(errors) <= set(case.survey.recipe_file.unsupported), path.name
 

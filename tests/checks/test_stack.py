@@ -11,12 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sparkgap.checks.rules import stack
-from sparkgap.checks.rules.stack.case import Image, Probe, Stack, StackContext
+from sparkgap.checks.rules.stack.case import StackContext
 from sparkgap.cluster.node import HEAD, connect
 from sparkgap.core.errors import UsageError
-from sparkgap.deploy.survey import survey
+from sparkgap.deploy.survey import survey_nodes
 from sparkgap.node import stack_binaries
+from sparkgap.node.stack import ImageBuild, Probe
 from sparkgap.plan.planner import make_plan
+from sparkgap.state.deployment import Deployment
 from tests.bed import containers
 from tests.checks.launches import VISION, VISION_PARTS, dspark, launch, lay, probe_folder, severities, spec
 
@@ -157,7 +159,7 @@ def test_a_folder_with_no_engine_is_not_called_sound(tmp_path):
 
 
 def of_image(tmp_path, processor="aarch64", drivers=("580.142",) * 2, env=None, **variables):
-    probe = Probe(node_processor="aarch64", image=Image(processor=processor, variables=variables), stack=Stack())
+    probe = Probe(node_processor="aarch64", image=ImageBuild(processor=processor, variables=variables))
     case = StackContext(*launch(tmp_path, docker_image="a/b:1", env=env or {}), probe, {}, "", drivers)
     return [finding for rule in stack.RULES for finding in rule(case)]
 
@@ -178,7 +180,7 @@ def test_a_driver_behind_the_images_cuda_is_named_with_its_node(tmp_path):
 def on_this_machine(folder, cached_only=False, **keys):
     async def probe():
         async with connect([HEAD]) as nodes:
-            found = await survey(spec(folder, required_nodes=1, **keys), nodes, dry=True)
+            found = await survey_nodes(spec(folder, required_nodes=1, **keys), Deployment(), nodes, dry=True)
             plan = make_plan(found)
             return await stack.findings(found, plan, nodes, config=VISION, parts=["aligner"], cached_only=cached_only)
 

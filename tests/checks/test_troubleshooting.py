@@ -15,7 +15,7 @@ def test_every_rule_on_hosts_and_the_stack_is_on_the_page():
 
 
 def test_whatever_the_page_says_catches_a_failure_exists():
-    sources = [*CHECKS.rglob("*.py"), CHECKS.parent / "measure/verify/catalog.py", CHECKS.parent / "deploy/assess.py"]
+    sources = [*CHECKS.rglob("*.py"), CHECKS.parent / "measure/verify/catalog.py", CHECKS.parent / "deploy/check.py"]
     words = {word for path in sources for word in re.findall(r'"([a-z-]+)"', path.read_text())}
     rows = [row for row in PAGE.partition("## `explain`")[0].splitlines() if row.startswith("|")]
     named = {name for row in rows for name in re.findall(r"`([a-z-]+)`", row.split("|")[-2])}

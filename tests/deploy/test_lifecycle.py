@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from sparkgap.state import deployment as state
+from sparkgap.state.deployment import Deployment
 from tests.bed.head import Head, eventually, free_port, is_running
 
 NOTHING_LEFT = {"state": "failed", "supervisor_pid": None, "ranks": []}
@@ -181,10 +181,11 @@ class TestAStartThatFailed:
     def test_only_the_last_ten_launches_keep_their_logs(self, failed, tmp_path, monkeypatch):
         home = shutil.copytree(failed[0].folder / "home", tmp_path / "home")
         monkeypatch.setenv("SPARKGAP_HOME", str(home))
-        made = [state.new_launch(state.current_plan()) for _ in range(10)]
-        assert state.launches() == made
+        deployment = Deployment()
+        made = [deployment.new_launch(deployment.last_plan()) for _ in range(10)]
+        assert deployment.launches() == made
         for path in (home / "state").rglob("*.json"):
-            assert (json.loads(path.read_text())["format"], stat.S_IMODE(path.stat().st_mode)) == (1, 0o600)
+            assert (json.loads(path.read_text())["format"], stat.S_IMODE(path.stat().st_mode)) == (2, 0o600)
 
 
 def test_the_unit_verifies_and_keeps_text_as_text(head, tmp_path):

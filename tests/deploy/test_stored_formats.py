@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from sparkgap.config import settings as config
-from sparkgap.deploy import control
+from sparkgap.deploy.history import rollback_spec
+from sparkgap.state.deployment import Deployment
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +28,7 @@ def test_a_failed_launch_in_format_1_is_shown_with_its_cause(head, home):
 def test_a_plan_in_format_1_that_lacks_later_keys_can_be_rolled_back_to(home):
     """Its worker is not here to start it on; `test_stored_home.py` goes all the way."""
     (home / "state/state.json").unlink()
-    spec = control.rollback_spec()
+    spec = rollback_spec(Deployment())
     chosen = config.resolve_settings(spec.recipe_file, spec.request)
     assert [chosen[name].value for name in ("workers", "context", "port")] == ["spark-b", 8192, 9000]
     assert (spec.recipe.docker_image, spec.recipe.args) == ("org/image:1", ["--max-model-len", "{context}"])

@@ -1,6 +1,5 @@
 """Faults on one machine, with the stand-in engine."""
 
-import json
 import os
 import shutil
 import signal
@@ -113,13 +112,3 @@ def test_a_hang_is_noticed_while_requests_keep_coming(head):
                 break
         head.run("down")
     assert noticed
-
-
-def test_a_supervisor_of_an_earlier_release_is_replaced_by_a_restart(head):
-    before = head.up(head.standin_recipe())["supervisor_pid"]
-    # Such a one would not read the new order. It is known by a plan that lacks this release's keys.
-    (path,) = head.state.glob("launches/*/plan.json")
-    plan = json.loads(path.read_text())
-    del plan["recipe"]["steps"]
-    path.write_text(json.dumps(plan))
-    assert head.json("restart")["supervisor_pid"] not in (before, None)

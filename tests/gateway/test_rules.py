@@ -12,8 +12,8 @@ from sparkgap.gateway import admission, dialect
 from sparkgap.gateway.admission import Admission, PromptCost
 from sparkgap.gateway.meter import read_figures
 from sparkgap.gateway.stream import whole_events
-from sparkgap.recipes.setting import ADMISSION_MARGIN, Common
-from sparkgap.state import deployment as state
+from sparkgap.recipes.common import ADMISSION_MARGIN, CommonSettings
+from sparkgap.state.keys import api_key
 
 GIB = 2**30
 
@@ -58,7 +58,7 @@ class Node:
     """A node with 10.5 GiB available over the floor, told to an Admission as polls would tell it."""
 
     def __init__(self, **settings):
-        self.admission, self.held, self.others = Admission(Common(**settings), 1), 0, 0
+        self.admission, self.held, self.others = Admission(CommonSettings(**settings), 1), 0, 0
         self.poll()
 
     def poll(self):
@@ -144,6 +144,6 @@ def test_a_long_prompt_is_not_passed_by_later_ones():
 
 def test_a_key_file_that_an_editor_emptied_gets_a_new_key(tmp_path, monkeypatch):
     monkeypatch.setenv("SPARKGAP_HOME", str(tmp_path))
-    first = state.api_key()
+    first = api_key()
     (tmp_path / "config/api-key").write_text("\ufeff\r\n")
-    assert state.api_key() not in ("", first)
+    assert api_key() not in ("", first)

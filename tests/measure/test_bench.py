@@ -6,7 +6,7 @@ from sparkgap.core.errors import SparkgapError, UsageError
 from sparkgap.measure.bench.prompts import KINDS, prompts
 from sparkgap.measure.bench.workloads import FULL, QUICK, adjusted
 from sparkgap.measure.results import Reference, Setup
-from sparkgap.measure.target import Deployment, NodeMemory
+from sparkgap.measure.target import NodeMemory, ServerInfo
 from tests.measure.scripted import Script, ScriptedServer
 from tests.measure.simulation import benched, changed
 
@@ -69,13 +69,13 @@ def test_prefill_stops_before_the_guards_floor():
         return [NodeMemory("head", 6, 6 - server.longest_prompt_tokens / 2048, floor_gib=2.5)]
 
     workload = changed(kinds=(), prefill_sizes=(1024, 4096, 8192), repeats=2)
-    run = benched(server, workload, deployment=Deployment(read_memory=memory))
+    run = benched(server, workload, deployment=ServerInfo(read_memory=memory))
     assert [row.size for row in run.prefill] == [1024, 4096]
     assert "stopped before 8K" in run.notes[0]
 
 
 def test_a_result_records_its_setup_and_flags_a_missing_fast_path():
-    deployment = Deployment(
+    deployment = ServerInfo(
         setup=Setup(recipe="two-sparks", image="engine:1", revisions={"model": "abc"}),
         expect_log=("all-reduce ready", "kernels armed"),
         published=(Reference(label="prose, 1 stream", tok_s=80, source="its authors"),),

@@ -12,6 +12,7 @@ import pytest
 from sparkgap.config.loading import load
 from sparkgap.core.errors import SparkgapError
 from sparkgap.deploy.target import smoke_warnings
+from sparkgap.state.deployment import Deployment
 from tests.bed.head import CHECKOUT, Head, eventually, free_port
 from tests.measure.scripted import Script, ScriptedServer
 
@@ -95,7 +96,7 @@ class TestOneDeployment:
 
     def test_a_sound_server_gives_up_nothing_to_warn_of(self, deployed, monkeypatch):
         monkeypatch.setenv("SPARKGAP_HOME", deployed.env["SPARKGAP_HOME"])
-        assert asyncio.run(smoke_warnings()) == []
+        assert asyncio.run(smoke_warnings(Deployment())) == []
 
     def test_tune_asks_before_it_restarts_anything(self, deployed):
         assert "--yes" in deployed.run("tune", status=1).stderr

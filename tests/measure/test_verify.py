@@ -3,7 +3,7 @@
 import pytest
 
 from sparkgap.core.errors import UsageError
-from sparkgap.measure.target import Deployment, NodeMemory
+from sparkgap.measure.target import NodeMemory, ServerInfo
 from sparkgap.measure.verify.catalog import FEATURES, NAMES, select
 from sparkgap.measure.verify.smoke import smoke_problem
 from tests.measure.scripted import Script, ScriptedServer
@@ -68,7 +68,7 @@ def outcome(script, name, **target):
 
 
 def test_a_sound_server_passes_every_check_with_every_feature_promised():
-    run = verified(Script(), deployment=Deployment(features=FEATURES))
+    run = verified(Script(), deployment=ServerInfo(features=FEATURES))
     assert [(check.name, check.result) for check in run.checks] == [(name, "pass") for name in NAMES]
 
 
@@ -86,7 +86,7 @@ def test_a_planted_fault_fails_its_check(name, fault, words):
 @pytest.mark.parametrize(("lack", "name", "feature"), LACKING)
 def test_a_missing_feature_is_skipped_unless_the_recipe_promises_it(lack, name, feature):
     plain = outcome(Script(lacks={lack}), name)
-    promised = outcome(Script(lacks={lack}), name, deployment=Deployment(features=frozenset({feature})))
+    promised = outcome(Script(lacks={lack}), name, deployment=ServerInfo(features=frozenset({feature})))
     assert (plain.result, plain.cause) == ("skip", "absent")
     assert (promised.result, promised.cause) == ("fail", "absent")
     assert f"promises {feature}" in promised.detail
@@ -100,12 +100,12 @@ def test_a_weak_model_is_not_a_fault_of_the_server():
 
 @pytest.mark.parametrize("name", ["answers", "tasks", "needles", "tools-streamed"])
 def test_a_weak_model_fails_a_recipe_that_promises_better(name):
-    check = outcome(Script(weak=True), name, deployment=Deployment(features=FEATURES))
+    check = outcome(Script(weak=True), name, deployment=ServerInfo(features=FEATURES))
     assert (check.result, check.cause) == ("fail", "model")
 
 
 def test_a_declared_limit_is_reported_as_known_and_noticed_when_gone():
-    recipe = Deployment(known_limits={"stall": "prefill runs to its end"})
+    recipe = ServerInfo(known_limits={"stall": "prefill runs to its end"})
     known = outcome(Script(faults={"prefill-blocks"}), "stall", deployment=recipe)
     assert (known.result, known.cause) == ("skip", "known")
     assert "prefill runs to its end" in known.detail
@@ -161,7 +161,7 @@ def growing_memory(server):
 
 def test_needles_stop_before_the_floor_and_report_each_low_water_mark():
     server = ScriptedServer(Script(context=2**17))
-    run = verified(server, "needles", deployment=Deployment(read_memory=growing_memory(server)))
+    run = verified(server, "needles", deployment=ServerInfo(read_memory=growing_memory(server)))
     assert [round(rung.tokens / 1024) for rung in run.needles] == [1, 4, 16]
     assert "stopped before 64K" in run.checks[0].detail
     # The worker's mark dates from its boot, so it says nothing about this prompt.

@@ -1,15 +1,15 @@
 import hashlib
-import io
 import os
 from pathlib import Path
 
 import pytest
 
-from sparkgap.node import derived, files
+from sparkgap.node import derived
+from tests.node.test_files import receive
 
 
 @pytest.fixture
-def product(tmp_path):
+def made(tmp_path):
     folder = tmp_path / "head/out"
     (tmp_path / "elsewhere").write_text("far")
     with derived.making(str(folder), "image 1") as partial:
@@ -22,14 +22,14 @@ def product(tmp_path):
     return str(folder)
 
 
-def test_a_workers_copy_has_the_heads_programs_links_and_folders_and_nothing_stale(product, tmp_path):
-    copy, record = tmp_path / "worker/out", derived.read_record(product)
+def test_a_workers_copy_has_the_heads_programs_links_and_folders_and_nothing_stale(made, tmp_path):
+    copy, record = tmp_path / "worker/out", derived.read_record(made)
     copy.mkdir(parents=True)
     (copy / "stale.bin").write_text("from another image")
-    assert derived.expect(str(copy), record) == ["bin/run", "far"]
-    for file in record["files"]:
-        content = Path(product, file["name"]).read_bytes()
-        assert files.receive(io.BytesIO(content + hashlib.sha256(content).hexdigest().encode()), str(copy), **file)
+    assert [file.name for file in derived.expect(str(copy), record)] == ["bin/run", "far"]
+    for file in record.files:
+        content = Path(made, file.name).read_bytes()
+        assert receive(content + hashlib.sha256(content).hexdigest().encode(), copy, file)
     assert not derived.made({str(copy): ""})
     derived.finish(str(copy), record)
     assert derived.made({str(copy): "image 1"})
@@ -38,7 +38,7 @@ def test_a_workers_copy_has_the_heads_programs_links_and_folders_and_nothing_sta
     assert not (copy / "far").is_symlink()
 
 
-def test_another_image_or_a_changed_file_undoes_a_product(product):
-    assert [bool(derived.made({product: image})) for image in ("image 1", "", "image 2")] == [True, True, False]
-    Path(product, "bin/run").write_text("cut")
-    assert not derived.made({product: ""})
+def test_another_image_or_a_changed_file_undoes_a_product(made):
+    assert [bool(derived.made({made: image})) for image in ("image 1", "", "image 2")] == [True, True, False]
+    Path(made, "bin/run").write_text("cut")
+    assert not derived.made({made: ""})

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.numpy import load_file, save, save_file
 
-from sparkgap.node import CallError, derived, overlay
+from sparkgap.node import derived, overlay
+from sparkgap.node.calls import CallError
 
 SHARDS = {
     "a.safetensors": {"bias": np.arange(3, dtype=np.float16), "w": np.ones((4, 2), np.int16)},
@@ -20,7 +21,7 @@ def apply(folder, content, names=SHARDS, whole=True):
     for name, tensors in SHARDS.items():
         save_file(tensors, folder / name, {"format": "pt"})
     (folder / "overlay").write_bytes(content)
-    overlay.apply(lambda line: None, f"{folder}/out", str(folder), list(names), f"{folder}/overlay", whole)
+    overlay.apply(f"{folder}/out", str(folder), list(names), f"{folder}/overlay", whole)
     return folder / "out"
 
 
@@ -47,7 +48,7 @@ def test_a_worker_with_some_shards_takes_what_concerns_them(tmp_path):
     [
         (save({"v": np.ones(1)}), "has none such"),
         (save({"w": np.ones((2, 4))}), "has the shape"),
-        (save({"w": np.ones((4, 2))})[:-1], "not a whole"),
+        (save({"w": np.ones((4, 2))})[:-1], "is cut off"),
         (save({}), "no tensor"),
     ],
     ids=["name", "shape", "cut", "empty"],

@@ -16,9 +16,12 @@ from sparkgap.deploy import target as deployed
 from sparkgap.deploy.survey import survey_stock_sparks
 from sparkgap.measure.bench.workloads import TUNING
 from sparkgap.measure.tune import Search
-from sparkgap.plan import derived as derived
+from sparkgap.plan import derived
 from sparkgap.plan.planner import make_plan
-from sparkgap.recipes.recipe_file import CATALOG as CATALOG
+from sparkgap.recipes import recipe_file
+from sparkgap.state.deployment import Deployment
+
+CATALOG = recipe_file.CATALOG
 
 
 def plugin_source(folder):
@@ -39,7 +42,7 @@ def output_of(*args):
 def plan_and_folders(recipe, assignments):
     """The plan for stock Sparks, and the name of every derived folder of each rank, mounted or not."""
     spec = LaunchSpec.of(Request.of(recipe, list(assignments)))
-    survey = asyncio.run(survey_stock_sparks(spec, spec.recipe.nodes))
+    survey = asyncio.run(survey_stock_sparks(spec, Deployment()))
     folders = [
         [Path(survey.folder(name, rank, rank)).name for name in made]
         for rank, made in enumerate(survey.derived_folders)
@@ -54,6 +57,8 @@ def result_setup(plan):
 
 def tune_subject(plan):
     """The digest by which `tune` knows its unfinished search again."""
-    rig = SimpleNamespace(plan=plan, workload=TUNING, checks=[None] * 5, steps=SimpleNamespace(note=print))
+    rig = SimpleNamespace(
+        plan=plan, workload=TUNING, checks=[None] * 5, deployment=Deployment(), ui=SimpleNamespace(note=print)
+    )
     with patch.object(Search, "run", lambda search, *_: search._journal.subject):
         return tune._search(rig, {"stall_s": ["30", "90"]}, 0, False)

@@ -10,13 +10,14 @@ from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import HubUnreachable
 from sparkgap.deploy.survey import survey_stock_sparks
 from sparkgap.plan.planner import make_plan
+from sparkgap.state.deployment import Deployment
 
 
 def plan_of(recipe, *assignments):
     spec = LaunchSpec.of(Request.of(str(recipe), list(assignments)))
     # Asking the hub's real client would cost a process each time.
     with patch.object(hub, "resolve", side_effect=HubUnreachable("The hub cannot be reached.")):
-        return make_plan(asyncio.run(survey_stock_sparks(spec, spec.recipe.nodes)))
+        return make_plan(asyncio.run(survey_stock_sparks(spec, Deployment())))
 
 
 def flags_of(words):

@@ -1,9 +1,17 @@
+from dataclasses import replace
+from ipaddress import IPv4Interface
+
 import pytest
 
 from sparkgap.checks.rules.fabric import judge
 from sparkgap.cluster.fabric import derive
-from sparkgap.cluster.facts import Interface, stock_spark
+from sparkgap.cluster.stock import stock_spark
 from sparkgap.core.errors import SparkgapError
+from sparkgap.node.network import Interface
+
+
+def interface(address, **fields):
+    return Interface(address=IPv4Interface(address), **fields)
 
 
 def sparks(count=2, twin=lambda rank: {}, first=lambda rank: {}):
@@ -11,9 +19,9 @@ def sparks(count=2, twin=lambda rank: {}, first=lambda rank: {}):
     nodes = []
     for rank in range(count):
         rails = zip(stock_spark(rank).interfaces, (first(rank), twin(rank)), strict=True)
-        kept = [Interface(**rail.model_dump() | change) for rail, change in rails if change is not None]
-        lan = Interface(name="enP7s7", address=f"10.0.0.{rank + 1}/24")
-        nodes.append(stock_spark(rank).model_copy(update={"interfaces": [lan, *kept]}))
+        kept = [interface(**vars(rail) | change) for rail, change in rails if change is not None]
+        lan = interface(name="enP7s7", address=f"10.0.0.{rank + 1}/24")
+        nodes.append(replace(stock_spark(rank), interfaces=[lan, *kept]))
     return nodes
 
 

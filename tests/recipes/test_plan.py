@@ -4,18 +4,21 @@ import subprocess
 import sys
 import tomllib
 from dataclasses import replace
+from ipaddress import IPv4Interface
 
 import pytest
 
 from sparkgap.checks.rules import preflight
 from sparkgap.cluster import link
-from sparkgap.cluster.facts import Interface, stock_spark
+from sparkgap.cluster.stock import stock_spark
 from sparkgap.config.request import Request
 from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import SparkgapError
 from sparkgap.deploy.survey import survey_stock_sparks
 from sparkgap.engines.base import flag_values
+from sparkgap.node.network import Interface
 from sparkgap.plan.planner import make_plan
+from sparkgap.state.deployment import Deployment
 
 
 @pytest.fixture
@@ -24,7 +27,7 @@ def survey(write, tmp_path):
 
     def survey(extra="", *assignments):
         recipe = write(f'engine = "vllm"\nmodel = "{tmp_path}/model"\nrequired_nodes = 2\n{extra}')
-        return asyncio.run(survey_stock_sparks(LaunchSpec.of(Request.of(recipe, list(assignments))), 2))
+        return asyncio.run(survey_stock_sparks(LaunchSpec.of(Request.of(recipe, list(assignments))), Deployment()))
 
     return survey
 
@@ -80,15 +83,17 @@ def test_every_problem_is_found_in_one_run(survey):
     found = survey('docker_image = "a/b:1"', "min_avail_gib=112")
     trouble = {"available_bytes": 96 * 2**30, "largest_processes": ["old-vllm (pid 7, 21.0 GiB)"], "runtime": ""}
     trouble |= {"runtime_complaint": "docker: permission denied"}
-    worker = replace(found.nodes[1], facts=stock_spark(1).model_copy(update=trouble))
+    worker = replace(found.nodes[1], facts=replace(stock_spark(1), **trouble))
     docker, memory = (str(f.as_error()) for f in preflight.findings(replace(found, nodes=[found.nodes[0], worker])))
     assert "usermod" in docker
     assert memory.startswith("worker spark-2: 96.0 GiB of memory available, 112 needed.\n  Held by: old-vllm")
 
 
 def node(rank, ssh=None, **addresses):
-    interfaces = [Interface(name=name, address=cidr, rdma=name == "roce") for name, cidr in addresses.items()]
-    return stock_spark(rank).model_copy(update={"interfaces": interfaces, "ssh_addresses": ssh})
+    interfaces = [
+        Interface(name=name, address=IPv4Interface(cidr), rdma=name == "roce") for name, cidr in addresses.items()
+    ]
+    return replace(stock_spark(rank), interfaces=interfaces, ssh_addresses=ssh)
 
 
 @pytest.mark.parametrize(("roce", "chosen"), [("192.0.2.2/24", "roce"), ("203.0.113.2/24", "lan")])
@@ -107,6 +112,6 @@ def test_nodes_joined_only_by_a_tunnel_are_refused():
 
 
 def test_planning_and_supervising_import_nothing_heavy():
-    probe = "import sys, sparkgap.cli.dry_run; a = set(sys.modules); import sparkgap.supervisor.supervisor;"
+    probe = "import sys, sparkgap.cli.up; a = set(sys.modules); import sparkgap.supervisor.supervisor;"
     probe += "print(*(a & {'aiohttp'} | set(sys.modules) & {'torch', 'huggingface_hub', 'numpy'}))"
     assert subprocess.run([sys.executable, "-c", probe], capture_output=True, check=True).stdout.split() == []

@@ -4,15 +4,19 @@ from dataclasses import replace
 import pytest
 
 from sparkgap.checks.rules import preparation
-from sparkgap.cli.prepare import consent
+from sparkgap.checks.run import CheckReport
 from sparkgap.cli.terminal import TerminalUi
-from sparkgap.cluster.facts import Disk, Image
 from sparkgap.config.request import Request
 from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import SparkgapError
+from sparkgap.deploy.assess import Assessment
+from sparkgap.deploy.confirm import confirm_jobs
 from sparkgap.deploy.survey import survey_stock_sparks
-from sparkgap.plan.jobs import jobs
+from sparkgap.node.facts import Disk
+from sparkgap.node.images import Image
+from sparkgap.plan.jobs import Deliver, Make, SendImage, find_jobs
 from sparkgap.plan.planner import make_plan
+from sparkgap.state.deployment import Deployment
 
 START = 'engine = "command"\ndocker_image = "a/b:1"\nrequired_nodes = 2\nargs = ["run", "{engine_port}", "{out}"]\n'
 STEP = '[steps.out]\nrun = [["make", "{out}"]]\n'
@@ -21,8 +25,10 @@ STEP = '[steps.out]\nrun = [["make", "{out}"]]\n'
 @pytest.fixture
 def survey(write):
     def survey(text, *assignments, **facts):
-        found = asyncio.run(survey_stock_sparks(LaunchSpec.of(Request.of(write(START + text), list(assignments))), 2))
-        return replace(found, nodes=[replace(node, facts=node.facts.model_copy(update=facts)) for node in found.nodes])
+        found = asyncio.run(
+            survey_stock_sparks(LaunchSpec.of(Request.of(write(START + text), list(assignments))), Deployment())
+        )
+        return replace(found, nodes=[replace(node, facts=replace(node.facts, **facts)) for node in found.nodes])
 
     return survey
 
@@ -51,28 +57,29 @@ def test_a_mistake_is_named_with_its_file(survey, text, words):
 @pytest.mark.parametrize(
     ("more", "expected"),
     [
-        ("", [("make", 0, 1), ("deliver", 1, 1)]),
-        ("env.R = '{rank}'", [("make", 0, 1), ("deliver", 1, 1), ("make", 0, 0)]),
-        ("where = 'each'", [("make", 1, 1), ("make", 0, 0)]),
+        ("", [(Make, 0, 1), (Deliver, 1, 1)]),
+        ("env.R = '{rank}'", [(Make, 0, 1), (Deliver, 1, 1), (Make, 0, 0)]),
+        ("where = 'each'", [(Make, 1, 1), (Make, 0, 0)]),
     ],
 )
 def test_a_step_runs_once_or_once_a_rank_or_on_each_node(survey, more, expected):
     found = survey(STEP + more + "\n[steps.unused]\nrun = [['x']]")
-    assert [(job.kind, job.node, job.rank) for job in jobs(found, make_plan(found))] == expected
+    jobs = find_jobs(found, make_plan(found))
+    assert [(type(job), job.node, job.rank if type(job) is Make else job.node) for job in jobs] == expected
 
 
 def test_a_workers_own_image_of_that_tag_is_used_only_if_its_layers_are_the_heads(survey):
     found = survey(STEP)
-    other = found.nodes[1].facts.model_copy(update={"images": {"a/b:1": Image(fingerprint="other")}})
+    other = replace(found.nodes[1].facts, images={"a/b:1": Image(fingerprint="other")})
     found = replace(found, nodes=[found.nodes[0], replace(found.nodes[1], facts=other)])
     plan = make_plan(found)
     assert (plan.ranks[1].image, "a/b:1" in plan.ranks[1].command) == ("a/b:1", False)
-    assert [job.node for job in jobs(found, plan) if job.kind == "send image"] == [1]
+    assert [job.node for job in find_jobs(found, plan) if type(job) is SendImage] == [1]
 
 
 def finding_ids(found):
     plan = make_plan(found)
-    return [finding.id for finding in preparation.findings(found, plan, jobs(found, plan))]
+    return [finding.id for finding in preparation.findings(found, plan, find_jobs(found, plan))]
 
 
 def test_needs_are_added_up_for_each_filesystem(survey):
@@ -97,13 +104,19 @@ def test_a_wrong_label_is_an_error_unless_the_user_chose_the_image(survey):
 
 def test_large_work_is_shown_and_needs_a_yes(survey, capsys):
     found = survey(STEP + "size_gb = 106")
-    work = jobs(found, make_plan(found))
+    assessed = Assessment([], found, plan := make_plan(found), find_jobs(found, plan), CheckReport())
     with pytest.raises(SparkgapError, match="--yes"):
-        consent(TerminalUi(), yes=False, needs_answer=True)(found, work)
+        confirm_jobs(assessed, TerminalUi(), unattended=False)
     assert capsys.readouterr().err.count("= 98.7 GiB of the 2794.0 GiB free") == 2
-    consent(TerminalUi(), yes=True, needs_answer=True)(found, work)
+    confirm_jobs(assessed, TerminalUi(yes=True), unattended=False)
 
 
 def test_step_may_keep_a_name_that_a_newer_placeholder_has(survey):
     rank = make_plan(survey(STEP + STEP.replace("out", "graph_sizes") + "[env]\nMADE = '{graph_sizes}'")).ranks[0]
     assert "/derived/graph_sizes-" in rank.env["MADE"]
+
+
+def test_only_a_spark_evicts_what_its_rank_reads_before_a_start(survey):
+    plan = make_plan(survey(STEP))
+    assert plan.evict == {rank.rank: [rank.argv[-1]] for rank in plan.ranks}
+    assert make_plan(survey(STEP, gpus=["NVIDIA H100"])).evict == {}

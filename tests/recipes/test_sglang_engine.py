@@ -8,6 +8,7 @@ from sparkgap.core.errors import SparkgapError
 from sparkgap.deploy.survey import survey_stock_sparks
 from sparkgap.engines.base import flag_values
 from sparkgap.plan.planner import make_plan
+from sparkgap.state.deployment import Deployment
 from tests.bed import sglang_source
 
 
@@ -17,7 +18,9 @@ def plan(write, tmp_path):
 
     def plan(extra="", *assignments, nodes=4):
         recipe = write(f'engine = "sglang"\nmodel = "{tmp_path}/model"\nrequired_nodes = {nodes}\n{extra}')
-        return make_plan(asyncio.run(survey_stock_sparks(LaunchSpec.of(Request.of(recipe, list(assignments))), nodes)))
+        return make_plan(
+            asyncio.run(survey_stock_sparks(LaunchSpec.of(Request.of(recipe, list(assignments))), Deployment()))
+        )
 
     return plan
 

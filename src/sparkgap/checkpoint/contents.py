@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from sparkgap.checkpoint.headers import BadHeader, Header, bits_of, parse_header
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.value import Value
+from sparkgap.node.headers import BadHeader, Header, bits_of, parse_header
 
 CONFIG, INDEX = "config.json", "model.safetensors.index.json"
 MOST_JSON_BYTES = {CONFIG: 2**25, INDEX: 2**27}

@@ -5,33 +5,30 @@ takes a few megabytes whatever the size, hashes as it goes, resumes, and writes 
 """
 
 import contextlib
-import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import constants, errors, get_session, hf_hub_url
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, parse_ratelimit_headers  # type: ignore[attr-defined]
 
-from sparkgap.node import CallError
-from sparkgap.node import files as stored
-from sparkgap.node.partial import CHUNK_BYTES, PartialFile, open_partial
+from sparkgap.node.calls import CallError, progress
+from sparkgap.node.files import mark_verified
+from sparkgap.node.partial import CHUNK_BYTES, ModelFile, PartialFile, open_partial
 
 FILES_AT_ONCE = 4
 RANGE_BYTES = 4 * 2**30
 WAITS_S = (0, 1, 3, 10)  # between tries that bring no byte
 
-Send = Callable[..., None]
 
-
-def download(send: Send, model: str, revision: str, folder: str, files: list[dict[str, Any]]) -> None:
+def download(model: str, revision: str, folder: str, files: list[ModelFile]) -> None:
     pool = ThreadPoolExecutor(FILES_AT_ONCE)
     # The largest first, so that the last minutes are not spent on one stream.
-    largest_first = sorted(files, key=lambda file: -file["size"])
-    urls = [hf_hub_url(model, file["name"], revision=revision) for file in largest_first]
-    tasks = [pool.submit(_fetch, send, url, folder, file) for url, file in zip(urls, largest_first, strict=True)]
+    largest_first = sorted(files, key=lambda file: -file.size)
+    urls = [hf_hub_url(model, file.name, revision=revision) for file in largest_first]
+    tasks = [pool.submit(_fetch, url, folder, file) for url, file in zip(urls, largest_first, strict=True)]
     damaged = [name for task in as_completed(tasks) if (name := task.result())]
     if damaged:
         raise CallError(
@@ -41,33 +38,33 @@ def download(send: Send, model: str, revision: str, folder: str, files: list[dic
         )
 
 
-def _fetch(send: Send, url: str, folder: str, file: dict[str, Any]) -> str:
+def _fetch(url: str, folder: str, file: ModelFile) -> str:
     """Returns the file's name if it stays damaged. The first try may have resumed from bytes that were."""
     for _ in range(2):
         with open_partial(folder, file, resume=True) as partial:
-            send(began=file["name"])
-            send(bytes=partial.done)
-            _complete(send, url, partial)
-            if partial.finish(file["blob"]):
-                stored.mark_verified(Path(folder, file["name"]), file["blob"])
-                send(whole=file["name"])
+            progress(("began", file.name))
+            progress(("bytes", partial.done))
+            _complete(url, partial)
+            if partial.finish(file.blob):
+                mark_verified(Path(folder, file.name), file.blob)
+                progress(("whole", file.name))
                 return ""
-        send(bytes=-file["size"])
-    return str(file["name"])
+        progress(("bytes", -file.size))
+    return file.name
 
 
-def _complete(send: Send, url: str, partial: PartialFile) -> None:
+def _complete(url: str, partial: PartialFile) -> None:
     waits = list(WAITS_S)
     while before := partial.left:
         try:
-            _get_range(send, url, partial)
+            _get_range(url, partial)
         except Exception as error:
             waits = list(WAITS_S) if partial.left < before else waits
             if not waits or not _may_pass(error):
                 raise
             wait_s = max(waits.pop(0), _asked_wait_s(error))
             if wait_s > WAITS_S[-1]:
-                send(waiting=f"the hub asks for a pause of {wait_s} s")
+                progress(("waiting", f"the hub asks for a pause of {wait_s} s"))
             time.sleep(wait_s)
 
 
@@ -75,9 +72,10 @@ def _asked_wait_s(error: Exception) -> int:
     """The hub counts requests in windows of five minutes, and says when the next begins."""
     if not (isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 429):
         return 0
-    headers = error.response.headers
-    said = re.search(r"(?:^|\bt=)(\d{1,6})\b", f"{headers.get('Retry-After', '')} {headers.get('RateLimit', '')}")
-    return min(int(said[1]) + 1, 330) if said else 100
+    if (retry_after := error.response.headers.get("Retry-After", "")).isdecimal():
+        return min(int(retry_after) + 1, 330)
+    limit = parse_ratelimit_headers(error.response.headers)
+    return min(limit.reset_in_seconds + 1, 330) if limit else 100
 
 
 def _may_pass(error: Exception) -> bool:
@@ -110,13 +108,13 @@ def first_bytes(model: str, revision: str, name: str, count: int) -> bytes:
     return bytes(received[:count])
 
 
-def _get_range(send: Send, url: str, partial: PartialFile) -> None:
+def _get_range(url: str, partial: PartialFile) -> None:
     start, timeout_s = partial.done, max(constants.HF_HUB_DOWNLOAD_TIMEOUT, 30)
     with _ranged(url, start, min(partial.left, RANGE_BYTES), timeout_s) as reply:
         skip = 0 if reply.status_code == 206 else start
         for data in reply.iter_bytes(CHUNK_BYTES):
             new, skip = data[skip : skip + partial.left], max(skip - len(data), 0)
             partial.write(new)
-            send(bytes=len(new))
+            progress(("bytes", len(new)))
     if partial.done == start:
         raise EOFError(f"{url} ends before the size that the hub gives for it.")

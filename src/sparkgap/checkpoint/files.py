@@ -8,17 +8,11 @@ from pathlib import Path
 
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.value import Value
+from sparkgap.node.partial import ModelFile
 
 MOST_FILES = 10_000
 # Beside safetensors, these are the same weights again for other runtimes.
 OTHER_FORMATS = ["onnx/*", "original/*", "runs/*", "pytorch_model*", "*.gguf", "*.h5", "*.msgpack", "*.onnx"]
-
-
-class ModelFile(Value):
-    name: str
-    size: int
-    blob: str = ""  # the hub's hash
-    modified: int | None = None  # of a file in the user's folder
 
 
 class Checkpoint(Value):

@@ -1,40 +1,41 @@
 """Lists, sums up and downloads hub models. A listing is kept, so a prepared model starts with no network."""
 
 import asyncio
-import json
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
+from sparkgap.checkpoint import hub_calls
 from sparkgap.checkpoint.contents import Contents
-from sparkgap.checkpoint.files import Checkpoint, ModelFile, list_folder, wanted
-from sparkgap.core import store
+from sparkgap.checkpoint.files import Checkpoint, list_folder, wanted
 from sparkgap.core.errors import Gated, HubUnreachable, SparkgapError
+from sparkgap.core.rpc import Connection, Listener, Process, spawn
+from sparkgap.core.store import Format
+from sparkgap.node.calls import CallError
 from sparkgap.node.disk import hub_cache, own_folder
+from sparkgap.node.partial import ModelFile
 
-Listeners = Mapping[str, Callable[[Any], None]]
+LISTING = Format("a list of a model's files", Checkpoint.model_validate)
 BESIDE_WEIGHTS = (".json", ".txt", ".md", ".jinja", ".model", ".py")
-OFFLINE_FIX = "check the network and HF_HUB_OFFLINE, then try again; what has arrived is kept."
 
 
-def _kept(model: str, revision: str) -> Path:
+def _listing_path(model: str, revision: str) -> Path:
     return own_folder("cache") / "listings" / f"{quote(f'{model}@{revision}', safe='@')}.json"
 
 
 async def resolve(model: str, revision: str, patterns: Sequence[str], *, remember: bool) -> Checkpoint:
     """The files of a revision. A branch or tag stays at the commit that it had when it was first remembered."""
-    listing = store.load(_kept(model, revision), Checkpoint)
+    listing = LISTING.load(_listing_path(model, revision))
     if listing is None:
         try:
-            async with asyncio.timeout(30 if remember else 5):
-                answer = await _client({"list": {"model": model, "revision": revision}}, {})
-                listing = Checkpoint.model_validate(answer)
+            async with asyncio.timeout(30 if remember else 5), _Client() as client:
+                commit, files = await client.run(hub_calls.list_files, model, revision)
+            listing = Checkpoint(model=model, revision=commit, files=files)
             if remember:
-                store.save(_kept(model, revision), listing)
+                LISTING.save(_listing_path(model, revision), listing)
         except (HubUnreachable, TimeoutError) as error:
             if not (listing := _from_cache(model, revision, patterns)):
                 fix = f"check the network and HF_HUB_OFFLINE; the first start of {model} needs the hub."
@@ -71,45 +72,28 @@ def _blob(path: Path) -> str:
 
 
 async def contents(checkpoint: Checkpoint) -> Contents:
-    """By range requests for the shards' headers."""
-    job = {"model": checkpoint.model, "revision": checkpoint.revision}
     sizes = {file.name: file.size for file in checkpoint.files}
-    return Contents.model_validate(await _client({"summarise": job | {"sizes": sizes}}, {}))
+    async with _Client() as client:
+        return Contents.model_validate(
+            await client.run(hub_calls.summarise, checkpoint.model, checkpoint.revision, sizes)
+        )
 
 
-async def download(checkpoint: Checkpoint, files: Sequence[ModelFile], folder: str, listeners: Listeners) -> None:
-    """The listeners hear of `bytes`, of `waiting`, and of each file that `began` and that is `whole`."""
-    job = {"model": checkpoint.model, "revision": checkpoint.revision, "folder": folder}
-    await _client({"download": job | {"files": [file.model_dump() for file in files]}}, listeners)
+async def download(
+    checkpoint: Checkpoint, files: list[ModelFile], folder: str, listeners: Mapping[str, Listener]
+) -> None:
+    """`listeners` has one for each kind of progress that `hub_calls.download` sends."""
+    async with _Client() as client:
+        what = checkpoint.model, checkpoint.revision, folder, files
+        await client.follow(lambda news: listeners[news[0]](news[1]), hub_calls.download, *what)
 
 
-async def _client(job: dict[str, Any], listeners: Listeners) -> Any:
-    """The hub's client runs apart, where Ctrl-C can end it at once and its memory goes with it."""
-    pipe = asyncio.subprocess.PIPE
-    process = await asyncio.create_subprocess_exec(
-        *[sys.executable, "-P", "-m", "sparkgap.checkpoint.hub_client"],
-        stdin=pipe,
-        stdout=pipe,
-        stderr=asyncio.subprocess.DEVNULL,
-        limit=sys.maxsize,
-    )
-    assert process.stdin and process.stdout
-    try:
-        process.stdin.write(json.dumps(job).encode() + b"\n")
-        async for line in process.stdout:
-            match message := json.loads(line):
-                case {"result": result}:
-                    return result
-                case {"offline": detail}:
-                    raise HubUnreachable("The hub cannot be reached.", detail=detail, fix=OFFLINE_FIX)
-                case {"gated": error}:
-                    raise Gated(**error)
-                case {"error": error}:
-                    raise SparkgapError(**error)
-                case _:
-                    ((kind, news),) = message.items()
-                    listeners[kind](news)
-        raise SparkgapError("The hub's client ended unexpectedly.", fix="try again; finished files are kept.")
-    finally:
-        process.stdin.close()  # That ends it.
-        await process.wait()
+class _Client(Connection):
+    async def _start(self) -> Process:
+        return await spawn([sys.executable, "-P", "-m", "sparkgap.checkpoint.hub_client"], longest_reply=2**30)
+
+    def _error(self, error: CallError) -> SparkgapError:
+        if error.kind in ("ended", "timeout"):
+            return SparkgapError("The hub's client ended unexpectedly.", fix="try again; finished files are kept.")
+        kind = {"offline": HubUnreachable, "gated": Gated}.get(error.kind, SparkgapError)
+        return kind(error.cause, detail=error.detail, fix=error.fix)

@@ -10,12 +10,12 @@ from pathlib import Path
 from sparkgap.checkpoint import hub
 from sparkgap.checkpoint.contents import CONFIG, INDEX, Contents, summarise
 from sparkgap.checkpoint.files import Checkpoint
-from sparkgap.checkpoint.headers import local_start
-from sparkgap.core import store
 from sparkgap.core.errors import Gated, SparkgapError
+from sparkgap.core.store import Format
 from sparkgap.core.value import Value
 from sparkgap.node.disk import hub_cache, own_folder
 from sparkgap.node.files import missing
+from sparkgap.node.headers import local_start
 
 HUB_LIMIT_S = 60
 
@@ -23,6 +23,9 @@ HUB_LIMIT_S = 60
 class CachedContents(Value):
     fingerprint: str
     contents: Contents
+
+
+CACHED = Format("a model's headers", CachedContents.model_validate)
 
 
 async def read_contents(checkpoint: Checkpoint, *, dry: bool) -> Contents:
@@ -33,15 +36,15 @@ async def read_contents(checkpoint: Checkpoint, *, dry: bool) -> Contents:
         path = own_folder("cache") / "headers" / f"{_digest([checkpoint.model, checkpoint.revision])}.json"
         fingerprint = _fingerprint(checkpoint)
         with contextlib.suppress(SparkgapError, OSError):
-            if (kept := store.load(path, CachedContents)) and kept.fingerprint == fingerprint:
-                return kept.contents
+            if (cached := CACHED.load(path)) and cached.fingerprint == fingerprint:
+                return cached.contents
         contents = await _read(checkpoint, dry)
     except OSError as error:
         raise SparkgapError(f"{error.filename}: {error.strerror}.") from error
     if not (dry or contents.faults):
         # A full disk, or a configuration too odd to store, costs only the next run's time.
         with contextlib.suppress(OSError, ValueError, RecursionError):
-            store.save(path, CachedContents(fingerprint=fingerprint, contents=contents))
+            CACHED.save(path, CachedContents(fingerprint=fingerprint, contents=contents))
     return contents
 
 
@@ -58,7 +61,7 @@ def _fingerprint(checkpoint: Checkpoint) -> str:
 
 async def _read(checkpoint: Checkpoint, dry: bool) -> Contents:
     folder = checkpoint.snapshot(str(hub_cache())) if checkpoint.on_hub else checkpoint.model
-    if not (checkpoint.on_hub and missing(folder, [file.model_dump() for file in checkpoint.files])):
+    if not (checkpoint.on_hub and missing(folder, checkpoint.files)):
         sizes = {file.name: file.size for file in checkpoint.files}
         return await asyncio.to_thread(summarise, sizes, lambda name, count: local_start(Path(folder, name), count))
     if dry:

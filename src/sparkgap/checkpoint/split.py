@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sparkgap.checkpoint.contents import ENGRAM_TABLE, Group
-from sparkgap.checkpoint.headers import bits_of
 from sparkgap.checkpoint.shape import Shape
+from sparkgap.node.headers import bits_of
 
 Part = Literal["experts", "dense", "embedding", "drafter", "vision", "engram"]
 

@@ -12,7 +12,6 @@ from pathlib import Path
 from sparkgap.checkpoint.contents import Contents
 from sparkgap.checkpoint.shape import Shape, merged
 from sparkgap.checkpoint.split import Layout, Part, bytes_per_rank
-from sparkgap.checks.host_state import is_spark
 from sparkgap.checks.options import Options
 from sparkgap.core.finding import Finding, Severity
 from sparkgap.core.value import Value
@@ -71,7 +70,7 @@ class RecipeContext:
 
     @property
     def on_sparks(self) -> bool:
-        return all(map(is_spark, self.survey.nodes))
+        return all(node.is_spark for node in self.survey.nodes)
 
     @cached_property
     def options(self) -> Options:

@@ -7,7 +7,7 @@ from sparkgap.checkpoint.shape import positive
 from sparkgap.checkpoint.split import Layout, Part, bytes_per_step
 from sparkgap.checks.context import RecipeContext
 from sparkgap.core.value import Value
-from sparkgap.recipes.setting import ADMISSION_MARGIN
+from sparkgap.recipes.common import ADMISSION_MARGIN
 
 GIB = 2**30
 SPARK_BANDWIDTH = 273e9

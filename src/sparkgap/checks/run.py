@@ -1,6 +1,6 @@
 """Runs every rule, and sums up what they found."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -15,10 +15,12 @@ from sparkgap.checks.rules import model as model_rules
 from sparkgap.checks.rules import plugin as plugin_rules
 from sparkgap.checks.rules import recipe as recipe_rules
 from sparkgap.cluster.node import Node
+from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import Gated, NodeError, SparkgapError
 from sparkgap.core.finding import Finding, Severity
 from sparkgap.core.tasks import gather_or_cancel
-from sparkgap.plan.jobs import Job, jobs
+from sparkgap.core.ui import Ui
+from sparkgap.plan.jobs import Job
 from sparkgap.plan.launch import Plan
 from sparkgap.plan.survey import Survey
 
@@ -34,7 +36,6 @@ class CheckReport:
     unchecked: list[str] = field(default_factory=list)
     waived: list[Finding] = field(default_factory=list)
     memory: MemoryPlan | None = None
-    work: list[Job] = field(default_factory=list)  # the jobs that were judged, which are those to do
 
     @property
     def errors(self) -> list[Finding]:
@@ -43,7 +44,7 @@ class CheckReport:
     def __add__(self, other: "CheckReport") -> "CheckReport":
         findings = sorted(self.findings + other.findings, key=lambda each: GRAVEST_FIRST.index(each.severity))
         unchecked, waived = self.unchecked + other.unchecked, self.waived + other.waived
-        return CheckReport(findings, unchecked, waived, self.memory or other.memory, self.work or other.work)
+        return CheckReport(findings, unchecked, waived, self.memory or other.memory)
 
     def regraded(self, severities: Mapping[str, Severity]) -> "CheckReport":
         changed = [
@@ -51,11 +52,11 @@ class CheckReport:
         ]
         return replace(self, findings=changed)
 
-    def require(self, note: Callable[[str], None]) -> None:
-        """Tell of the warnings, and raise the errors as one."""
+    def raise_errors(self, ui: Ui) -> None:
+        """Shows the warnings, and raises the errors as one."""
         for finding in self.findings:
             if finding.severity == "warning":
-                note(f"Warning: {_with_id(finding)}")
+                ui.note(f"Warning: {_with_id(finding)}")
         if errors := [_with_id(finding) for finding in self.errors]:
             raise errors[0] if len(errors) == 1 else SparkgapError("\n".join(map(str, errors)))
 
@@ -66,23 +67,28 @@ def _with_id(finding: Finding) -> SparkgapError:
     return SparkgapError(finding.message, detail=f"{finding.evidence}\n{named}".lstrip(), fix=finding.fix)
 
 
-def apply_waivers(survey: Survey, findings: Iterable[Finding], unchecked: Iterable[str] = ()) -> CheckReport:
+def apply_waivers(spec: LaunchSpec, findings: Iterable[Finding], unchecked: Iterable[str] = ()) -> CheckReport:
     """Set aside what the `waive` setting names."""
-    ids = survey.extras.waived
+    ids = spec.common.waived
     found = list(dict.fromkeys(findings))
     standing, waived = [each for each in found if each.id not in ids], [each for each in found if each.id in ids]
     return CheckReport() + CheckReport(standing, list(unchecked), waived)
 
 
 async def run_checks(
-    survey: Survey, plan: Plan, nodes: Sequence[Node], *, dry: bool = False, site_packages: Path | None = None
+    survey: Survey,
+    plan: Plan,
+    jobs: list[Job],
+    nodes: Sequence[Node],
+    *,
+    dry: bool = False,
+    site_packages: Path | None = None,
 ) -> CheckReport:
     """Before anything is fetched. A dry run uses what is on the head already, and keeps nothing."""
 
     async def of_hosts() -> CheckReport:
-        work = jobs(survey, plan)
-        found = [*fabric.findings(survey, plan), *preparation.findings(survey, plan, work)]
-        return apply_waivers(survey, [*await host.findings(survey, plan, nodes), *found]) + CheckReport(work=work)
+        found = [*fabric.findings(survey, plan), *preparation.findings(survey, plan, jobs)]
+        return apply_waivers(survey, [*await host.findings(survey, plan, nodes), *found])
 
     async def of_model() -> CheckReport:
         contents, report = await _contents(survey, dry)
@@ -137,7 +143,7 @@ async def _probe(
 
 
 async def _contents(survey: Survey, dry: bool) -> tuple[Contents, CheckReport]:
-    if not (checkpoint := survey.checkpoint) or not checkpoint.files:
+    if not (checkpoint := survey.model) or not checkpoint.files:
         return Contents(), CheckReport()
     try:
         contents = await read_contents(checkpoint, dry=dry)

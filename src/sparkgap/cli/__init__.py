@@ -1,49 +1,58 @@
-"""Parses, calls, prints. Commands import what they need when they run, so that each starts quickly."""
+"""The command line. Each command parses its options, calls `deploy/` or `measure/`, and prints."""
 
+import importlib
 import json
 import os
 import sys
-from collections.abc import Callable
+from typing import Any
 
 import typer
 
-from sparkgap.cli import (
-    chat,
-    check,
-    connect,
-    explain,
-    init,
-    launch,
-    measure,
-    observe,
-    prepare,
-    recipes,
-    report,
-    service,
-    tune,
-)
+from sparkgap.cli.help import Command, Group
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.text import printable
 
-COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Set up": [init.init, recipes.recipes, check.check, prepare.prepare],
-    "Run": [launch.up, launch.down, launch.restart, launch.rollback],
-    "Use": [observe.status, observe.logs, explain.explain, report.report, chat.chat, connect.connect, connect.key],
-    "Measure": [measure.verify, measure.bench, measure.results, measure.compare, tune.tune],
+# For each panel of the help, its commands and their modules. Only the module of the command that runs is imported.
+PANELS = {
+    "Set up": {"init": "init", "recipes": "recipes", "check": "check", "prepare": "launch"},
+    "Run": {"up": "up", "down": "down", "restart": "launch", "rollback": "launch", "service": "service"},
+    "Use": {"status": "status", "logs": "logs", "explain": "explain", "report": "report", "chat": "chat"}
+    | {"connect": "connect", "key": "connect"},
+    "Measure": {"verify": "measure", "bench": "measure", "results": "results", "compare": "results", "tune": "tune"},
 }
+COMMANDS = {name: (panel, module) for panel, commands in PANELS.items() for name, module in commands.items()}
+
+
+class _LazyGroup(Group):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.commands = dict.fromkeys(COMMANDS, self)  # Typer lists these names, and suggests one for a misspelling.
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if cmd_name not in COMMANDS:
+            return None
+        panel, module = COMMANDS[cmd_name]
+        found = getattr(importlib.import_module(f"sparkgap.cli.{module}"), cmd_name)
+        holder = typer.Typer(rich_markup_mode="markdown")
+        if isinstance(found, typer.Typer):
+            holder.add_typer(found, name=cmd_name, rich_help_panel=panel)
+        else:
+            holder.command(cmd_name, cls=Command, rich_help_panel=panel)(found)
+        return typer.main.get_group(holder).commands[cmd_name]
+
 
 app = typer.Typer(
-    no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False, rich_markup_mode="markdown"
+    cls=_LazyGroup,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    add_completion=False,
+    rich_markup_mode="markdown",
 )
-for panel, commands in COMMANDS.items():
-    for command in commands:
-        app.command(rich_help_panel=panel)(command)
-app.add_typer(service.app, name="service", rich_help_panel="Run")
 
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
+        from importlib.metadata import version  # slow to import
 
         print(f"sparkgap {version('sparkgap')}")
         raise typer.Exit
@@ -55,9 +64,6 @@ def _root(_: bool = typer.Option(False, "--version", callback=_print_version, he
 
 
 def main() -> None:
-    # Typer would build every command's parser before it runs one.
-    if named := [each for each in app.registered_commands if each.callback and each.callback.__name__ in sys.argv[1:2]]:
-        app.registered_commands = named
     try:
         app(prog_name="sparkgap")
     except SparkgapError as error:

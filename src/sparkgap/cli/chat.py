@@ -6,11 +6,17 @@ import sys
 from collections.abc import Callable
 from typing import Annotated, Any
 
+import aiohttp
 import typer
 
 from sparkgap.cli import options
 from sparkgap.core.errors import SparkgapError, UsageError
-from sparkgap.core.text import printable
+from sparkgap.core.sse import EventParser
+from sparkgap.core.text import decode, printable
+from sparkgap.gateway.dialect import ApiError
+from sparkgap.state.deployment import Deployment
+from sparkgap.state.keys import client_key
+from sparkgap.state.status import serving
 
 PROMPT_LIMIT = 32 * 2**20
 Messages = list[dict[str, str]]
@@ -21,18 +27,15 @@ def chat(
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest reply")] = None,
 ) -> None:
     """Talk to the running model. Its thinking goes to standard error."""
-    from sparkgap.state import deployment as state
-    from sparkgap.state import status
-
-    plan, now = status.serving()
-    headers = {"x-api-key": state.client_key(plan)}
-    body = {"model": now["model"], "stream": True} | ({"max_tokens": max_tokens} if max_tokens else {})
+    plan, now = serving(Deployment())
+    headers = {"x-api-key": client_key(plan)}
+    body = {"model": now.model, "stream": True} | ({"max_tokens": max_tokens} if max_tokens else {})
 
     def ask(messages: Messages) -> str:
-        return options.run(_answer(f"{now['endpoint']}/chat/completions", headers, body | {"messages": messages}))
+        return options.run(_answer(f"{now.endpoint}/chat/completions", headers, body | {"messages": messages}))
 
     if prompt is None and sys.stdin.isatty():
-        options.say(f"Talking to {now['model']}. Ctrl-C stops a reply; Ctrl-D leaves.")
+        options.say(f"Talking to {now.model}. Ctrl-C stops a reply; Ctrl-D leaves.")
         _dialogue(ask)
         return
     if not (text := _piped() if prompt is None else prompt).strip():
@@ -43,7 +46,7 @@ def chat(
 def _piped() -> str:
     if len(raw := sys.stdin.buffer.read(PROMPT_LIMIT + 1)) > PROMPT_LIMIT:
         raise UsageError(f"The prompt is over {PROMPT_LIMIT // 2**20} MiB.", fix="send less.")
-    return raw.decode("utf-8-sig", errors="replace")
+    return decode(raw)
 
 
 def _dialogue(ask: Callable[[Messages], str]) -> None:
@@ -96,19 +99,16 @@ def _refusal(message: object) -> SparkgapError:
 
 
 async def _answer(url: str, headers: dict[str, str], body: dict[str, Any]) -> str:
-    import aiohttp
-
-    from sparkgap.gateway.dialect import ApiError
-
     session = aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(total=None))
+    parser = EventParser()
     with contextlib.closing(_Printer()) as printer:
         try:
             async with session, session.post(url, json=body) as reply:
                 if not reply.ok:
                     raise _refusal(ApiError.from_engine(reply.status, await reply.read()).message)
-                async for line in reply.content:
-                    if line.startswith((b"data: {", b"data:{")):
-                        printer.show(json.loads(line[5:]))
+                async for data in reply.content.iter_any():
+                    for event in parser.feed(data):
+                        printer.show(json.loads(event) if event.startswith(b"{") else {})
         except (aiohttp.ClientError, ValueError) as error:
             raise _refusal(error) from error
     return printer.said

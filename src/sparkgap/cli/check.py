@@ -5,8 +5,11 @@ from typing import Annotated
 
 import typer
 
-from sparkgap.cli import options
+from sparkgap.cli import check_output, options
+from sparkgap.config.default import new_request
 from sparkgap.core.errors import UsageError
+from sparkgap.deploy import check as deploy
+from sparkgap.state.deployment import Deployment
 
 
 def check(
@@ -22,19 +25,14 @@ def check(
     as_json: options.Json = False,
 ) -> None:
     """Find what would stop a launch, before anything is downloaded or started."""
-    from sparkgap.cli import check_output as check_output
-    from sparkgap.config.default import default_recipe
-    from sparkgap.config.request import Request
-    from sparkgap.deploy.assess import inquire
-
     if sparks and deep:
         raise UsageError("--deep measures real nodes, and --sparks contacts none.", fix="leave one of them out.")
-    request = Request.of(recipe or default_recipe(assignments or [], sparks), assignments or [])
+    request = new_request(recipe, assignments, sparks)
     folder = site_packages and site_packages.absolute()
-    inquiry = options.run(inquire(request, sparks=sparks, site_packages=folder, deep=deep))
+    report, found = options.run(deploy.check(request, Deployment(), sparks, folder, deep))
     if as_json:
-        options.print_json(check_output.as_json(request, inquiry))
+        options.print_json(**check_output.as_json(request, report, found))
     else:
-        options.say(check_output.as_text(request, inquiry))
-    if inquiry.report.errors:
+        options.say(check_output.as_text(request, report, found))
+    if report.errors:
         raise typer.Exit(1)

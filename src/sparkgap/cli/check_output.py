@@ -4,31 +4,30 @@ from collections import Counter
 from typing import Any
 
 from sparkgap.checks.memory_plan import SPARK_BANDWIDTH, MemoryPlan
+from sparkgap.checks.run import CheckReport
 from sparkgap.cli.options import table
 from sparkgap.config.request import Request
 from sparkgap.core.value import gib
-from sparkgap.deploy.assess import Inquiry
+from sparkgap.deploy.assess import Assessment
 
 
-def as_json(request: Request, inquiry: Inquiry) -> dict[str, Any]:
-    report = inquiry.report
+def as_json(request: Request, report: CheckReport, found: Assessment | None) -> dict[str, Any]:
     memory = report.memory.model_dump() | {"fits": report.memory.fits} if report.memory else None
     return {
-        "recipe": inquiry.plan.name if inquiry.plan else request.recipe,
+        "recipe": found.plan.name if found else request.recipe,
         "ok": not report.errors,
-        "findings": [finding.model_dump() for finding in report.findings],
-        "waived": [finding.model_dump() for finding in report.waived],
+        "findings": report.findings,
+        "waived": report.waived,
         "unchecked": report.unchecked,
         "memory": memory or dict.fromkeys([*MemoryPlan.model_fields, "fits"]),
     }
 
 
-def as_text(request: Request, inquiry: Inquiry) -> str:
-    report, plan = inquiry.report, inquiry.plan
+def as_text(request: Request, report: CheckReport, found: Assessment | None) -> str:
     blocks = [request.recipe]
-    if plan:
-        where = _counted(len(plan.ranks), "stock Spark") if inquiry.imagined else ", ".join(plan.hosts)
-        blocks = [f"{plan.name} on {where}"]
+    if found:
+        where = ", ".join(found.plan.hosts) if found.nodes else _counted(len(found.plan.ranks), "stock Spark")
+        blocks = [f"{found.plan.name} on {where}"]
     if report.memory:
         blocks += [_memory_table(report.memory), _speed(report.memory)]
     blocks += [f"{finding.severity} {finding.id}: {finding.as_error()}" for finding in report.findings]

@@ -5,16 +5,18 @@ import shlex
 import socket
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
 from sparkgap.cli import options
 from sparkgap.cli.options import say
 from sparkgap.core.errors import UsageError
-
-if TYPE_CHECKING:
-    from sparkgap.plan.launch import Plan
+from sparkgap.core.text import suggest
+from sparkgap.plan.launch import Plan
+from sparkgap.state.deployment import Deployment
+from sparkgap.state.keys import api_key, client_key
+from sparkgap.state.status import Status, serving, usable_context
 
 ASSUMED_CONTEXT = 131_072
 SHORTEST_TIMEOUT_S = 1800
@@ -29,17 +31,14 @@ class Access:
     timeout_s: int
 
     @classmethod
-    def of(cls, plan: "Plan", status: dict[str, Any]) -> "Access":
-        from sparkgap.state import deployment as state
-        from sparkgap.state.status import usable_context
-
+    def of(cls, plan: Plan, status: Status) -> "Access":
         common = plan.common
         url = f"http://{socket.gethostname()}:{common.port}" if common.host in ("0.0.0.0", "::") else plan.url
         context = usable_context(plan, status) or ASSUMED_CONTEXT
         # As long as the supervisor would wait for a full prompt's prefill.
         timeout_s = max(SHORTEST_TIMEOUT_S, round(context / common.prefill_tok_s))
-        key = state.client_key(plan) or "unused"
-        return cls(url, key, status["model"] or plan.served_name, context, timeout_s)
+        key = client_key(plan) or "unused"
+        return cls(url, key, status.model or plan.served_name, context, timeout_s)
 
     @property
     def reply_tokens(self) -> int:
@@ -137,26 +136,22 @@ def connect(
     as_json: options.Json = False,
 ) -> None:
     """Print ready configuration for a client or a coding agent."""
-    from sparkgap.core.text import suggest
-    from sparkgap.state import status
-
     if client and client not in CLIENTS:
         raise UsageError(f"Unknown client `{client}`.", fix=suggest(client, CLIENTS))
-    access = Access.of(*(serving := status.serving()))
-    if not status.usable_context(*serving):
+    plan, status = serving(Deployment())
+    access = Access.of(plan, status)
+    if not usable_context(plan, status):
         typer.echo(f"The engine does not tell its context; {ASSUMED_CONTEXT} tokens is a guess.", err=True)
     text = CLIENTS.get(client or "", _any_client)(access)
     if as_json:
-        options.print_json(asdict(access) | {"url": f"{access.url}/v1", "configuration": text})
+        options.print_json(**asdict(access) | {"url": f"{access.url}/v1"}, configuration=text)
     else:
         say(text if client else f"{text}\n\nFor one client's own format: sparkgap connect {' | '.join(CLIENTS)}")
 
 
 def key(as_json: options.Json = False) -> None:
     """Print the API key."""
-    from sparkgap.state import deployment as state
-
     if as_json:
-        options.print_json({"key": state.api_key()})
+        options.print_json(key=api_key())
     else:
-        say(state.api_key())
+        say(api_key())

@@ -1,21 +1,24 @@
 """`explain`."""
 
-import codecs
 import io
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from sparkgap.checks.explain import Explanation
+from sparkgap.checks.explain import explain as scan
 from sparkgap.cli import options
-from sparkgap.cli.observe import Back, earlier_launch
+from sparkgap.cli.logs import Back, earlier_launch
 from sparkgap.cli.options import say
 from sparkgap.core.errors import SparkgapError
-
-if TYPE_CHECKING:
-    from sparkgap.checks.explain import Explanation
+from sparkgap.core.text import decode
+from sparkgap.state.deployment import Deployment
+from sparkgap.state.logs import ESCAPES
+from sparkgap.supervisor import failures
 
 LONGEST_LINE = 4000
 OWN_PREFIX = re.compile(r"\d\d:\d\d:\d\d rank (\d{1,4}) \| ")  # as `sparkgap logs` prints a line
@@ -27,17 +30,14 @@ def explain(
     as_json: options.Json = False,
 ) -> None:
     """Find the error that came first in the logs, and say what is known of its cause and fix."""
-    from sparkgap.checks.explain import explain as scan
-    from sparkgap.supervisor import failures
-
-    found = scan(_lines(file)) if file else failures.explain_launch(earlier_launch(back))
+    found = scan(_lines(file)) if file else failures.explain_launch(earlier_launch(Deployment(), back))
     if as_json:
-        options.print_json(found.model_dump())
+        options.print_json(**found.model_dump())
     else:
         _show(found, "" if file else " `sparkgap status` has the supervisor's view; --back 1 reads the launch before.")
 
 
-def _show(found: "Explanation", hint: str) -> None:
+def _show(found: Explanation, hint: str) -> None:
     if found.first_error is None:
         say(f"The log shows no error.{hint}")
     else:
@@ -51,14 +51,11 @@ def _show(found: "Explanation", hint: str) -> None:
 
 
 def _lines(path: Path) -> Iterator[tuple[int | None, str]]:
-    from sparkgap.state.logs import ESCAPES
-
     try:
         with path.open("rb") as raw:
-            wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            if not wide and b"\0" in raw.peek(512)[:512]:
+            if "\0" in decode(start := raw.peek(512)[:512]):
                 raise SparkgapError(f"{path} is not text.", fix="name a log file; unpack it first if it is compressed.")
-            text, at_start = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", errors="replace"), True
+            text, at_start = io.TextIOWrapper(raw, json.detect_encoding(start), errors="replace"), True
             while piece := text.readline(LONGEST_LINE):
                 if at_start:  # The rest of a very long line is passed over.
                     line = ESCAPES.sub("", piece.rstrip())

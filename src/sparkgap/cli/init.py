@@ -1,19 +1,29 @@
 """`init`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from sparkgap.checks.rules.fabric import judge
 from sparkgap.cli import options
 from sparkgap.cli.options import say, table
+from sparkgap.cluster import netplan
+from sparkgap.cluster.fabric import Fabric, NodePorts, derive
+from sparkgap.cluster.node import HEAD, describe
+from sparkgap.config import loading
+from sparkgap.config.default import default_recipe
+from sparkgap.config.foreign import env_file as dotenv
 from sparkgap.config.request import Request, parse_assignments
+from sparkgap.config.settings import config_path, resolve_settings, save
 from sparkgap.core.errors import SparkgapError
-
-if TYPE_CHECKING:
-    from sparkgap.cluster.fabric import Fabric, NodePorts
-    from sparkgap.cluster.facts import Facts
-    from sparkgap.recipes.setting import Extras, Scalar
+from sparkgap.core.value import gib
+from sparkgap.deploy.survey import connect_to, read_cluster
+from sparkgap.node.facts import Facts
+from sparkgap.recipes.common import CommonSettings
+from sparkgap.recipes.setting import Scalar
+from sparkgap.recipes.words import render
+from sparkgap.state.deployment import Deployment
 
 FOR_ONE_RECIPE = ("image", "dockerfile", "pack", "overlay")
 
@@ -26,60 +36,50 @@ def init(
     as_json: options.Json = False,
 ) -> None:
     """Check this machine and its workers, find the link between them, and save them with any settings."""
-    from sparkgap.checks.rules.fabric import judge
-    from sparkgap.cluster import netplan
-    from sparkgap.cluster.node import HEAD
-    from sparkgap.config import loading
-    from sparkgap.config import settings as config
-    from sparkgap.config.foreign import env_file as env_files
-    from sparkgap.recipes.setting import Extras
-    from sparkgap.recipes.words import render
-
-    imported = env_files.read(env_file.expanduser()) if env_file else env_files.Imported()
+    imported = dotenv.read(env_file.expanduser()) if env_file else dotenv.Imported()
     given = [*(f"{name}={render(value)}" for name, value in imported.shared.items()), *(assignments or [])]
     shared, own = _sorted_settings([*given, *([f"workers={','.join(workers)}"] if workers else [])])
-    settings = config.resolve_settings(loading.load(loading.DEFAULT), Request.of(loading.DEFAULT, shared))
+    settings = resolve_settings(loading.load(loading.DEFAULT), Request.of(loading.DEFAULT, shared))
     saved = {name: settings[name].value for name in [*parse_assignments(shared), "workers"]}
     hosts = [HEAD, *filter(None, str(saved["workers"]).split(","))]
     facts = options.run(_read_facts(hosts))
-    fabric = _fabric(hosts, facts, Extras.model_validate({key: settings[key].value for key in ("fabric", "max_rails")}))
-    config.save(saved)
-    for recipe, values in [(env_files.RECIPE, imported.own), *own.items()]:
+    fabric = _fabric(
+        hosts, facts, CommonSettings.model_validate({key: settings[key].value for key in ("fabric", "max_rails")})
+    )
+    save(saved)
+    for recipe, values in [(dotenv.RECIPE, imported.own), *own.items()]:
         if values:
-            config.save(values, recipe)
+            save(values, recipe)
     findings = list(judge(fabric, facts, stock_nccl=False))
     files = netplan.files(facts) if findings else []
     if as_json:
         nodes = [_node(rank, host, facts[rank], fabric.ports_by_rank[rank]) for rank, host in enumerate(hosts)]
-        summary: dict[str, Any] = {
-            "config": str(config.config_path()),
-            "nodes": nodes,
-            "fabric": fabric.shape,
-            "netplan": files,
-        }
-        summary |= {"imported": imported.shared | imported.own, "ignored": imported.ignored}
-        options.print_json(summary | {"findings": [finding.model_dump() for finding in findings]})
+        options.print_json(
+            config=str(config_path()),
+            nodes=nodes,
+            fabric=fabric.shape,
+            netplan=files,
+            imported=imported.shared | imported.own,
+            ignored=imported.ignored,
+            findings=findings,
+        )
         return
     parts = [_table(hosts, facts, fabric), *(f"Warning: {finding.as_error()}" for finding in findings)]
     parts += [_netplan_advice(hosts, files), _import_report(imported.shared | imported.own, imported.ignored)]
-    say("\n\n".join([*filter(None, parts), f"Saved in {config.config_path()}. Next: sparkgap up"]))
+    say("\n\n".join([*filter(None, parts), f"Saved in {config_path()}. Next: sparkgap up"]))
 
 
-def _sorted_settings(assignments: list[str]) -> tuple[list[str], dict[str, dict[str, "Scalar"]]]:
+def _sorted_settings(assignments: list[str]) -> tuple[list[str], dict[str, dict[str, Scalar]]]:
     """Those that every recipe can take, and those that belong to the catalog's Spark recipes, by recipe."""
-    from sparkgap.config import loading
-    from sparkgap.config import settings as config
-    from sparkgap.config.default import default_recipe
-
-    shared, own = [], {name: dict[str, "Scalar"]() for name in loading.catalog_names()}
+    shared, own = [], {name: dict[str, Scalar]() for name in loading.catalog_names()}
     for name, text in parse_assignments(assignments).items():
-        general = name in loading.load(loading.DEFAULT).recipe.all_settings()
+        general = name in loading.load(loading.DEFAULT).recipe.all_settings
         takers = [] if general else [each for each in map(loading.load, own) if name in each.recipe.settings]
         takers += [loading.load(default_recipe(assignments))] if name in FOR_ONE_RECIPE else []
         refusals = []
         for recipe_file in takers:
             try:
-                chosen = config.resolve_settings(recipe_file, Request(recipe=recipe_file.name, given={name: text}))
+                chosen = resolve_settings(recipe_file, Request(recipe=recipe_file.name, given={name: text}))
                 own[recipe_file.name][name] = chosen[name].value
             except SparkgapError as error:
                 refusals.append(error)
@@ -89,37 +89,25 @@ def _sorted_settings(assignments: list[str]) -> tuple[list[str], dict[str, dict[
     return shared, own
 
 
-async def _read_facts(hosts: list[str]) -> list["Facts"]:
-    from sparkgap.cluster import ssh
-    from sparkgap.cluster.node import connect
-    from sparkgap.deploy.survey import read_cluster
+async def _read_facts(hosts: list[str]) -> list[Facts]:
+    async with connect_to(hosts, Deployment()) as nodes:
+        return await read_cluster(nodes, Deployment())
 
+
+def _fabric(hosts: list[str], facts: list[Facts], common: CommonSettings) -> Fabric:
     try:
-        async with connect(hosts) as nodes:
-            return await read_cluster(nodes)
-    finally:
-        ssh.disconnect(hosts[1:])
-
-
-def _fabric(hosts: list[str], facts: list["Facts"], extras: "Extras") -> "Fabric":
-    from sparkgap.cluster import fabric, netplan
-
-    try:
-        return fabric.derive(facts, extras.fabric, extras.max_rails)
+        return derive(facts, common.fabric, common.max_rails)
     except SparkgapError as error:
         error.detail = f"{error.detail}\n{_netplan_advice(hosts, netplan.files(facts))}".strip()
         raise
 
 
-def _node(rank: int, host: str, facts: "Facts", end: "NodePorts") -> dict[str, Any]:
-    rails = [rail.model_dump(mode="json") for rail in end.rails]
-    about = facts.model_dump(include={"hostname", "gpus", "total_bytes", "available_bytes"})
-    return {"rank": rank, "host": host, "link": end.interface.model_dump(mode="json"), "rails": rails} | about
+def _node(rank: int, host: str, facts: Facts, end: NodePorts) -> dict[str, Any]:
+    about = {name: getattr(facts, name) for name in ("hostname", "gpus", "total_bytes", "available_bytes")}
+    return {"rank": rank, "host": host, "link": end.interface, "rails": end.rails} | about
 
 
-def _table(hosts: list[str], facts: list["Facts"], fabric: "Fabric") -> str:
-    from sparkgap.core.value import gib
-
+def _table(hosts: list[str], facts: list[Facts], fabric: Fabric) -> str:
     rows = [["RANK", "HOST", "GPU", "MEMORY AVAILABLE", "LINK"]]
     for rank, (node, end) in enumerate(zip(facts, fabric.ports_by_rank, strict=True)):
         memory = f"{gib(node.available_bytes)} of {gib(node.total_bytes)}"
@@ -130,9 +118,6 @@ def _table(hosts: list[str], facts: list["Facts"], fabric: "Fabric") -> str:
 
 
 def _netplan_advice(hosts: list[str], files: list[str]) -> str:
-    from sparkgap.cluster import netplan
-    from sparkgap.cluster.node import describe
-
     if not files:
         return ""
     texts = [f"# {netplan.PATH} on the {describe(rank, hosts[rank])}\n{text}" for rank, text in enumerate(files)]
@@ -142,8 +127,6 @@ def _netplan_advice(hosts: list[str], files: list[str]) -> str:
     ).strip()
 
 
-def _import_report(taken: dict[str, "Scalar"], ignored: dict[str, str]) -> str:
-    from sparkgap.recipes.words import render
-
+def _import_report(taken: dict[str, Scalar], ignored: dict[str, str]) -> str:
     lines = [f"Imported: {', '.join(f'{name}={render(value)}' for name, value in taken.items())}"] if taken else []
     return "\n".join([*lines, *(f"Not imported: {name}: {reason}" for name, reason in ignored.items())])

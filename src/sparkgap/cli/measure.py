@@ -1,7 +1,8 @@
-"""`verify`, `bench`, `results` and `compare`."""
+"""`verify` and `bench`."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+import os
+from dataclasses import replace
+from typing import Annotated
 
 import typer
 
@@ -9,18 +10,25 @@ from sparkgap.cli import measure_options as options
 from sparkgap.cli.options import Json, run
 from sparkgap.cli.terminal import TerminalUi
 from sparkgap.core.errors import UsageError
-
-if TYPE_CHECKING:
-    from sparkgap.measure.results import AnyRun
-
-RUN_HELP = "A result file, a stored run's id, or bench, bench~1, verify... for the newest and those before"
+from sparkgap.deploy.target import find_target
+from sparkgap.measure.bench.run import bench as run_benchmark
+from sparkgap.measure.bench.workloads import FULL, QUICK, adjusted, count, words
+from sparkgap.measure.report.pages import page
+from sparkgap.measure.results import AnyRun
+from sparkgap.measure.store import Store
+from sparkgap.measure.target import Target, base_url
+from sparkgap.measure.verify.catalog import select
+from sparkgap.measure.verify.run import verify as run_checks
+from sparkgap.state.deployment import Deployment
 
 
 def verify(
     url: options.Url = None,
     quick: Annotated[bool, typer.Option("--quick", help="Only the checks that take seconds")] = False,
-    only: Annotated[list[str] | None, typer.Option(help="Run these checks, such as tools,needles")] = None,
-    skip: Annotated[list[str] | None, typer.Option(help="Leave these checks out")] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="CHECKS", help="Run these checks, such as tools,needles")
+    ] = None,
+    skip: Annotated[list[str] | None, typer.Option(metavar="CHECKS", help="Leave these checks out")] = None,
     model: options.Model = None,
     key_env: options.KeyEnv = None,
     context: options.Context = None,
@@ -29,13 +37,9 @@ def verify(
     html: options.Html = None,
 ) -> None:
     """Check that the server's answers, tool calls, cache and long prompts are right."""
-    from sparkgap.measure.bench.workloads import words
-    from sparkgap.measure.verify.catalog import select
-    from sparkgap.measure.verify.run import verify as run_checks
-
     checks = select(quick=quick, only=words(only or []), skip=words(skip or []))
     output = options.Output(as_json, markdown, html)
-    target = options.target(url, model, key_env, context)
+    target = _target(url, model, key_env, context)
     with TerminalUi().step(f"Run {len(checks)} checks on {target.url}") as step:
         result = run(run_checks(target, checks, step.say, quick=quick))
     _finish(result, output)
@@ -59,13 +63,9 @@ def bench(
     html: options.Html = None,
 ) -> None:
     """Measure decode and prefill speed, and set it beside the published figures and the last run."""
-    from sparkgap.measure.bench.run import bench as run_benchmark
-    from sparkgap.measure.bench.workloads import FULL, QUICK, adjusted
-    from sparkgap.measure.store import Store
-
     workload = adjusted(QUICK if quick else FULL, kinds, streams, prefill, tokens, repeats)
     output = options.Output(as_json, markdown, html)
-    target = options.target(url, model, key_env, context)
+    target = _target(url, model, key_env, context)
     with TerminalUi().step(f"Measure {target.url}") as step:
         result = run(run_benchmark(target, workload, step.say))
     _finish(Store.usual().beside_last(result), output)
@@ -73,10 +73,7 @@ def bench(
         raise typer.Exit(1)
 
 
-def _finish(result: "AnyRun", output: options.Output) -> None:
-    from sparkgap.measure.report.pages import page
-    from sparkgap.measure.store import Store
-
+def _finish(result: AnyRun, output: options.Output) -> None:
     # Shown even if it cannot be stored: it may have taken half an hour.
     try:
         TerminalUi().note(f"Stored as {Store.usual().save(result)}")
@@ -84,36 +81,17 @@ def _finish(result: "AnyRun", output: options.Output) -> None:
         output.emit(result.model_dump(mode="json"), page([result]))
 
 
-def results(
-    names: Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help=RUN_HELP)] = None,
-    list_runs: Annotated[bool, typer.Option("--list", help="List the stored runs")] = False,
-    as_json: Json = False,
-    markdown: options.Markdown = None,
-    html: options.Html = None,
-) -> None:
-    """Show stored runs again; by default the newest bench and verify, as one report."""
-    from sparkgap.measure.report.pages import index, page
-    from sparkgap.measure.store import Store
-
-    output, store = options.Output(as_json, markdown, html), Store.usual()
-    runs: Sequence[AnyRun] = [store.find(name) for name in names] if names else store.stored(every=list_runs)
-    if not runs and not list_runs:
-        raise UsageError("No run is stored yet.", fix="run `sparkgap bench` or `sparkgap verify`.")
-    output.emit({"runs": [each.model_dump(mode="json") for each in runs]}, index(runs) if list_runs else page(runs))
+def _target(url: str | None, model: str | None, key_env: str | None, context: str | None) -> Target:
+    longest = None if context is None else count(context, "--context", 512, 2**24)
+    key = None if key_env is None else _key(key_env)
+    found = find_target(Deployment(), None if url is None else base_url(url))
+    return replace(found, model=model or found.model, key=key or found.key, context=longest or found.context)
 
 
-def compare(
-    before: Annotated[str, typer.Argument(metavar="A", help=RUN_HELP)],
-    after: Annotated[str, typer.Argument(metavar="B", help="The run to judge against A")],
-    as_json: Json = False,
-    markdown: options.Markdown = None,
-    html: options.Html = None,
-) -> None:
-    """Say what changed between two runs, and whether it is more than noise."""
-    from sparkgap.measure.compare import compare as compare_runs
-    from sparkgap.measure.report.changes import comparison_page
-    from sparkgap.measure.store import Store
-
-    output, store = options.Output(as_json, markdown, html), Store.usual()
-    comparison = compare_runs(store.find(before), store.find(after))
-    output.emit(comparison.model_dump(mode="json"), list(comparison_page(comparison)))
+def _key(variable: str) -> str:
+    key = os.environ.get(variable, "").strip()
+    # The name is not repeated, in case it is the key itself.
+    if not key or not key.isascii() or not key.isprintable():
+        fix = "export the key in a variable, and give that variable's name."
+        raise UsageError("--key-env does not name a variable that holds a key.", fix=fix)
+    return key

@@ -2,22 +2,24 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
+from rich.console import Console
 
 from sparkgap.cli.options import print_json
 from sparkgap.cli.terminal import TerminalUi
 from sparkgap.core.errors import SparkgapError, UsageError
+from sparkgap.measure.report import html, markdown, terminal
+from sparkgap.measure.report.blocks import Block
 
-if TYPE_CHECKING:
-    from sparkgap.measure.report.blocks import Block
-    from sparkgap.measure.target import Target
-
-Url = Annotated[str | None, typer.Option(help="A server's URL, ending in /v1; default: the running deployment")]
-Model = Annotated[str | None, typer.Option(help="The model, where the server has several")]
+Url = Annotated[
+    str | None,
+    typer.Option("--url", metavar="URL", help="A server's URL, ending in /v1; default: the running deployment"),
+]
+Model = Annotated[str | None, typer.Option(metavar="NAME", help="The model, where the server has several")]
 KeyEnv = Annotated[str | None, typer.Option(metavar="VARIABLE", help="The environment variable with the server's key")]
 Context = Annotated[str | None, typer.Option(metavar="TOKENS", help="Send no longer prompt than this, such as 128K")]
 
@@ -33,26 +35,6 @@ Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write it a
 PIPED_WIDTH = 160
 
 
-def target(url: str | None, model: str | None, key_env: str | None, context: str | None) -> "Target":
-    from sparkgap.deploy.target import find_target
-    from sparkgap.measure.bench.workloads import count
-    from sparkgap.measure.target import base_url
-
-    longest = None if context is None else count(context, "--context", 512, 2**24)
-    key = None if key_env is None else _key(key_env)
-    found = find_target(None if url is None else base_url(url))
-    return replace(found, model=model or found.model, key=key or found.key, context=longest or found.context)
-
-
-def _key(variable: str) -> str:
-    key = os.environ.get(variable, "").strip()
-    # The name is not repeated, in case it is the key itself.
-    if not key or not key.isascii() or not key.isprintable():
-        fix = "export the key in a variable, and give that variable's name."
-        raise UsageError("--key-env does not name a variable that holds a key.", fix=fix)
-    return key
-
-
 @dataclass(frozen=True)
 class Output:
     as_json: bool
@@ -65,13 +47,9 @@ class Output:
             if os.path.isdir(path) or not os.path.isdir(path.parent):
                 raise UsageError(f"Cannot write a report to {path}.", fix="name a file in a folder that exists.")
 
-    def emit(self, data: dict[str, Any], blocks: Sequence["Block"]) -> None:
-        from rich.console import Console
-
-        from sparkgap.measure.report import html, markdown, terminal
-
+    def emit(self, data: dict[str, Any], blocks: Sequence[Block]) -> None:
         if self.as_json:
-            print_json(data)
+            print_json(**data)
         else:
             terminal.show(blocks, Console() if Console().is_terminal else Console(width=PIPED_WIDTH))
         for path, render in ((self.markdown, markdown.to_markdown), (self.html, html.to_html)):

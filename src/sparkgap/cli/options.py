@@ -1,12 +1,14 @@
-"""What several commands share: options, plain output and questions."""
+"""What several commands share: options, plain output and the event loop."""
 
+import asyncio
 import json
 import signal
-import sys
+import time
 from collections.abc import Coroutine
 from typing import Annotated, Any, TypeVar
 
 import typer
+from pydantic_core import to_jsonable_python
 
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.text import printable
@@ -23,8 +25,12 @@ def say(text: str = "") -> None:
     print(printable(text), flush=True)
 
 
-def print_json(data: dict[str, Any]) -> None:
-    print(json.dumps(data, indent=2), flush=True)
+def print_json(**fields: object) -> None:
+    print(json.dumps(fields, indent=2, default=to_jsonable_python), flush=True)
+
+
+def clock(moment: float) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(moment))
 
 
 def table(rows: list[list[str]]) -> str:
@@ -32,18 +38,8 @@ def table(rows: list[list[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def agree(question: str) -> bool:
-    # An event loop's handler would make Ctrl-C wait for the answer.
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        return sys.stdin.isatty() and typer.confirm(printable(question), err=True)
-    finally:
-        signal.signal(signal.SIGINT, handler)
-
-
 def run(work: Coroutine[Any, Any, T], if_interrupted: str = "Interrupted.") -> T:
     """Run async work. Ctrl-C or SIGTERM cancels it once; after that its clean-up is left to finish."""
-    import asyncio
 
     async def interruptible() -> T:
         task = asyncio.ensure_future(work)

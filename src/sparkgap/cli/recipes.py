@@ -1,23 +1,23 @@
 """`recipes`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sparkgap.cli import options
 from sparkgap.cli.options import say, table
+from sparkgap.config import loading
 from sparkgap.config.request import Request
-
-if TYPE_CHECKING:
-    from sparkgap.recipes.recipe_file import RecipeFile
+from sparkgap.config.settings import resolve_settings
+from sparkgap.config.swaps import swapped
+from sparkgap.recipes.recipe_file import RecipeFile
+from sparkgap.recipes.words import render
 
 
 def recipes(recipe: options.Recipe = None, assignments: options.Set = None, as_json: options.Json = False) -> None:
     """List the catalog, or show one recipe with its settings."""
-    from sparkgap.config import loading
-
     names = [recipe] if recipe else loading.catalog_names()
     entries = [_entry(loading.load(name), assignments or [], shown=bool(recipe)) for name in names]
     if as_json:
-        options.print_json({"recipes": entries})
+        options.print_json(recipes=entries)
     elif recipe:
         _show(entries[0])
     else:
@@ -25,19 +25,16 @@ def recipes(recipe: options.Recipe = None, assignments: options.Set = None, as_j
         say(table([["NAME", "ENGINE", "NODES", "DESCRIPTION"], *rows]))
 
 
-def _entry(recipe_file: "RecipeFile", assignments: list[str], *, shown: bool) -> dict[str, Any]:
-    from sparkgap.config import settings as config
-    from sparkgap.config.swaps import swapped
-
+def _entry(recipe_file: RecipeFile, assignments: list[str], *, shown: bool) -> dict[str, Any]:
     recipe, chosen = (
         recipe_file.recipe,
-        config.resolve_settings(recipe_file, Request.of(recipe_file.source, assignments)),
+        resolve_settings(recipe_file, Request.of(recipe_file.source, assignments)),
     )
-    recipe = swapped(recipe, recipe.extras({name: each.value for name, each in chosen.items()})) if shown else recipe
+    recipe = swapped(recipe, recipe.common({name: each.value for name, each in chosen.items()})) if shown else recipe
     settings = {
         name: {"type": setting.kind, "default": setting.default, "choices": setting.choices, "help": setting.help}
         | chosen[name].model_dump()
-        for name, setting in recipe.all_settings().items()
+        for name, setting in recipe.all_settings.items()
     }
     return {
         "name": recipe_file.name,
@@ -59,8 +56,6 @@ def _entry(recipe_file: "RecipeFile", assignments: list[str], *, shown: bool) ->
 
 
 def _show(entry: dict[str, Any]) -> None:
-    from sparkgap.recipes.words import render
-
     about = [
         [key.replace("_", " "), str(value)]
         for key, value in entry.items()

@@ -7,44 +7,43 @@ from typing import Annotated
 
 import typer
 
-from sparkgap.cli import options
-from sparkgap.cli.observe import Back, earlier_launch
+from sparkgap.cli import check_output, options
+from sparkgap.cli.logs import Back, earlier_launch
+from sparkgap.cli.terminal import TerminalUi
+from sparkgap.config.default import new_request
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.text import printable
+from sparkgap.deploy.check import check
+from sparkgap.deploy.report import bug_report
+from sparkgap.node.disk import write_whole
+from sparkgap.state.deployment import Deployment
 
 
 def report(
     recipe: options.Recipe = None,
     assignments: options.Set = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", dir_okay=False, help="Default: sparkgap-report-TIME.md, here")
+        Path | None,
+        typer.Option("--output", "-o", dir_okay=False, metavar="FILE", help="Default: sparkgap-report-TIME.md, here"),
     ] = None,
     back: Back = 0,
     yes: options.Yes = False,
     as_json: options.Json = False,
 ) -> None:
     """Write facts, plan, findings and logs into one file for a bug report, with secrets removed."""
-    from sparkgap.cli import check_output as check_output
-    from sparkgap.config.default import default_recipe
-    from sparkgap.config.request import Request
-    from sparkgap.deploy.assess import inquire
-    from sparkgap.deploy.report import bundle
-    from sparkgap.node.disk import write_whole
-    from sparkgap.state import deployment as state
-
     path = (output or Path(time.strftime("sparkgap-report-%Y%m%d-%H%M%S.md"))).absolute()
     if path.exists() and not path.is_file():
         raise SparkgapError(f"{path} is not a plain file.", fix="name a file with --output.")
-    if path.exists() and not (yes or options.agree(f"Replace {path}?")):
+    if path.exists() and not TerminalUi(yes=yes).confirm(f"Replace {path}?"):
         raise SparkgapError(f"{path} exists.", fix="name another file with --output, or add --yes to replace it.")
-    launch = earlier_launch(back) if back else "".join(state.launches()[-1:])
-    request = None
+    deployment, request = Deployment(), new_request(recipe, assignments)
+    launch = earlier_launch(deployment, back) if back or deployment.launches() else None
     with contextlib.suppress(SparkgapError):  # The report says that the plan is damaged.
-        request = plan.request if not recipe and (plan := state.launch_plan(launch)) else None
-    request = (request or Request(recipe=recipe or default_recipe(assignments or []))).amended(assignments or [])
-    inquiry = options.run(inquire(request))
-    write_whole(path, printable(bundle(inquiry, check_output.as_text(request, inquiry), launch)))
+        if launch and not recipe and (plan := launch.plan()):
+            request = plan.request.amended(assignments or [])
+    checked, found = options.run(check(request, deployment))
+    write_whole(path, printable(bug_report(deployment, found, check_output.as_text(request, checked, found), launch)))
     if as_json:
-        options.print_json({"file": str(path)})
+        options.print_json(file=str(path))
     else:
         options.say(f"Wrote {path}\nRead it before you share it: host names, addresses and paths are still in it.")

@@ -3,13 +3,17 @@
 import typer
 
 from sparkgap.cli import options
-from sparkgap.cli.launch import last_request
+from sparkgap.cli.help import Command, Group
 from sparkgap.cli.options import say
+from sparkgap.config.spec import LaunchSpec
+from sparkgap.deploy import systemd
+from sparkgap.deploy.history import last_request
+from sparkgap.state.deployment import Deployment
 
-app = typer.Typer(no_args_is_help=True, help="Start after every boot, through a systemd user unit.")
+service = typer.Typer(cls=Group, no_args_is_help=True, help="Start after every boot, through a systemd user unit.")
 
 
-@app.command()
+@service.command(cls=Command)
 def install(
     recipe: options.Recipe = None,
     assignments: options.Set = None,
@@ -17,26 +21,21 @@ def install(
     as_json: options.Json = False,
 ) -> None:
     """Write, enable and start the unit, for a recipe or for the last launch."""
-    from sparkgap.config.spec import LaunchSpec
-    from sparkgap.deploy import systemd
-
-    request = LaunchSpec.of(last_request(recipe, assignments)).request
+    request = LaunchSpec.of(last_request(Deployment(), recipe, assignments)).request
     left = systemd.install(request)
     if as_json:
-        options.print_json({"unit": str(systemd.unit_path()), "run": left})
+        options.print_json(unit=str(systemd.unit_path()), run=left)
         return
     say(f"Wrote {systemd.unit_path()}, which serves {request.recipe}.")
     if left:
         say("\n  ".join(["It survives a reboot once you have run, in a login shell:", *left]))
 
 
-@app.command()
+@service.command(cls=Command)
 def remove(yes: options.Yes = False, as_json: options.Json = False) -> None:
     """Stop and remove the unit."""
-    from sparkgap.deploy import systemd
-
     removed = systemd.remove()
     if as_json:
-        options.print_json({"changed": removed})
+        options.print_json(changed=removed)
     else:
         say(f"Removed {systemd.unit_path()}." if removed else "No unit was installed.")

@@ -12,14 +12,14 @@ CONNECTIONS = 4
 
 
 class CopyPool:
-    def __init__(self, rank: int, host: str, addresses: Sequence[str]) -> None:
-        self._rank, self._host, self._addresses = rank, host, addresses
+    def __init__(self, worker: Node, addresses: Sequence[str]) -> None:
+        self._rank, self._host, self._addresses = worker.rank, worker.host, addresses
         self._free: asyncio.LifoQueue[Node] = asyncio.LifoQueue()
         self._all: list[Node] = []
         self._opening = asyncio.Lock()
 
     @contextlib.asynccontextmanager
-    async def one(self) -> AsyncIterator[Node]:
+    async def borrow(self) -> AsyncIterator[Node]:
         async with self._opening:
             if not self._all:
                 routes = await asyncio.gather(*(ssh.route(self._host, address) for address in self._addresses))

@@ -1,22 +1,23 @@
 """Works out, from the nodes' facts, how the ranks reach each other: one interface each, and its RDMA rails."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from ipaddress import IPv4Address
 from typing import Literal
 
 from sparkgap.cluster import link
-from sparkgap.cluster.facts import Facts, Interface
 from sparkgap.cluster.link import Link
 from sparkgap.core.errors import SparkgapError
+from sparkgap.node.facts import Facts
+from sparkgap.node.network import Interface
 
 Shape = Literal["single", "tcp", "pair", "switch", "ring"]
 
 
 @dataclass(frozen=True)
 class NodePorts:
-    """One node's side."""
+    """The interface on which one node meets the others, and its RDMA rails."""
 
     interface: Interface
     rails: Sequence[Interface] = ()
@@ -40,6 +41,8 @@ class NodePorts:
 class Fabric:
     shape: Shape
     ports_by_rank: list[NodePorts]
+    # The RDMA links in use between two ranks, the lower first. Each is the two ends, in that order.
+    links: Mapping[tuple[int, int], list[Link]] = field(default_factory=dict)
     # Why each rail that could be expected is not used.
     dropped: Sequence[str] = ()
 
@@ -49,17 +52,20 @@ class Fabric:
 
 
 def derive(nodes: Sequence[Facts], addresses: str = "", max_rails: int = 2) -> Fabric:
+    """`addresses`, from the `fabric` setting, name the subnet to use."""
     if len(nodes) == 1:
         return Fabric("single", [NodePorts(link.LOOPBACK)])
     candidates = link.with_rdma(nodes)
     first = _named(nodes, addresses) if addresses else min(candidates, key=_flaws, default=None)
     if first is None or first not in candidates:
         shape: Shape = "ring" if not candidates and _is_ring(nodes) else "tcp"
-        return Fabric(shape, [NodePorts(end) for end in first or link.choose(nodes)])
+        cables = link.by_pair(nodes) if shape == "ring" else {}
+        return Fabric(shape, [NodePorts(end) for end in first or link.choose(nodes)], cables)
     twin, dropped = _twin(nodes, first, candidates) if max_rails > 1 else (None, [])
     rails = [first, twin] if twin else [first]
     ends = [NodePorts(end, [rail[rank] for rail in rails]) for rank, end in enumerate(first)]
-    return Fabric("pair" if len(nodes) == 2 else "switch", ends, dropped)
+    links = {(a, b): [[rail[a], rail[b]] for rail in rails] for a, b in itertools.combinations(range(len(nodes)), 2)}
+    return Fabric("pair" if len(nodes) == 2 else "switch", ends, links, dropped)
 
 
 def _flaws(rail: Link) -> tuple[bool, bool]:
@@ -109,6 +115,5 @@ def _why_not(twin: Interface | None, first: Interface) -> str:
 
 def _is_ring(nodes: Sequence[Facts]) -> bool:
     """Each node has cables of its own to two others, and no subnet joins them all."""
-    subnets = [{each.address.network for each in node.interfaces if each.rdma} for node in nodes]
-    joined = [pair for pair in itertools.combinations(range(len(nodes)), 2) if subnets[pair[0]] & subnets[pair[1]]]
+    joined = link.by_pair(nodes)
     return all(sum(rank in pair for pair in joined) == 2 for rank in range(len(nodes)))

@@ -1,10 +1,12 @@
 """The subnets that join all the nodes."""
 
+import itertools
 from collections.abc import Sequence
 from ipaddress import IPv4Interface
 
-from sparkgap.cluster.facts import Facts, Interface
 from sparkgap.core.errors import SparkgapError
+from sparkgap.node.facts import Facts
+from sparkgap.node.network import Interface
 
 LOOPBACK = Interface(name="lo", address=IPv4Interface("127.0.0.1/8"))
 
@@ -18,6 +20,12 @@ def shared(nodes: Sequence[Facts]) -> list[Link]:
 
 def with_rdma(nodes: Sequence[Facts]) -> list[Link]:
     return [link for link in shared(nodes) if all(end.rdma for end in link)]
+
+
+def by_pair(nodes: Sequence[Facts]) -> dict[tuple[int, int], list[Link]]:
+    """The RDMA links of each pair of ranks that has any."""
+    pairs = itertools.combinations(range(len(nodes)), 2)
+    return {(a, b): links for a, b in pairs if (links := with_rdma([nodes[a], nodes[b]]))}
 
 
 def choose(nodes: Sequence[Facts]) -> Link:

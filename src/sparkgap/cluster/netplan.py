@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from ipaddress import IPv4Interface, IPv4Network
 
-from sparkgap.cluster.facts import Facts, RdmaPort
+from sparkgap.node.facts import Facts
+from sparkgap.node.network import RdmaPort
 
 PATH = "/etc/netplan/60-sparkgap.yaml"
 MTU = 9000

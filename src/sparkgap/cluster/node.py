@@ -6,18 +6,18 @@ import fcntl
 import functools
 import importlib.util
 import io
-import json
 import marshal
 import os
 import sys
 import zipfile
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from typing import Any
 
 from sparkgap.cluster import ssh
 from sparkgap.core.errors import NodeError, SparkgapError, Unreachable
+from sparkgap.core.rpc import Connection, Process, spawn
+from sparkgap.node.calls import CallError
 
 HEAD = "localhost"
 
@@ -53,112 +53,44 @@ def describe(rank: int, host: str) -> str:
     return f"worker {host}" if rank else "head"
 
 
-class Node:
-    """Connects at the first call, and again after any call that did not end cleanly."""
+class Node(Connection):
+    """`route` holds SSH options for a connection of its own, in place of the shared one."""
 
     def __init__(self, rank: int, host: str, route: Sequence[str] = ()) -> None:
+        super().__init__()
         self.rank, self.host, self.route, self.name = rank, host, route, describe(rank, host)
-        self._process: asyncio.subprocess.Process | None = None
-        self._turn = asyncio.Lock()
 
-    async def call(
-        self,
-        call: str,
-        *,
-        timeout_s: float | None = 30,
-        on_progress: Callable[[str], None] | None = None,
-        payload: AsyncIterable[bytes] | None = None,
-        **arguments: object,
-    ) -> Any:
-        async with self._turn:
-            answered = False
-            try:
-                process = self._process or await self._connect()
-                async with asyncio.timeout(timeout_s):
-                    await _send(process, json.dumps({"call": call, "arguments": arguments}).encode() + b"\n", payload)
-                    while "progress" in (reply := json.loads(await self._read_line(process))):
-                        if on_progress:
-                            on_progress(reply["progress"])
-                if error := reply.get("error"):
-                    raise NodeError(f"{self.name}: {error.pop('cause')}", **error)
-                answered = True
-                return reply["result"]
-            except TimeoutError as error:
-                fix = "check that it is on, connected and not out of memory."
-                raise Unreachable(f"{self.name}: it is unreachable: no answer in time.", fix=fix) from error
-            finally:
-                if not answered:
-                    await self.close()
-
-    async def _connect(self) -> asyncio.subprocess.Process:
+    async def _start(self) -> Process:
         remote = ["python3", *PYTHON_FLAGS]
         argv = ssh.command(self.host, remote, self.route) if self.rank else [sys.executable, *PYTHON_FLAGS]
-        pipe = asyncio.subprocess.PIPE
         try:
-            # In a session of its own, it survives Ctrl-C and can still stop the ranks.
-            self._process = process = await asyncio.create_subprocess_exec(
-                *argv, stdin=pipe, stdout=pipe, stderr=pipe, limit=2**24, start_new_session=True
-            )
+            process = await spawn(argv, longest_reply=2**24)
         except FileNotFoundError as error:
             raise Unreachable("head: ssh is not installed.", fix="sudo apt install openssh-client") from error
         assert process.stdin
         if self.route:  # With the usual 64 KiB, a copy spends its time waking up.
             with contextlib.suppress(OSError):
                 fcntl.fcntl(process.stdin.get_extra_info("pipe"), fcntl.F_SETPIPE_SZ, 2**20)
-        async with asyncio.timeout(20):
-            await _send(process, _program())
-            while await self._read_line(process) != b'{"sparkgap": "ready"}\n':
-                pass
+        process.stdin.write(_program())
         return process
 
-    async def _read_line(self, process: asyncio.subprocess.Process) -> bytes:
-        assert process.stdout and process.stderr
-        if (line := await process.stdout.readline()).endswith(b"\n"):
-            return line
-        complaint = (await process.stderr.read(2**16)).decode(errors="replace")
-        if self.rank and "Traceback" not in complaint:
-            raise ssh.explain(self.host, complaint)
-        raise NodeError(f"{self.name}: the node program ended unexpectedly.", detail=complaint[-1000:])
-
-    async def close(self) -> None:
-        process, self._process = self._process, None
-        if process and process.stdin:
-            process.stdin.close()  # The node program ends what it is doing, and leaves.
-            try:
-                await asyncio.wait_for(process.wait(), 1)
-            except TimeoutError:
-                with contextlib.suppress(ProcessLookupError):
-                    process.kill()
-                # Not `wait`: a shared SSH connection may hold the pipes open.
-                process._transport.close()  # type: ignore[attr-defined]
-
-
-async def _send(process: asyncio.subprocess.Process, first: bytes, rest: AsyncIterable[bytes] | None = None) -> None:
-    assert process.stdin
-    with contextlib.suppress(ConnectionError):  # The reason is waiting to be read.
-        process.stdin.write(first)
-        await process.stdin.drain()
-        if rest:
-            async for chunk in rest:
-                process.stdin.write(chunk)
-                await process.stdin.drain()
+    def _error(self, error: CallError) -> NodeError:
+        if error.kind == "timeout":
+            fix = "check that it is on, connected and not out of memory."
+            return Unreachable(f"{self.name}: it is unreachable: {error.cause}", fix=fix)
+        if error.kind != "ended":
+            return NodeError(f"{self.name}: {error.cause}", detail=error.detail, fix=error.fix)
+        if self.rank and "Traceback" not in error.detail:
+            return ssh.explain(self.host, error.detail)
+        return NodeError(f"{self.name}: the node program ended unexpectedly.", detail=error.detail[-1000:])
 
 
 @contextlib.asynccontextmanager
 async def connect(hosts: Sequence[str]) -> AsyncIterator[list[Node]]:
-    if sys.platform != "linux" or not os.path.exists("/proc/meminfo"):
+    if hosts and (sys.platform != "linux" or not os.path.exists("/proc/meminfo")):
         raise SparkgapError("sparkgap runs on Linux only.", fix="run it on a Spark, or in WSL or a Linux VM.")
     nodes = [Node(rank, host) for rank, host in enumerate(hosts)]
     try:
         yield nodes
     finally:
         await asyncio.gather(*(node.close() for node in nodes))
-
-
-@contextlib.asynccontextmanager
-async def connected(rank: int, host: str) -> AsyncIterator[Node]:
-    node = Node(rank, host)
-    try:
-        yield node
-    finally:
-        await node.close()

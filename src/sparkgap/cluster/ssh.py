@@ -71,7 +71,7 @@ async def _outcome(argv: list[str]) -> tuple[bool, str]:
     return done.returncode == 0, done.stdout.decode(errors="replace")
 
 
-def disconnect(targets: list[str]) -> None:
+def disconnect(targets: Sequence[str]) -> None:
     """End each shared connection once its last user has left, instead of letting it linger."""
     for target in targets:
         subprocess.run([*_ssh("-O", "stop"), "--", target], stdin=subprocess.DEVNULL, capture_output=True, timeout=5)

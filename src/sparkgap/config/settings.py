@@ -6,25 +6,27 @@ from pathlib import Path
 from sparkgap.config import loading
 from sparkgap.config.request import PREFIX, Request
 from sparkgap.core.errors import SparkgapError, UsageError
-from sparkgap.core.store import FORMAT
+from sparkgap.core.store import Format
 from sparkgap.core.text import nearest, suggest
 from sparkgap.core.tomlfile import TomlFile
 from sparkgap.core.value import Value
 from sparkgap.node.disk import own_folder, write_whole
 from sparkgap.recipes.recipe_file import RecipeFile
-from sparkgap.recipes.setting import Scalar, Setting, parse_setting
+from sparkgap.recipes.setting import Scalar, Setting
 from sparkgap.recipes.words import render
 
 
 class Config(Value):
-    format: int = FORMAT
     settings: dict[str, Scalar] = {}
     recipes: dict[str, dict[str, Scalar]] = {}
 
 
+CONFIG = Format("a configuration", Config.model_validate)
+
+
 class ResolvedSetting(Value):
     value: Scalar
-    origin: str
+    origin: str  # `default`, `saved`, `--set` or a variable's name
 
 
 def config_path() -> Path:
@@ -33,31 +35,31 @@ def config_path() -> Path:
 
 def resolve_settings(recipe_file: RecipeFile, request: Request) -> dict[str, ResolvedSetting]:
     """Every setting's value for this recipe, and where it came from."""
-    declared = recipe_file.recipe.all_settings()
-    chosen = {
-        name: ResolvedSetting(value=parse_setting(name, setting, setting.default), origin="default")
+    declared = recipe_file.recipe.all_settings
+    resolved = {
+        name: ResolvedSetting(value=setting.parse(setting.default), origin="default")
         for name, setting in declared.items()
     }
     for name, given, origin in _saved(recipe_file, declared):
-        chosen[name] = ResolvedSetting(value=given, origin=origin)
+        resolved[name] = ResolvedSetting(value=given, origin=origin)
     for name, text in request.environment.items():
         origin = PREFIX + name.upper()
         # A variable may be meant for another recipe, so only one that looks like a slip is refused.
         if name in declared or (nearest(name, declared, 0.75) and name not in _catalog_settings()):
-            chosen[name] = ResolvedSetting(value=_parse(declared, name, text, origin), origin=origin)
+            resolved[name] = ResolvedSetting(value=_parse(declared, name, text, origin), origin=origin)
     for name, text in request.given.items():
         try:
-            chosen[name] = ResolvedSetting(value=_parse(declared, name, text, "--set"), origin="--set")
+            resolved[name] = ResolvedSetting(value=_parse(declared, name, text, "--set"), origin="--set")
         except SparkgapError as error:
             raise UsageError(error.cause, fix=error.fix) from error
-    return chosen
+    return resolved
 
 
 def _parse(declared: Mapping[str, Setting], name: str, given: Scalar, origin: str) -> Scalar:
     if name not in declared:
         raise SparkgapError(f"{origin}: unknown setting `{name}`.", fix=suggest(name, declared))
     try:
-        return parse_setting(name, declared[name], given)
+        return declared[name].parse(given)
     except ValueError as error:
         # Someone may take `api_key` for the place to put a key.
         shown = "that" if name == "api_key" else repr(render(given)[:80])
@@ -65,13 +67,13 @@ def _parse(declared: Mapping[str, Setting], name: str, given: Scalar, origin: st
 
 
 def _catalog_settings() -> set[str]:
-    return {name for each in loading.catalog_names() for name in loading.load(each).recipe.all_settings()}
+    return {name for each in loading.catalog_names() for name in loading.load(each).recipe.all_settings}
 
 
 def _saved(recipe_file: RecipeFile, declared: Mapping[str, Setting]) -> Iterator[tuple[str, Scalar, str]]:
     if not config_path().exists():
         return
-    file = TomlFile.read(config_path())
+    file = TomlFile.read(config_path(), CONFIG)
     config = file.validate(Config)
     shared = {
         name: value for name, value in config.settings.items() if name in declared or name not in _catalog_settings()
@@ -89,8 +91,8 @@ def save(values: Mapping[str, Scalar], recipe: str | None = None) -> None:
     import tomlkit  # slow to import, and most commands only read
 
     path = config_path()
-    document = tomlkit.parse(TomlFile.read(path).text if path.exists() else "")
-    document.setdefault("format", FORMAT)
+    document = tomlkit.parse(TomlFile.read(path, CONFIG).text if path.exists() else "")
+    document.setdefault("format", CONFIG.version)
     parent = document.setdefault("recipes", tomlkit.table(is_super_table=True)) if recipe else document
     parent.setdefault(recipe or "settings", tomlkit.table()).update(values)
     write_whole(path.resolve(), tomlkit.dumps(document))

@@ -4,23 +4,23 @@ import hashlib
 from pathlib import Path
 
 from sparkgap.core.errors import SparkgapError
+from sparkgap.recipes.common import CommonSettings
 from sparkgap.recipes.recipe import Recipe
-from sparkgap.recipes.setting import Extras
 
 MOST_DOCKERFILE_BYTES = 2**20
 
 
-def swapped(recipe: Recipe, extras: Extras) -> Recipe:
+def swapped(recipe: Recipe, common: CommonSettings) -> Recipe:
     changes: dict[str, object] = {}
-    if extras.image and extras.dockerfile:
+    if common.image and common.dockerfile:
         raise SparkgapError("Both `image` and `dockerfile` are set.", fix="empty one of them, as in --set image=")
-    image = _built_name(Path(extras.dockerfile)) if extras.dockerfile else extras.image
+    image = _built_name(Path(common.dockerfile)) if common.dockerfile else common.image
     if image and image != recipe.docker_image:
         changes |= {"docker_image": image, "image_labels": {}, "requirements": []}
-    if extras.pack:
-        model, _, revision = (extras.pack, "", "") if extras.pack.startswith("/") else extras.pack.partition("@")
+    if common.pack:
+        model, _, revision = (common.pack, "", "") if common.pack.startswith("/") else common.pack.partition("@")
         changes |= {"model": model, "model_revision": revision or (recipe.model_revision * (model == recipe.model))}
-    if extras.overlay and not (recipe.model or extras.pack):
+    if common.overlay and not (recipe.model or common.pack):
         raise SparkgapError("`overlay` is set, and this recipe has no model.", fix="empty it with --set overlay=")
     return recipe.model_copy(update=changes)
 

@@ -1,35 +1,66 @@
-"""JSON files that later releases must still open. Each carries a format version."""
+"""Reads and writes the files that later releases must still open. Each kind has its own version and migrations."""
 
 import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from sparkgap.core.errors import SparkgapError
-from sparkgap.core.value import Value
 from sparkgap.node.disk import write_whole
 
-FORMAT = 1
-V = TypeVar("V", bound=Value)
+T = TypeVar("T", bound=BaseModel)
+# Changes a file's fields, in place, from one version to the next.
+Migration = Callable[[dict[str, Any]], None]
 
 
-def require_format(found: object, where: object) -> None:
-    if str(found) != str(FORMAT):
-        raise SparkgapError(
-            f"{where}: format {found!r} is not one that this sparkgap reads; it reads format {FORMAT}.",
-            fix="upgrade sparkgap, if a later release wrote the file.",
-        )
+@dataclass(frozen=True)
+class Format(Generic[T]):
+    """One kind of stored file. Its version is 1, and one more for each migration."""
+
+    what: str  # such as "a sparkgap result"
+    validate: Callable[[Any], T]
+    migrations: Sequence[Migration] = ()
+    most_bytes: int | None = None
+
+    @property
+    def version(self) -> int:
+        return 1 + len(self.migrations)
+
+    def migrate(self, fields: dict[str, Any], where: object) -> None:
+        """Brings a file's fields to today's version. Those that name none have version 1."""
+        found = fields.pop("format", 1)
+        if str(found) not in map(str, range(1, self.version + 1)):
+            raise SparkgapError(
+                f"{where}: format {found!r} is not one that this sparkgap reads; it reads format {self.version}.",
+                fix="upgrade sparkgap, if a later release wrote the file.",
+            )
+        for migration in self.migrations[int(found) - 1 :]:
+            migration(fields)
+
+    def load(self, path: Path, fix: str = "delete it; sparkgap writes it anew.") -> T | None:
+        """None if there is no such file. `fix` is the advice for a damaged one."""
+        try:
+            with path.open("rb") as file:
+                data = file.read(self.most_bytes + 1 if self.most_bytes else None)
+            if self.most_bytes and len(data) > self.most_bytes:
+                raise ValueError(f"it is too large, over {self.most_bytes // 2**20} MiB")
+            if not isinstance(fields := json.loads(data), dict) or "format" not in fields:
+                raise ValueError("it names no format")
+            self.migrate(fields, path)
+            return self.validate(fields)
+        except FileNotFoundError:
+            return None
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            raise SparkgapError(f"{path} is damaged, or not {self.what}: {_reason(error)}.", fix=fix) from error
+
+    def save(self, path: Path, value: T) -> None:
+        write_whole(path, json.dumps({"format": self.version, **value.model_dump(mode="json")}, indent=1) + "\n")
 
 
-def save(path: Path, value: Value) -> None:
-    write_whole(path, json.dumps({"format": FORMAT, **value.model_dump(mode="json")}, indent=1) + "\n")
-
-
-def load(path: Path, kind: type[V]) -> V | None:
-    try:
-        fields = dict(json.loads(path.read_bytes()))
-        require_format(fields.pop("format", None), path)
-        return kind.model_validate(fields)
-    except FileNotFoundError:
-        return None
-    except (ValueError, TypeError) as error:
-        raise SparkgapError(f"{path} is damaged.", fix="delete it; sparkgap writes it anew.") from error
+def _reason(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        return f"{'.'.join(map(str, error.errors()[0]['loc']))}: {error.errors()[0]['msg']}"
+    return f"it is not JSON: {error}" if isinstance(error, json.JSONDecodeError | RecursionError) else str(error)

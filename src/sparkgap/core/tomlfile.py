@@ -11,7 +11,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import ValidationError
 
 from sparkgap.core.errors import SparkgapError
-from sparkgap.core.store import FORMAT, require_format
+from sparkgap.core.store import Format
 from sparkgap.core.text import read_text, suggest
 from sparkgap.core.value import Value
 
@@ -32,13 +32,13 @@ class TomlFile:
     data: dict[str, Any]
 
     @classmethod
-    def read(cls, path: Path) -> "TomlFile":
+    def read(cls, path: Path, kind: Format[V]) -> "TomlFile":
         text = read_text(path)
         try:
             file = cls(path, text, tomllib.loads(text))
         except (ValueError, RecursionError) as error:
             raise _syntax_error(path, text, error) from error
-        require_format(file.data.get("format", FORMAT), file.locate(["format"]))
+        kind.migrate(file.data, file.locate(["format"]))
         return file
 
     def validate(self, kind: type[V]) -> V:

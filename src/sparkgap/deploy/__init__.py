@@ -1,1 +1,1 @@
-"""The only layer that changes a machine: prepare, start, supervise, stop."""
+"""What commands do: assess a launch, prepare the nodes, and bring a deployment up or down."""

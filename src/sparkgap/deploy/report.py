@@ -12,35 +12,39 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
 from sparkgap.core.errors import SparkgapError
-from sparkgap.deploy.assess import Inquiry
+from sparkgap.core.text import decode
+from sparkgap.deploy.assess import Assessment
 from sparkgap.deploy.secrets import Scrubber, named_secrets
-from sparkgap.node.disk import own_folder
-from sparkgap.state import deployment as state
-from sparkgap.state import logs, status
+from sparkgap.state import logs
+from sparkgap.state.deployment import Deployment, Launch
+from sparkgap.state.keys import key_path
+from sparkgap.state.status import read_status
 from sparkgap.supervisor import failures
 
 FIRST_LINES, LAST_LINES, LONGEST_LINE = 200, 500, 2000
 LAST_BYTES = 2**21
 
 
-def bundle(inquiry: Inquiry, checked: str, launch: str) -> str:
-    """`checked` is what `check` prints; `launch` may be empty."""
-    nodes = inquiry.survey.nodes if inquiry.survey and not inquiry.imagined else []
-    plan = _tried(lambda: _plan(inquiry, launch))
+def bug_report(deployment: Deployment, found: Assessment | None, checked: str, launch: Launch | None) -> str:
+    """`checked` is what `check` prints."""
+    nodes = found.survey.nodes if found and found.nodes else []
+    current = to_jsonable_python(found.plan if found else None)
+    plan = _tried(launch.plan) if launch else current
     parts = {
         "Versions": f"sparkgap {version('sparkgap')}, Python {platform.python_version()}, {platform.platform()}",
         "Check": checked,
-        "Status": _tried(status.read),
-        "Facts": {node.host: node.facts.model_dump(mode="json") for node in nodes},
+        "Status": _tried(lambda: read_status(deployment)),
+        "Facts": {node.host: to_jsonable_python(node.facts) for node in nodes},
         "Plan": plan,
     }
     if launch:
-        parts["First error"] = _tried(lambda: failures.explain_launch(launch).model_dump(mode="json"))
+        parts["First error"] = _tried(lambda: failures.explain_launch(launch))
         for rank in range(len(plan["ranks"]) if isinstance(plan, dict) else 0):
             parts[f"Log of rank {rank}"] = _tried(functools.partial(_rank_log, launch, rank))
-    parts["Log of the supervisor"] = _tried(_supervisor_log)
-    current = inquiry.plan.model_dump(mode="json") if inquiry.plan else None
+    parts["Log of the supervisor"] = _tried(lambda: _supervisor_log(deployment.supervisor_log))
     scrubber = Scrubber([*named_secrets([plan, current, dict(os.environ)]), *_stored_secrets()])
     sections = [_section(title, scrubber.data(part)) for title, part in parts.items() if part]
     return "\n".join(["# sparkgap report\n", *sections])
@@ -48,17 +52,12 @@ def bundle(inquiry: Inquiry, checked: str, launch: str) -> str:
 
 def _tried(read: Callable[[], Any]) -> Any:
     try:
-        return read()
+        return to_jsonable_python(read())
     except (SparkgapError, OSError) as error:
         return f"It could not be read: {error}"
 
 
-def _plan(inquiry: Inquiry, launch: str) -> dict[str, Any] | None:
-    plan = state.launch_plan(launch) if launch else inquiry.plan
-    return plan.model_dump(mode="json") if plan else None
-
-
-def _rank_log(launch: str, rank: int) -> str:
+def _rank_log(launch: Launch, rank: int) -> str:
     """Its start has the engine's version and configuration, and its end has the failure."""
     first = list(itertools.islice(logs.Reader(launch, rank).lines(), FIRST_LINES))
     last = list(logs.Reader(launch, rank, last_bytes=LAST_BYTES).lines())[-LAST_LINES:]
@@ -67,8 +66,8 @@ def _rank_log(launch: str, rank: int) -> str:
     return _joined([*(line.text for line in first), *["[...]"] * bool(last), *(line.text for line in last)])
 
 
-def _supervisor_log() -> str:
-    if not (path := state.folder() / "supervisor.log").exists():
+def _supervisor_log(path: Path) -> str:
+    if not path.exists():
         return ""
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - LAST_BYTES))
@@ -84,9 +83,9 @@ def _joined(lines: Iterable[str]) -> str:
 
 def _stored_secrets() -> Iterator[str]:
     hub_home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-    for path in (own_folder("config") / "api-key", Path(os.environ.get("HF_TOKEN_PATH") or f"{hub_home}/token")):
+    for path in (key_path(), Path(os.environ.get("HF_TOKEN_PATH") or f"{hub_home}/token")):
         with contextlib.suppress(OSError):
-            yield path.expanduser().read_text(encoding="utf-8-sig", errors="replace")
+            yield decode(path.expanduser().read_bytes())
 
 
 def _section(title: str, part: object) -> str:

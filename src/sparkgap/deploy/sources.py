@@ -6,28 +6,30 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from sparkgap.checkpoint import hub
-from sparkgap.checkpoint.files import Checkpoint, ModelFile, from_file, from_folder, wanted
-from sparkgap.cluster.facts import Facts
+from sparkgap.checkpoint.files import Checkpoint, from_file, from_folder, wanted
+from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import HubUnreachable, SparkgapError
 from sparkgap.core.tasks import gather_or_cancel
-from sparkgap.plan.survey import SourceFiles, Unlisted
+from sparkgap.node.facts import Facts
+from sparkgap.node.files import SourceFiles
+from sparkgap.node.partial import ModelFile
+from sparkgap.plan.survey import Unlisted
 from sparkgap.recipes.preparation import LAST_SHARD, MODEL, OVERLAY
-from sparkgap.recipes.recipe import Recipe
-from sparkgap.recipes.setting import Extras
 
 
-async def resolve(recipe: Recipe, extras: Extras, *, dry: bool) -> tuple[dict[str, Checkpoint], list[Unlisted]]:
+async def resolve(spec: LaunchSpec, *, dry: bool) -> tuple[dict[str, Checkpoint], list[Unlisted]]:
     """The sources by name, and those that a dry run could not list."""
+    recipe, common = spec.recipe, spec.common
     found: dict[str, Checkpoint] = {}
     on_hub = {name: (each.hub, each.revision, each.files) for name, each in recipe.inputs.items() if each.hub}
     if recipe.model.startswith("/"):
         found[MODEL] = from_folder(recipe.model, recipe.model_files)
     elif recipe.model:
         on_hub = {MODEL: (recipe.model, recipe.model_revision, recipe.model_files)} | on_hub
-    if extras.overlay.startswith("/"):
-        found[OVERLAY] = from_file(Path(extras.overlay))
-    elif extras.overlay:
-        repository, _, rest = extras.overlay.partition("@")
+    if common.overlay.startswith("/"):
+        found[OVERLAY] = from_file(Path(common.overlay))
+    elif common.overlay:
+        repository, _, rest = common.overlay.partition("@")
         revision, _, name = rest.partition("/")
         on_hub[OVERLAY] = repository, revision, [glob.escape(name)]
     unlisted: list[Unlisted] = []
@@ -56,14 +58,15 @@ def _require_named_files(source: Checkpoint | None, patterns: list[str]) -> None
             raise SparkgapError(cause, fix="correct that input's `files` or `revision`.")
 
 
-def places(recipe: Recipe, extras: Extras, name: str, source: Checkpoint, rank: int, facts: Facts) -> list[SourceFiles]:
+def places(spec: LaunchSpec, name: str, source: Checkpoint, rank: int, facts: Facts) -> list[SourceFiles]:
     """Where a node may have a source; the last is where it gets it otherwise."""
+    recipe, share = spec.recipe, spec.common.share
     files = _for_worker(source.files, recipe.worker_shards) if rank and name == MODEL else source.files
     if not source.on_hub:
         folders = [str(Path(source.model)), *([source.copy_folder(facts.cache_folder)] if rank else [])]
         return [SourceFiles(folder, files) for folder in folders]
-    if rank and extras.share and not (name in recipe.inputs and recipe.inputs[name].local):
-        return [SourceFiles(source.snapshot(extras.share.rstrip("/")), files, shared=True)]
+    if rank and share and not (name in recipe.inputs and recipe.inputs[name].local):
+        return [SourceFiles(source.snapshot(share.rstrip("/")), files, shared=True)]
     return [SourceFiles(source.snapshot(facts.hub_cache), files)]
 
 

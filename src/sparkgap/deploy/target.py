@@ -3,49 +3,52 @@
 import asyncio
 import hashlib
 from collections.abc import Sequence
-from typing import Any
+
+from pydantic_core import to_json
 
 from sparkgap.cluster.node import connect, describe
 from sparkgap.core.errors import NodeError
 from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.measure.results import Reference, Setup, decode_label, prefill_label
-from sparkgap.measure.target import Deployment, NodeMemory, Target
+from sparkgap.measure.target import NodeMemory, ServerInfo, Target
 from sparkgap.measure.verify.smoke import smoke_problem
+from sparkgap.node import facts
 from sparkgap.node.guard import GIB
 from sparkgap.plan.launch import Plan
+from sparkgap.recipes.common import reserved_settings
 from sparkgap.recipes.recipe import PublishedSpeed
-from sparkgap.recipes.setting import Common
 from sparkgap.recipes.words import render
-from sparkgap.state import deployment as state
-from sparkgap.state import logs, status
+from sparkgap.state import logs
+from sparkgap.state.deployment import Deployment, Launch
+from sparkgap.state.keys import client_key
+from sparkgap.state.status import read_status, serving, usable_context
 
 
-def find_target(url: str | None) -> Target:
+def find_target(deployment: Deployment, url: str | None = None) -> Target:
     """The deployment's key goes only to the deployment's own address."""
-    if url and url != status.read()["endpoint"]:
+    if url and url != read_status(deployment).endpoint:
         return Target(url)
-    plan, now = status.serving()
-    key = state.client_key(plan)
-    context = status.usable_context(plan, now)
-    return Target(now["endpoint"], key, now["model"] or "", context, _deployment(plan, now["launch"]))
+    plan, status = serving(deployment)
+    info = _server_info(deployment, plan, deployment.launch(status.launch or ""))
+    return Target(f"{plan.url}/v1", client_key(plan), status.model or "", usable_context(plan, status), info)
 
 
-async def smoke_warnings() -> list[str]:
+async def smoke_warnings(deployment: Deployment) -> list[str]:
     """What `up` should say about the server that it has just started."""
-    target = await asyncio.to_thread(find_target, None)
+    target = await asyncio.to_thread(find_target, deployment)
     problem = "" if "answers" in target.deployment.known_limits else await smoke_problem(target)
     return [f"The server runs, but {problem}. `sparkgap verify --quick` says more."] if problem else []
 
 
-def _deployment(plan: Plan, launch: str) -> Deployment:
+def _server_info(deployment: Deployment, plan: Plan, launch: Launch) -> ServerInfo:
     recipe = plan.recipe
-    return Deployment(
+    return ServerInfo(
         setup=_setup(plan),
         features=frozenset(recipe.features),
         known_limits=recipe.known_limits,
         expect_log=tuple(recipe.expect_log),
         published=tuple(map(_reference, recipe.published)),
-        read_memory=_memory,
+        read_memory=lambda: _memory(deployment),
         read_clocks=lambda: asyncio.run(_clocks(plan.hosts)),
         read_log=lambda: (line.text for line in logs.Reader(launch).lines()),
     )
@@ -53,12 +56,12 @@ def _deployment(plan: Plan, launch: str) -> Deployment:
 
 def _setup(plan: Plan) -> Setup:
     recipe = plan.recipe
-    digest = hashlib.sha256(recipe.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:12]
+    digest = hashlib.sha256(to_json(recipe.as_written())).hexdigest()[:12]
     # Text settings are left out unless they are a choice among fixed words: one could hold a token.
     settings = {
         name: render(plan.settings[name])
         for name, setting in recipe.settings.items()
-        if setting.tune or (name not in Common.model_fields and (setting.kind != "str" or setting.choices))
+        if setting.tune or (name not in reserved_settings() and (setting.kind != "str" or setting.choices))
     }
     return Setup(
         engine=recipe.engine,
@@ -77,19 +80,20 @@ def _reference(speed: PublishedSpeed) -> Reference:
     return Reference(label=label, tok_s=speed.tok_s, source=speed.source)
 
 
-def _memory() -> list[NodeMemory]:
-    def node(rank: dict[str, Any]) -> NodeMemory:
-        available, low, floor = (rank["memory"][f"{name}_bytes"] for name in ("available", "low_water", "floor"))
-        return NodeMemory(describe(rank["rank"], rank["host"]), available / GIB, (low or available) / GIB, floor / GIB)
-
-    return [node(rank) for rank in status.read()["ranks"] if rank["memory"] and rank["memory"]["available_bytes"]]
+def _memory(deployment: Deployment) -> list[NodeMemory]:
+    found = []
+    for rank in read_status(deployment).ranks:
+        if (memory := rank.memory) and memory.available_bytes:
+            sizes = memory.available_bytes, memory.low_water_bytes or memory.available_bytes, memory.floor_bytes
+            found.append(NodeMemory(describe(rank.rank, rank.host), *(size / GIB for size in sizes)))
+    return found
 
 
 async def _clocks(hosts: Sequence[str]) -> dict[str, int]:
     """A node that does not tell its clock is no reason to lose a result."""
     try:
         async with connect(hosts) as nodes:
-            clocks = await gather_or_cancel(node.call("clocks") for node in nodes)
+            clocks = await gather_or_cancel(node.run(facts.clocks) for node in nodes)
     except NodeError:
         return {}
     return {node.name: min(mhz) for node, mhz in zip(nodes, clocks, strict=True) if mhz}

@@ -14,7 +14,7 @@ class Command:
             yield "args", "the server is never told its port.", "pass it `{engine_host}` and `{engine_port}`."
 
     def program(self, recipe: Recipe) -> str:
-        return (recipe.entrypoint or recipe.args)[0]
+        return next(iter(recipe.entrypoint or recipe.args), "")
 
     def argv(self, recipe: Recipe, context: RankContext) -> list[str]:
         return [*recipe.entrypoint, *context.args]

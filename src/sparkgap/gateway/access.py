@@ -5,10 +5,10 @@ import hmac
 from aiohttp import web
 
 from sparkgap.gateway.dialect import ApiError
-from sparkgap.recipes.setting import Common, is_loopback
+from sparkgap.recipes.common import CommonSettings, is_loopback
 
 
-def refuse_foreigners(request: web.Request, common: Common) -> None:
+def refuse_foreigners(request: web.Request, common: CommonSettings) -> None:
     """A web page can make its visitor's browser call loopback, under its own origin or under a name that it owns."""
     host = request.headers.get("Host", "localhost")
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]

@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 from sparkgap.gateway.dialect import ApiError
-from sparkgap.recipes.setting import ADMISSION_MARGIN, Common
+from sparkgap.recipes.common import ADMISSION_MARGIN, CommonSettings
 
 # Less than these is noise, or the engine's fixed costs.
 LEAST_TOKENS, LEAST_BYTES = 500, 64 * 2**20
@@ -62,7 +62,7 @@ class NodeMemory:
 
 
 class Admission:
-    def __init__(self, common: Common, nodes: int) -> None:
+    def __init__(self, common: CommonSettings, nodes: int) -> None:
         self._common = common
         self._nodes = [NodeMemory() for _ in range(nodes)]
         self._running: list[PromptCost] = []

@@ -21,6 +21,7 @@ from sparkgap.gateway.proxy import Exchange
 from sparkgap.gateway.traffic import Traffic
 from sparkgap.gateway.upstream import Upstream
 from sparkgap.plan.launch import Plan
+from sparkgap.state.status import Status
 
 BODY_LIMIT = 128 * 2**20
 PAGE = Path(__file__).parent / "page"
@@ -35,7 +36,7 @@ PASSED_ROUTES = ["/v1/{rest:.*}", "/tokenize", "/detokenize", "/version"]
 
 
 class Gateway:
-    def __init__(self, plan: Plan, key: str, describe: Callable[[], dict[str, Any]]) -> None:
+    def __init__(self, plan: Plan, key: str, describe: Callable[[], Status]) -> None:
         self.traffic = Traffic()
         self._describe = describe
         self._upstream: Upstream | None = None
@@ -86,7 +87,7 @@ class Gateway:
         rates, limit = self.meter.rates(), self.admission.limit()
         waiting = len(self.admission.waiting) + int(rates.pop("engine_waiting") or 0)
         listed = self._upstream.models[0] if self._upstream else {}
-        return self._describe() | {
+        return self._describe().model_dump() | {
             "rates": rates,
             "requests": {"running": max(0, len(self.traffic.active) - waiting), "waiting": waiting + self._held},
             "context": listed.get("max_model_len"),
@@ -128,7 +129,7 @@ class Gateway:
             finally:
                 self._held -= 1
         if self._upstream is None:
-            message = f"The model server is not ready: its state is {self._describe()['state']}."
+            message = f"The model server is not ready: its state is {self._describe().state}."
             raise ApiError(503, "not_ready", message)
         return self._upstream
 
@@ -152,8 +153,8 @@ class Gateway:
 
     async def _health(self, _: web.Request) -> web.Response:
         status = self._describe()
-        summary = {"state": status["state"], "healthy": status["healthy"]}
-        return web.json_response(summary, status=200 if status["healthy"] else 503)
+        summary = {"state": status.state, "healthy": status.healthy}
+        return web.json_response(summary, status=200 if status.healthy else 503)
 
     async def _status(self, _: web.Request) -> web.Response:
         return web.json_response(self.status(), headers={"Cache-Control": "no-store"})

@@ -19,7 +19,7 @@ class NodeMemory:
 
 
 @dataclass(frozen=True)
-class Deployment:
+class ServerInfo:
     """The recipe's claims and a view of the nodes. The defaults describe a server known only by its URL."""
 
     setup: Setup = field(default_factory=Setup)
@@ -38,7 +38,7 @@ class Target:
     key: str = field(default="", repr=False)
     model: str = ""  # empty: the one that the server lists
     context: int | None = None  # lowers what the server says, or stands in where it says nothing
-    deployment: Deployment = field(default_factory=Deployment)
+    deployment: ServerInfo = field(default_factory=ServerInfo)
 
 
 def base_url(text: str) -> str:

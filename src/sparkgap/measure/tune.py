@@ -11,13 +11,12 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Literal, Protocol
 
-from pydantic import TypeAdapter
-
 from sparkgap.core.errors import SparkgapError
+from sparkgap.core.store import Format
 from sparkgap.measure.compare import score_change
 from sparkgap.measure.results import FORMAT, BenchRun, Record, Samples, VerifyRun
 from sparkgap.measure.stats import LEAST_DIFFERENCE, Ratio, overall, speed_ratio
-from sparkgap.measure.store import read_versioned, write_record
+from sparkgap.measure.store import read_record, write_record
 from sparkgap.measure.verify.soundness import KNOWN_GROUP
 
 Settings = dict[str, str]
@@ -74,10 +73,13 @@ def spelled(settings: Settings) -> str:
     return " ".join(f"{name}={value}" for name, value in settings.items())
 
 
+JOURNAL = Format("an unfinished search", Journal.model_validate)
+
+
 def open_journal(path: Path, subject: str, running: Settings) -> Journal:
     """The unfinished search, if it was for this subject and nobody has changed the settings since."""
     if path.exists():
-        journal = read_versioned(path, TypeAdapter(Journal), "start anew with --fresh.")
+        journal = read_record(path, JOURNAL, "start anew with --fresh.")
         if journal.subject == subject and running in (journal.baseline, *(t.settings for t in journal.trials)):
             return journal
     return Journal(subject=subject, baseline=running)
@@ -174,7 +176,7 @@ class Search:
                 cause = f"Tuning stopped, because the control ({spelled(settings)}) failed."
                 raise SparkgapError(cause, detail=trial.error, fix="run `sparkgap verify`, then tune again to resume.")
             self._journal = self._journal.model_copy(update={"trials": (*trials[: self._replayed], trial)})
-            write_record(self._path, self._journal)
+            write_record(self._path, JOURNAL, self._journal)
         self._replayed += 1
         return self._journal.trials[self._replayed - 1]
 

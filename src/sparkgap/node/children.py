@@ -1,4 +1,4 @@
-"""Long work that must not outlast the head's interest in it."""
+"""Runs a long command, and ends it if the head disconnects."""
 
 import os
 import select
@@ -6,15 +6,12 @@ import signal
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Callable
 
-from sparkgap.node import CallError
-
-Progress = Callable[[str], None]
+from sparkgap.node.calls import CallError, progress
 
 
-def run(progress: Progress, command: list[str], failure: CallError) -> None:
-    """Relay a long command's output, and end it if the head hangs up."""
+def run(command: list[str], failure: CallError) -> None:
+    """Sends its output as progress. If it fails, raises `failure` with the last lines."""
     tail: deque[str] = deque(maxlen=8)
     with subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True

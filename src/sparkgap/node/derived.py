@@ -6,62 +6,80 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from sparkgap.node import files
+from sparkgap.node.calls import call
 from sparkgap.node.disk import read_json, write_whole
-from sparkgap.node.partial import settle
+from sparkgap.node.partial import ModelFile, settle
 
 # Smaller files are copied, so that a step can change or replace them.
 LINK_FROM_BYTES = 32 * 2**20
 
-Record = dict[str, Any]
+
+@dataclass(frozen=True)
+class Record:
+    """What a finished folder holds. It is stored beside the folder, as FOLDER.json."""
+
+    format: int = 1
+    image: str = ""  # the fingerprint of the image that made it, if that matters
+    files: list[ModelFile] = field(default_factory=list)
+    folders: list[str] = field(default_factory=list)
+    programs: list[str] = field(default_factory=list)
+    links: dict[str, str] = field(default_factory=dict)
 
 
 def _record(folder: str) -> Path:
     return Path(f"{folder}.json")
 
 
-def read_record(folder: str) -> Record:
-    return read_json(_record(folder))
+@call()
+def read_record(folder: str) -> Record | None:
+    if (stored := read_json(_record(folder))).get("format") != Record.format:
+        return None
+    return replace(Record(**stored), files=[ModelFile(**file) for file in stored["files"]])
 
 
+@call()
 def made(folders: dict[str, str]) -> list[str]:
-    """Each folder comes with the image that must have made it, if that matters."""
+    """Those of the folders that are finished. Each comes with the image that must have made it, if that matters."""
     return [folder for folder, image in folders.items() if _is_made(folder, image)]
 
 
 def _is_made(folder: str, image: str) -> bool:
     record = read_record(folder)
-    if record.get("format") != 1 or image not in ("", record["image"]) or not os.path.isdir(folder):
+    if not record or image not in ("", record.image) or not os.path.isdir(folder):
         return False
     # A link's target is checked as the source that it is, and may have been fetched again since.
-    return not files.missing(folder, [file for file in record["files"] if not Path(folder, file["name"]).is_symlink()])
+    return not files.missing(folder, [file for file in record.files if not Path(folder, file.name).is_symlink()])
 
 
-def expect(folder: str, record: Record) -> list[str]:
+@call(timeout_s=None)
+def expect(folder: str, record: Record) -> list[ModelFile]:
     """Get ready for a copy of the head's folder, and say which of its files are still to come."""
     _record(folder).unlink(missing_ok=True)
-    absent = files.missing(folder, record["files"])
-    kept = {file["name"] for file in record["files"]} - set(absent)
+    absent = files.missing(folder, record.files)
+    kept = {file.name for file in set(record.files) - set(absent)}
     for path in _entries(Path(folder)):
         if path.is_symlink() or (path.is_file() and str(path.relative_to(folder)) not in kept):
             path.unlink()
     return absent
 
 
+@call()
 def finish(folder: str, record: Record) -> None:
     """Give a copy what its files' bytes do not carry."""
-    for name in ("", *record["folders"]):
+    for name in ("", *record.folders):
         Path(folder, name).mkdir(parents=True, exist_ok=True)
-    for name in record["programs"]:
+    for name in record.programs:
         Path(folder, name).chmod(0o755)
-    for name, target in record["links"].items():
+    for name, target in record.links.items():
         Path(folder, name).symlink_to(target)
-    write_whole(_record(folder), json.dumps(record))
+    write_whole(_record(folder), json.dumps(asdict(record)))
 
 
+@call(timeout_s=None)
 def remove(folder: str) -> None:
     _record(folder).unlink(missing_ok=True)
     shutil.rmtree(folder, ignore_errors=True)
@@ -78,10 +96,10 @@ def making(folder: str, image: str = "") -> Iterator[Path]:
         partial.mkdir()
         try:
             yield partial
-            record = _described(partial, folder) | {"image": image}
+            record = _described(partial, folder, image)
             remove(folder)
             partial.rename(folder)
-            write_whole(_record(folder), json.dumps(record))
+            write_whole(_record(folder), json.dumps(asdict(record)))
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
@@ -90,9 +108,9 @@ def _entries(folder: Path) -> list[Path]:
     return sorted(Path(parent, name) for parent, folders, names in os.walk(folder) for name in (*folders, *names))
 
 
-def _described(partial: Path, folder: str) -> Record:
+def _described(partial: Path, folder: str, image: str) -> Record:
     """A link to a file elsewhere counts as that file, since a worker may not have the other folder."""
-    record: Record = {"format": 1, "files": [], "folders": [], "programs": [], "links": {}}
+    record = Record(image=image)
     for path in _entries(partial):
         name = str(path.relative_to(partial))
         if path.is_symlink() and path.readlink().is_relative_to(folder):  # The folder has another path on a worker.
@@ -100,15 +118,15 @@ def _described(partial: Path, folder: str) -> Record:
             path.unlink()
             path.symlink_to(inside)
         if path.is_symlink() and (not path.readlink().is_absolute() or not path.is_file()):
-            record["links"][name] = os.readlink(path)
+            record.links[name] = os.readlink(path)
         elif path.is_dir():
-            record["folders"].append(name)
+            record.folders.append(name)
         elif path.is_file():
             with path.open("rb") as file:
                 settle(file)
             found = path.stat()
-            record["files"].append({"name": name, "size": found.st_size, "modified": int(found.st_mtime), "blob": ""})
-            record["programs"] += [name] if found.st_mode & 0o100 else []
+            record.files.append(ModelFile(name, found.st_size, modified=int(found.st_mtime)))
+            record.programs.extend([name] if found.st_mode & 0o100 else [])
     return record
 
 
@@ -129,7 +147,9 @@ def take_over(source: str, names: list[str], target: Path) -> None:
             path.chmod(0o644 | original.stat().st_mode & 0o111)
 
 
+@call(timeout_s=None)
 def gather(folder: str, source: str, names: list[str], texts: dict[str, str]) -> None:
+    """Makes a folder of these files of `source`, and of new files with these texts."""
     with making(folder) as partial:
         take_over(source, names, partial)
         for name, text in texts.items():

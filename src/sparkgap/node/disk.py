@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +28,6 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def nearest_existing(path: Path) -> Path:
     return next(folder for folder in (path, *path.parents) if os.path.exists(folder))
-
-
-def disk_of(path: Path) -> dict[str, Any]:
-    """The filesystem where `path` is or would be."""
-    nearest = nearest_existing(path)
-    return {"folder": str(path), "device": nearest.stat().st_dev, "free_bytes": shutil.disk_usage(nearest).free}
 
 
 def hub_cache() -> Path:

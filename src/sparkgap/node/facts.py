@@ -4,64 +4,121 @@ import errno
 import os
 import shutil
 import socket
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from sparkgap.node import containers, guard, images, network, processes, runs, software
-from sparkgap.node.disk import disk_of, hub_cache, own_folder
+from sparkgap.node.calls import call
+from sparkgap.node.disk import hub_cache, nearest_existing, own_folder
+from sparkgap.node.images import Image
+from sparkgap.node.network import Interface, RdmaPort
 
 
-def read(owner: str, needs: dict[str, Any], ports: list[tuple[str, int]]) -> dict[str, Any]:
-    ssh, engine = os.environ.get("SSH_CONNECTION", "").split(), _software(**needs)
-    return {
-        "hostname": socket.gethostname(),
-        "gpus": gpus(),
-        "machine": os.uname().machine,
-        "interfaces": network.interfaces(),
-        "rdma_ports": network.rdma_ports(),
-        "ssh_addresses": ssh[0:3:2] or None,
-        "cache_folder": str(own_folder("cache")),
-        "hub_cache": str(hub_cache()),
-        "disks": _disks(engine),
-        "has_ranks": runs.active(owner),
-        "port_errors": {port: error for host, port in ports if (error := _bind_error(host, port))},
-        **memory_use(),
-        **engine,
-    }
+@dataclass(frozen=True)
+class Disk:
+    folder: str
+    device: int
+    free_bytes: int
 
 
-def memory_use() -> dict[str, Any]:
-    memory = guard.meminfo()
-    available = memory["MemAvailable"] + guard.parked_bytes()
-    return {"total_bytes": memory["MemTotal"], "available_bytes": available, "largest_processes": processes.largest(3)}
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    total_bytes: int
+    available_bytes: int
+    largest_processes: list[str] = field(default_factory=list)
 
 
-def _software(
-    images: list[str], runtimes: list[str], requirements: list[str], program: str, path: str
-) -> dict[str, Any]:
-    if images:
-        return _container_runtime(images, runtimes)
-    if requirements:
-        return {"engine_present": software.is_built(software.environment_folder(own_folder("cache"), requirements))}
-    return {"engine_present": bool(program and shutil.which(program, path=path or None))}
+@dataclass(frozen=True, kw_only=True)
+class Facts(Memory):
+    hostname: str
+    machine: str = "aarch64"
+    gpus: list[str]
+    interfaces: list[Interface]
+    rdma_ports: list[RdmaPort] = field(default_factory=list)
+    # The head's and this node's end of the SSH connection.
+    ssh_addresses: tuple[str, str] | None = None
+    cache_folder: str
+    hub_cache: str
+    disks: dict[str, Disk] = field(
+        default_factory=dict
+    )  # those of `cache`, `hub` and, while the image is absent, `images`
+    has_ranks: bool = False
+    port_errors: dict[int, str] = field(default_factory=dict)
+    # The image, environment or program that the recipe names.
+    engine_present: bool
+    images: dict[str, Image] = field(default_factory=dict)
+    runtime: str = ""
+    runtime_complaint: str = ""
 
 
-def _container_runtime(names: list[str], runtimes: list[str]) -> dict[str, Any]:
+@dataclass(frozen=True)
+class EngineNeeds:
+    """What to look for: one of `images`, else an environment with `requirements`, else `program` on `path`."""
+
+    images: Sequence[str] = ()
+    runtimes: Sequence[str] = ()
+    requirements: Sequence[str] = ()
+    program: str = ""
+    path: str = ""
+
+
+@call(timeout_s=90)
+def read(owner: str, needs: EngineNeeds, ports: list[tuple[str, int]]) -> Facts:
+    """`ports` are the addresses that a launch would listen on."""
+    ssh = os.environ.get("SSH_CONNECTION", "").split()
+    runtime, found, complaint = _container_runtime(needs) if needs.images else ("", {}, "")
+    folders = {"cache": own_folder("cache"), "hub": hub_cache()}
+    if runtime and not found and (store := images.store_folder(runtime)):
+        folders["images"] = Path(store)
+    return Facts(
+        **vars(memory()),
+        hostname=socket.gethostname(),
+        gpus=gpus(),
+        machine=os.uname().machine,
+        interfaces=network.interfaces(),
+        rdma_ports=network.rdma_ports(),
+        ssh_addresses=(ssh[0], ssh[2]) if ssh else None,
+        cache_folder=str(folders["cache"]),
+        hub_cache=str(folders["hub"]),
+        disks={kind: _disk(folder) for kind, folder in folders.items()},
+        has_ranks=runs.active(owner),
+        port_errors={port: error for host, port in ports if (error := _bind_error(host, port))},
+        engine_present=bool(found) if needs.images else _is_installed(needs),
+        images=found,
+        runtime=runtime,
+        runtime_complaint=complaint,
+    )
+
+
+@call()
+def memory() -> Memory:
+    meminfo = guard.meminfo()
+    available = meminfo["MemAvailable"] + guard.parked_bytes()
+    return Memory(total_bytes=meminfo["MemTotal"], available_bytes=available, largest_processes=processes.largest(3))
+
+
+def _is_installed(needs: EngineNeeds) -> bool:
+    if needs.requirements:
+        return software.is_built(software.environment_folder(own_folder("cache"), needs.requirements))
+    return bool(needs.program and shutil.which(needs.program, path=needs.path or None))
+
+
+def _container_runtime(needs: EngineNeeds) -> tuple[str, dict[str, Image], str]:
+    """The first runtime that answers and its images, or else what each complained of."""
     complaints = []
-    for runtime in filter(shutil.which, runtimes):
-        found = {name: image for name in names if (image := images.inspect(runtime, name))}
+    for runtime in filter(shutil.which, needs.runtimes):
+        found = {name: image for name in needs.images if (image := images.inspect(runtime, name))}
         works, complaint = (True, "") if found else containers.ask(runtime, "ps", "--quiet")
         if works:
-            return {"runtime": runtime, "engine_present": bool(found), "images": found}
+            return runtime, found, ""
         complaints.append(f"{runtime}: {complaint}")
-    return {"runtime_complaint": "\n".join(complaints), "engine_present": False}
+    return "", {}, "\n".join(complaints)
 
 
-def _disks(engine: dict[str, Any]) -> dict[str, Any]:
-    folders = {"cache": own_folder("cache"), "hub": hub_cache()}
-    if engine.get("runtime") and not engine["images"] and (store := images.store_folder(engine["runtime"])):
-        folders["images"] = Path(store)
-    return {kind: disk_of(folder) for kind, folder in folders.items()}
+def _disk(folder: Path) -> Disk:
+    nearest = nearest_existing(folder)
+    return Disk(str(folder), nearest.stat().st_dev, shutil.disk_usage(nearest).free)
 
 
 def gpus() -> list[str]:
@@ -70,6 +127,7 @@ def gpus() -> list[str]:
     return names.splitlines() if answered else []
 
 
+@call()
 def clocks() -> list[int]:
     """Each GPU's clock in MHz. One stuck low is a common cause of a slow cluster."""
     query = "--query-gpu=clocks.sm", "--format=csv,noheader,nounits"

@@ -6,12 +6,14 @@ import urllib.error
 import urllib.request
 from collections.abc import Iterator
 
-from sparkgap.node import CallError, derived
+from sparkgap.node import derived
+from sparkgap.node.calls import CallError, call
 from sparkgap.node.partial import CHUNK_BYTES
 
 MOST_BYTES = 256 * 2**20
 
 
+@call(timeout_s=None)
 def fetch(folder: str, url: str, name: str, sha256: str) -> None:
     digest = hashlib.sha256()
     with derived.making(folder) as partial, (partial / name).open("wb") as file:

@@ -1,46 +1,74 @@
-"""Which of a folder's files this machine has, whether they are right, and the taking in of others."""
+"""Finds, verifies and receives the files of a model or an input."""
 
+import contextlib
 import hashlib
 import json
+import sys
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from sparkgap.node import CallError
+from sparkgap.node.calls import CallError, call
 from sparkgap.node.disk import own_folder, read_json, write_whole
-from sparkgap.node.partial import CHUNK_BYTES, has_hash, link_blob, open_partial, partial_of, target_of
+from sparkgap.node.partial import (
+    CHUNK_BYTES,
+    ModelFile,
+    drop_from_memory,
+    has_hash,
+    link_blob,
+    open_partial,
+    partial_of,
+    target_of,
+)
 
 HEX_DIGITS = 64
 
-File = dict[str, Any]
+
+@dataclass(frozen=True)
+class SourceFiles:
+    """Where a node keeps the files of a model or an input, and which of them it still needs."""
+
+    folder: str
+    files: list[ModelFile] = field(default_factory=list)  # all that this node is to have
+    missing: list[ModelFile] = field(default_factory=list)
+    unverified: list[ModelFile] = field(default_factory=list)  # of the right size, but not hashed since they changed
+    altered: list[str] = field(default_factory=list)  # present, with another size than the hub's
+    begun_bytes: int = 0  # of downloads that can resume
+    shared: bool = False  # It is the head's copy, seen through a share, and the head verifies it.
 
 
-def _fits(path: Path, file: File) -> bool:
+def _fits(path: Path, file: ModelFile) -> bool:
     try:
         found = path.stat()
     except OSError:
         return False
-    return bool(found.st_size == file["size"] and file["modified"] in (None, int(found.st_mtime)))
+    return found.st_size == file.size and file.modified in (None, int(found.st_mtime))
 
 
-def missing(folder: str, files: list[File]) -> list[str]:
-    """By size, and for a file that is not the hub's by its time too."""
-    return [file["name"] for file in files if not _fits(Path(folder, file["name"]), file)]
+@call()
+def missing(folder: str, files: list[ModelFile]) -> list[ModelFile]:
+    """Files are compared by size, and those that are not the hub's by their time too."""
+    return [file for file in files if not _fits(Path(folder, file.name), file)]
 
 
-def holding(folder: str, files: list[File]) -> dict[str, Any]:
-    found: dict[str, Any] = {"missing": [], "unverified": [], "altered": [], "begun_bytes": 0}
-    for file in files:
-        path, target = Path(folder, file["name"]), target_of(folder, file["name"], file["blob"])
-        if file["blob"] and path.exists() and not _fits(path, file):
-            found["altered"].append(file["name"])
+@call()
+def survey(place: SourceFiles) -> SourceFiles:
+    """`place`, with what is missing, unverified and altered there."""
+    absent, unverified, altered, begun = [], [], [], 0
+    for file in place.files:
+        path, target = Path(place.folder, file.name), target_of(place.folder, file)
+        if file.blob and path.exists() and not _fits(path, file):
+            altered.append(file.name)
         if _fits(path, file):
-            found["unverified"] += [file["name"]] if file["blob"] and not _is_verified(path, file["blob"]) else []
+            unverified += [file] if file.blob and not _is_verified(path, file.blob) else []
         elif _fits(target, file):  # Another revision brought it.
-            found["unverified"].append(file["name"])
+            unverified.append(file)
         else:
-            found["missing"].append(file["name"])
-            found["begun_bytes"] += partial_of(target).stat().st_size if partial_of(target).exists() else 0
-    return found
+            absent.append(file)
+            begun += partial_of(target).stat().st_size if partial_of(target).exists() else 0
+    return replace(
+        place, missing=absent, unverified=[] if place.shared else unverified, altered=altered, begun_bytes=begun
+    )
 
 
 def _mark_path(path: Path) -> Path:
@@ -64,29 +92,37 @@ def unmark_verified(path: Path) -> None:
     _mark_path(path).unlink(missing_ok=True)
 
 
-def verify(folder: str, name: str, size: int, modified: int | None, blob: str) -> bool:
+@call(timeout_s=None)
+def verify(folder: str, file: ModelFile) -> bool:
     """Whether a hub file that is here has the hub's hash."""
-    path = Path(folder, name)
-    linked = _fits(path, {"size": size, "modified": modified})
-    found = path if linked else target_of(folder, name, blob)
-    if not _is_verified(found, blob):
-        if not has_hash(found, blob):
+    linked = _fits(path := Path(folder, file.name), file)
+    found = path if linked else target_of(folder, file)
+    if not _is_verified(found, file.blob):
+        if not has_hash(found, file.blob):
             return False
-        mark_verified(found, blob)
+        mark_verified(found, file.blob)
     if not linked:
-        link_blob(folder, name, blob)
+        link_blob(folder, file)
     return True
 
 
-def receive(stream: BinaryIO, folder: str, name: str, size: int, modified: int | None, blob: str) -> bool:
-    """Whether the file came undamaged. One that has no hash from the hub is followed by its SHA-256."""
-    with open_partial(
-        folder, {"name": name, "size": size, "modified": modified, "blob": blob}, resume=False
-    ) as partial:
+@call(timeout_s=None)
+def receive(folder: str, file: ModelFile) -> bool:
+    """Stores a file from standard input, and says if it came whole. One with no hub hash is followed by its SHA-256."""
+    stream = sys.stdin.buffer
+    with open_partial(folder, file, resume=False) as partial:
         while partial.left:
             if not (data := stream.read(min(partial.left, CHUNK_BYTES))):
-                raise CallError(f"the copy of {name} was cut off.")
+                raise CallError(f"the copy of {file.name} was cut off.")
             partial.write(data)
-        if (whole := partial.finish(blob or stream.read(HEX_DIGITS).decode(errors="replace"))) and blob:
-            mark_verified(Path(folder, name), blob)
+        if (whole := partial.finish(file.blob or stream.read(HEX_DIGITS).decode(errors="replace"))) and file.blob:
+            mark_verified(Path(folder, file.name), file.blob)
         return whole
+
+
+@call(timeout_s=120)
+def evict(folders: list[str]) -> None:
+    """Drops every file under these folders from the page cache. It needs no root."""
+    for path in (path for folder in folders for path in Path(folder).rglob("*") if path.is_file()):
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            drop_from_memory(file)

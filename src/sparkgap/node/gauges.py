@@ -10,25 +10,43 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from sparkgap.node import inside
+from sparkgap.node.calls import call
+from sparkgap.node.stack_scan import interpreter
 
 BLOCK = 4096
 SAMPLE_BYTES = 64 * 2**20
 STREAMS, PATIENCE_S = 4, 5
+COLLECTIVE_S = 240
 _listeners: list[socket.socket] = []
 
 
-def time_reads(folder: str, seconds: float) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Measurement:
+    """The figures that one gauge gives, or why it could give none."""
+
+    why_not: str = ""
+    median_us: float = 0  # of a disk's reads
+    slow_us: float = 0
+    gbit_s: float = 0  # of a link
+    device: str = ""  # of a collective
+    small_us: float = 0
+    gbyte_s: float = 0
+    tflops: float = 0
+
+
+@call(timeout_s=120)
+def time_reads(folder: str, seconds: float) -> Measurement:
     """Random 4 KiB reads past the page cache, one at a time."""
     try:
         with _sample(Path(folder)) as path, open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", 0) as file:
             took = sorted(_reads(file.fileno(), seconds))
-            return {"median_us": took[len(took) // 2] * 1e6, "slow_us": took[len(took) * 99 // 100] * 1e6}
+            return Measurement(median_us=took[len(took) // 2] * 1e6, slow_us=took[len(took) * 99 // 100] * 1e6)
     except OSError as error:
-        return {"why_not": error.strerror}
+        return Measurement(why_not=str(error.strerror))
 
 
 @contextlib.contextmanager
@@ -55,6 +73,7 @@ def _reads(handle: int, seconds: float) -> list[float]:
     return took
 
 
+@call()
 def open_link(address: str) -> int:
     """Listens on the link's address alone, until `receive` is done. Returns the port."""
     _listeners.append(listener := socket.create_server((address, 0)))
@@ -62,18 +81,19 @@ def open_link(address: str) -> int:
     return int(listener.getsockname()[1])
 
 
-def receive(peer: str) -> dict[str, Any]:
+@call()
+def receive(peer: str) -> Measurement:
     try:
         with _listeners.pop() as listener, contextlib.ExitStack() as closing:
             accepted = [listener.accept() for _ in range(STREAMS)]
             streams = [closing.enter_context(stream) for stream, _ in accepted]
             if any(origin[0] != peer for _, origin in accepted):
-                return {"why_not": f"a connection came from another address than {peer}"}
+                return Measurement(why_not=f"a connection came from another address than {peer}")
             began = time.perf_counter()
             with ThreadPoolExecutor(STREAMS) as pool:
-                return {"gbit_s": sum(pool.map(_drain, streams)) * 8e-9 / (time.perf_counter() - began)}
+                return Measurement(gbit_s=sum(pool.map(_drain, streams)) * 8e-9 / (time.perf_counter() - began))
     except OSError as error:
-        return {"why_not": error.strerror or "nothing arrived"}
+        return Measurement(why_not=error.strerror or "nothing arrived")
 
 
 def _drain(stream: socket.socket) -> int:
@@ -84,9 +104,8 @@ def _drain(stream: socket.socket) -> int:
     return count
 
 
-def send(source: str, address: str, port: int, seconds: float) -> str:
-    """Returns why it could not, or nothing."""
-
+@call()
+def send(source: str, address: str, port: int, seconds: float) -> Measurement:
     def flood(_: int) -> None:
         with socket.create_connection((address, port), PATIENCE_S, (source, 0)) as stream:
             data, deadline = bytes(2**20), time.perf_counter() + seconds
@@ -97,21 +116,20 @@ def send(source: str, address: str, port: int, seconds: float) -> str:
         with ThreadPoolExecutor(STREAMS) as pool:
             list(pool.map(flood, range(STREAMS)))
     except OSError as error:
-        return error.strerror or "no answer"
-    return ""
+        return Measurement(why_not=error.strerror or "no answer")
+    return Measurement()
 
 
+@call(timeout_s=COLLECTIVE_S + 120)
 def collective(
-    runtime: str, image: str, options: list[str], program: str, env: dict[str, str], limit_s: float, **seat: object
-) -> Any:
-    """Runs `collective.run` with the engine's own PyTorch and NCCL."""
-    from sparkgap.node.stack_scan import interpreter
-
+    runtime: str, image: str, options: list[str], program: str, env: dict[str, str], group: dict[str, object]
+) -> Measurement:
+    """Runs `collective.run(**group)` with the engine's own PyTorch and NCCL."""
     try:
         if image:
-            given = [word for name, value in env.items() for word in ("--env", f"{name}={value}")]
-            return inside.in_image(runtime, image, [*options, *given], "collective:run", limit_s, **seat)
+            options = [*options, *(word for name, value in env.items() for word in ("--env", f"{name}={value}"))]
+            return Measurement(**inside.in_image(runtime, image, options, "collective:run", COLLECTIVE_S, **group))
         python = interpreter(shutil.which(program, path=env.get("PATH")), env)
-        return inside.under([python], env, "collective:run", limit_s, **seat)
+        return Measurement(**inside.under([python], env, "collective:run", COLLECTIVE_S, **group))
     except inside.NoAnswer as error:
-        return {"why_not": str(error)}
+        return Measurement(why_not=str(error))

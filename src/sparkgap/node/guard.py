@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from typing import TypedDict
 
 GIB = 2**30
 SAMPLE_S = 0.25
@@ -19,6 +20,12 @@ def parked_bytes() -> int:
         pages = sum(int(line.split()[1]) for line in file if line.lstrip().startswith("count:"))
         return pages * os.sysconf("SC_PAGE_SIZE")
     return 0
+
+
+class Limits(TypedDict):
+    floor_gib: float
+    hold_s: float
+    hard_gib: float
 
 
 class Guard:

@@ -5,37 +5,75 @@ import re
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from sparkgap.node import containers, guard, processes, runs
+from sparkgap.node.calls import call
 from sparkgap.node.disk import nearest_existing, own_folder
 
 NVIDIA_HOOKS = ("nvidia-container-runtime-hook", "nvidia-container-runtime", "nvidia-ctk")
 CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
 
 
-def read(owner: str, has_gpu: bool, runtime: str, local: list[str], written: list[str]) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Gpu:
+    clock_mhz: int | None = None
+    ceiling_mhz: int | None = None
+    busy_percent: int | None = None
+
+
+@dataclass(frozen=True)
+class GpuUser:
+    pid: int
+    name: str
+    mib: int | None = None
+
+
+@dataclass(frozen=True)
+class HostState:
+    """The defaults are those of a node that was not asked, and trouble no rule."""
+
+    kernel: str = ""
+    boot_options: list[str] = field(default_factory=list)
+    driver: str = ""
+    meminfo: dict[str, int] = field(default_factory=dict)
+    earlyoom: bool = False
+    interface_names: list[str] = field(default_factory=list)
+    gpu_toolkit: bool = True
+    gpus: list[Gpu] = field(default_factory=list)
+    gpu_users: list[GpuUser] = field(default_factory=list)
+    containers: dict[str, str] = field(default_factory=dict)  # the image of each that runs
+    filesystems: dict[str, str] = field(default_factory=dict)
+    unwritable: list[str] = field(default_factory=list)
+    other_owners: list[str] = field(default_factory=list)
+
+
+@call()
+def read(owner: str, has_gpu: bool, runtime: str, local: list[str], written: list[str]) -> HostState:
     """`local` are folders that should be on a local disk, and `written` those that the launch may have to fill."""
     with ThreadPoolExecutor() as pool:  # Each of these waits for another program.
-        asked: dict[str, Any] = {"containers": pool.submit(_running_containers, runtime)} if runtime else {}
-        if has_gpu:
-            asked |= {"gpus": pool.submit(_gpus), "gpu_users": pool.submit(_gpu_users)}
-        memory, mounts = guard.meminfo(), _text("/proc/self/mounts")
-        return {
-            "kernel": os.uname().release,
-            "boot_options": [word for word in _text("/proc/cmdline").split() if word.startswith("kho=")],
-            "driver": driver(),
-            "meminfo": memory,
-            "earlyoom": any(process.name == "earlyoom" for process in processes.everything()),
-            "interface_names": [name for _, name in socket.if_nameindex()],
-            "gpu_toolkit": _has_gpu_toolkit(runtime),
-            "filesystems": {folder: filesystem(os.path.realpath(folder), mounts) for folder in local},
-            "unwritable": sorted({blocked for folder in written if (blocked := unwritable(Path(folder)))}),
-            "other_owners": _other_owners(owner),
-        } | {name: answer.result() for name, answer in asked.items()}
+        running = pool.submit(_running_containers, runtime)
+        gpus, gpu_users = pool.submit(_gpus if has_gpu else list), pool.submit(_gpu_users if has_gpu else list)
+        mounts = _text("/proc/self/mounts")
+        return HostState(
+            kernel=os.uname().release,
+            boot_options=[word for word in _text("/proc/cmdline").split() if word.startswith("kho=")],
+            driver=driver(),
+            meminfo=guard.meminfo(),
+            earlyoom=any(process.name == "earlyoom" for process in processes.everything()),
+            interface_names=[name for _, name in socket.if_nameindex()],
+            gpu_toolkit=_has_gpu_toolkit(runtime),
+            filesystems={folder: filesystem(os.path.realpath(folder), mounts) for folder in local},
+            unwritable=sorted({blocked for folder in written if (blocked := unwritable(Path(folder)))}),
+            other_owners=_other_owners(owner),
+            containers=running.result(),
+            gpus=gpus.result(),
+            gpu_users=gpu_users.result(),
+        )
 
 
+@call()
 def driver() -> str:
     return _text("/sys/module/nvidia/version").strip()
 
@@ -56,23 +94,23 @@ def _number(cell: str) -> int | None:
     return int(cell) if cell.isdecimal() else None  # A GB10 gives `[N/A]` for many fields.
 
 
-def _gpus() -> list[dict[str, int | None]]:
+def _gpus() -> list[Gpu]:
     rows = _table("nvidia-smi", "--query-gpu=clocks.sm,clocks.max.sm,utilization.gpu", "--format=csv,noheader,nounits")
-    names = "clock_mhz", "ceiling_mhz", "busy_percent"
-    return [dict(zip(names, map(_number, row), strict=True)) for row in rows if len(row) == len(names)]
+    return [Gpu(*map(_number, row)) for row in rows if len(row) == 3]
 
 
-def _gpu_users() -> list[dict[str, Any]]:
+def _gpu_users() -> list[GpuUser]:
     rows = _table("nvidia-smi", "--query-compute-apps=pid,name,used_memory", "--format=csv,noheader,nounits")
     return [
-        {"pid": int(row[0]), "name": row[1].rpartition("/")[2], "mib": _number(row[-1])}
+        GpuUser(int(row[0]), row[1].rpartition("/")[2], _number(row[-1]))
         for row in rows
         if len(row) > 2 and row[0].isdecimal()
     ]
 
 
 def _running_containers(runtime: str) -> dict[str, str]:
-    return {row[0]: row[-1] for row in _table(runtime, "ps", "--format", "{{.Names}},{{.Image}}") if len(row) > 1}
+    rows = _table(runtime, "ps", "--format", "{{.Names}},{{.Image}}") if runtime else []
+    return {row[0]: row[-1] for row in rows if len(row) > 1}
 
 
 def _has_gpu_toolkit(runtime: str) -> bool:

@@ -2,15 +2,24 @@
 
 import hashlib
 import json
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from sparkgap.node import CallError, children, containers
+from sparkgap.node import children, containers
+from sparkgap.node.calls import CallError, call
 
 STORE_FOLDER = {"docker": "{{.DockerRootDir}}\n{{.DriverStatus}}", "podman": "{{.Store.GraphRoot}}"}
 
 
-def inspect(runtime: str, image: str) -> dict[str, Any] | None:
+@dataclass(frozen=True)
+class Image:
+    fingerprint: str
+    labels: dict[str, str] = field(default_factory=dict)
+    size: int = 0
+
+
+@call()
+def inspect(runtime: str, image: str) -> Image | None:
     """An image's id differs between stores, so it is known by its layers and by how it starts."""
     found, text = containers.ask(runtime, "image", "inspect", image)
     if not found:
@@ -19,7 +28,7 @@ def inspect(runtime: str, image: str) -> dict[str, Any] | None:
     config = about.get("Config") or {}
     traits = [config.get(key) or None for key in ("Env", "Entrypoint", "Cmd", "WorkingDir")]
     fingerprint = hashlib.sha256(json.dumps([about["RootFS"].get("Layers"), traits]).encode()).hexdigest()
-    return {"fingerprint": fingerprint, "labels": config.get("Labels") or {}, "size": about.get("Size") or 0}
+    return Image(fingerprint, config.get("Labels") or {}, about.get("Size") or 0)
 
 
 def store_folder(runtime: str) -> str:
@@ -30,16 +39,19 @@ def store_folder(runtime: str) -> str:
     return folder if answered and folder.startswith("/") else ""
 
 
-def pull(progress: children.Progress, runtime: str, image: str) -> None:
+@call(timeout_s=None)
+def pull(runtime: str, image: str) -> None:
     fix = f"check `docker_image` in the recipe, and `{runtime} login` if the image is private."
-    children.run(progress, [runtime, "pull", image], CallError(f"could not pull {image}.", fix=fix))
+    children.run([runtime, "pull", image], CallError(f"could not pull {image}.", fix=fix))
 
 
-def build(progress: children.Progress, runtime: str, image: str, dockerfile: str) -> None:
+@call(timeout_s=None)
+def build(runtime: str, image: str, dockerfile: str) -> None:
     command = [runtime, "build", "--tag", image, "--file", dockerfile, str(Path(dockerfile).parent)]
-    children.run(progress, command, CallError(f"could not build {dockerfile}.", fix="correct it, and try again."))
+    children.run(command, CallError(f"could not build {dockerfile}.", fix="correct it, and try again."))
 
 
+@call()
 def tag(runtime: str, image: str, name: str) -> None:
     done, complaint = containers.ask(runtime, "tag", image, name)
     if not done:

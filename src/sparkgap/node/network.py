@@ -1,20 +1,42 @@
 """This machine's interfaces, and the RDMA devices behind them."""
 
 import fcntl
-import ipaddress
 import os
 import shutil
 import socket
 import struct
+from concurrent import futures
+from dataclasses import dataclass, replace
+from ipaddress import IPv4Address, IPv4Interface
 from pathlib import Path
-from typing import Any
 
 from sparkgap.node import containers
+from sparkgap.node.calls import call
 
 SIOCGIFFLAGS, SIOCGIFADDR, SIOCGIFNETMASK, SIOCGIFMTU = 0x8913, 0x8915, 0x891B, 0x8921
 IFF_RUNNING = 0x40
 RDMA_DEVICES = Path("/sys/class/infiniband")
 IP_AND_ICMP_HEADERS = 28
+
+
+@dataclass(frozen=True)
+class Interface:
+    name: str
+    address: IPv4Interface
+    rdma: bool = False
+    mtu: int = 1500
+    device: str = ""  # the RDMA device behind it
+    socket: str = ""  # the same for the two rails of one cable
+    gid_index: int | None = None
+    answers: bool = True  # False once a full-sized ping from the head has gone unanswered
+
+
+@dataclass(frozen=True)
+class RdmaPort:
+    name: str
+    device: str
+    socket: str
+    up: bool
 
 
 def _text(path: Path) -> str:
@@ -24,23 +46,24 @@ def _text(path: Path) -> str:
         return ""
 
 
-def rdma_ports() -> list[dict[str, Any]]:
+def rdma_ports() -> list[RdmaPort]:
     """Every interface that has an RDMA device, with or without a cable or an address."""
     return [
-        {
-            "name": interface.name,
-            "device": interface.parents[2].name,
+        RdmaPort(
+            name=interface.name,
+            device=interface.parents[2].name,
             # One socket appears in two PCI domains, with the rest of its address alike. Names do not always tell.
-            "socket": interface.parents[1].resolve().name.partition(":")[2],
-            "up": _text(interface.parents[2] / "ports/1/state").endswith(" ACTIVE"),
-        }
+            socket=interface.parents[1].resolve().name.partition(":")[2],
+            up=_text(interface.parents[2] / "ports/1/state").endswith(" ACTIVE"),
+        )
         for interface in sorted(RDMA_DEVICES.glob("*/device/net/*"))
     ]
 
 
+@call()
 def gid_index(device: str, address: str) -> int | None:
     """Where the device's table has this address for RoCE v2. It moves between boots, and differs between nodes."""
-    port, packed = RDMA_DEVICES / device / "ports/1", ipaddress.IPv4Address(address).packed
+    port, packed = RDMA_DEVICES / device / "ports/1", IPv4Address(address).packed
     wanted = f"{'0000:' * 5}ffff:{packed.hex(':', 2)}"
     for index in sorted(int(path.name) for path in port.glob("gids/*")):
         if "v2" in _text(port / f"gid_attrs/types/{index}") and _text(port / f"gids/{index}") == wanted:
@@ -48,9 +71,9 @@ def gid_index(device: str, address: str) -> int | None:
     return None
 
 
-def interfaces() -> list[dict[str, Any]]:
+def interfaces() -> list[Interface]:
     """Those that have a carrier and an IPv4 address."""
-    found, ports = [], {port["name"]: port for port in rdma_ports()}
+    found, ports = [], {port.name: port for port in rdma_ports()}
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
         for _, name in socket.if_nameindex():
             request = struct.pack("256s", os.fsencode(name))
@@ -64,14 +87,15 @@ def interfaces() -> list[dict[str, Any]]:
             if not struct.unpack_from("H", flags, 16)[0] & IFF_RUNNING:
                 continue
             own, prefix = socket.inet_ntoa(address[20:24]), int.from_bytes(mask[20:24], "big").bit_count()
-            interface = {"name": name, "address": f"{own}/{prefix}", "mtu": struct.unpack_from("i", mtu, 16)[0]}
+            interface = Interface(name, IPv4Interface((own, prefix)), mtu=struct.unpack_from("i", mtu, 16)[0])
             if port := ports.get(name):
-                interface |= {"rdma": True, "device": port["device"], "socket": port["socket"]}
-                interface["gid_index"] = gid_index(port["device"], own)
+                index = gid_index(port.device, own)
+                interface = replace(interface, rdma=True, device=port.device, socket=port.socket, gid_index=index)
             found.append(interface)
     return found
 
 
+@call()
 def reaches(paths: list[tuple[str, str, int]]) -> list[bool]:
     """For each interface, worker's address and MTU, whether a full-sized packet gets there and back."""
 
@@ -80,9 +104,7 @@ def reaches(paths: list[tuple[str, str, int]]) -> list[bool]:
         # It ends at the first answer, and tries again until its time is up.
         return containers.ask("ping", "-c1", "-i0.3", "-w2", "-M", "do", "-s", size, "-I", interface, address)[0]
 
-    from concurrent.futures import ThreadPoolExecutor  # slow to import, and a worker never asks
-
     if not shutil.which("ping"):
         return [True] * len(paths)
-    with ThreadPoolExecutor(16) as pool:
+    with futures.ThreadPoolExecutor(16) as pool:
         return list(pool.map(lambda path: answers(*path), paths))

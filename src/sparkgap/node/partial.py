@@ -5,8 +5,9 @@ import fcntl
 import hashlib
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 if TYPE_CHECKING:
     from hashlib import _Hash
@@ -15,6 +16,14 @@ CHUNK_BYTES = 2**20
 FLUSH_BYTES = 32 * 2**20
 SETTLE_BYTES = 2**30  # the most of a file that a slow disk leaves in memory
 REPLACED = "sparkgap-replaced"  # beside a hub repository's blobs
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    name: str
+    size: int
+    blob: str = ""  # the hub's hash
+    modified: int | None = None  # of a file in the user's folder
 
 
 def new_digest(blob: str, size: int) -> "_Hash":
@@ -44,9 +53,9 @@ def chunks(file: BinaryIO, size: int) -> Iterator[bytes]:
     drop_from_memory(file)
 
 
-def target_of(folder: str, name: str, blob: str) -> Path:
+def target_of(folder: str, file: ModelFile) -> Path:
     """With a `blob` hash, `folder` is a hub snapshot: the bytes go among its blobs, with a link to them."""
-    return Path(folder).parent.parent / "blobs" / blob if blob else Path(folder, name)
+    return Path(folder).parent.parent / "blobs" / file.blob if file.blob else Path(folder, file.name)
 
 
 def partial_of(target: Path) -> Path:
@@ -61,35 +70,35 @@ def has_hash(path: Path, blob: str) -> bool:
     return digest.hexdigest() == blob
 
 
-def _keep_if_other(path: Path, folder: str, name: str, blob: str) -> None:
+def _keep_if_other(path: Path, folder: str, file: ModelFile) -> None:
     """A file that is not the hub's may be someone's edit, so it is moved aside and not overwritten."""
-    if path.is_file() and not path.is_symlink() and not has_hash(path, blob):
-        aside = Path(folder).parent.parent / REPLACED / f"{path.stat().st_mtime_ns}-{Path(name).name}"
+    if path.is_file() and not path.is_symlink() and not has_hash(path, file.blob):
+        aside = Path(folder).parent.parent / REPLACED / f"{path.stat().st_mtime_ns}-{Path(file.name).name}"
         aside.parent.mkdir(exist_ok=True)
         path.rename(aside)
 
 
-def link_blob(folder: str, name: str, blob: str) -> None:
-    path = Path(folder, name)
+def link_blob(folder: str, file: ModelFile) -> None:
+    path = Path(folder, file.name)
     path.parent.mkdir(parents=True, exist_ok=True)
-    _keep_if_other(path, folder, name, blob)
+    _keep_if_other(path, folder, file)
     link = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    link.symlink_to(os.path.relpath(target_of(folder, name, blob), path.parent))
+    link.symlink_to(os.path.relpath(target_of(folder, file), path.parent))
     link.replace(path)
 
 
 class PartialFile:
-    def __init__(self, folder: str, file: dict[str, Any], partial: BinaryIO) -> None:
+    def __init__(self, folder: str, file: ModelFile, partial: BinaryIO) -> None:
         self._folder, self._file, self._partial = folder, file, partial
-        self._digest, self.done = new_digest(file["blob"], file["size"]), 0
+        self._digest, self.done = new_digest(file.blob, file.size), 0
 
     @property
     def left(self) -> int:
-        return int(self._file["size"] - self.done)
+        return self._file.size - self.done
 
     def resume(self) -> None:
         self._partial.seek(0)
-        for data in chunks(self._partial, self._file["size"]):
+        for data in chunks(self._partial, self._file.size):
             self._digest.update(data)
             self.done += len(data)
 
@@ -105,37 +114,36 @@ class PartialFile:
 
     def finish(self, digest: str) -> bool:
         """Put the file in its place if it has this hash, and else throw it away."""
-        name, blob, modified = (self._file[key] for key in ("name", "blob", "modified"))
-        target = target_of(self._folder, name, blob)
+        file, target = self._file, target_of(self._folder, self._file)
         if self._digest.hexdigest() != digest:
             partial_of(target).unlink()
             return False
         settle(self._partial)
-        if modified is not None:
-            os.utime(self._partial.fileno(), (modified, modified))
-        if blob:
-            _keep_if_other(target, self._folder, name, blob)
+        if file.modified is not None:
+            os.utime(self._partial.fileno(), (file.modified, file.modified))
+        if file.blob:
+            _keep_if_other(target, self._folder, file)
         partial_of(target).replace(target)
-        if blob:
-            link_blob(self._folder, name, blob)
+        if file.blob:
+            link_blob(self._folder, file)
         return True
 
 
 @contextlib.contextmanager
-def open_partial(folder: str, file: dict[str, Any], *, resume: bool) -> Iterator[PartialFile]:
-    path = partial_of(target_of(folder, file["name"], file["blob"]))
+def open_partial(folder: str, file: ModelFile, *, resume: bool) -> Iterator[PartialFile]:
+    path = partial_of(target_of(folder, file))
     path.parent.mkdir(parents=True, exist_ok=True)
     while True:
         with path.open("a+b") as partial:
             fcntl.flock(partial, fcntl.LOCK_EX)
             if not _still_named(partial, path):
                 continue  # Whoever had the lock has finished it, or thrown it away.
-            if not resume or os.fstat(partial.fileno()).st_size > file["size"]:
+            if not resume or os.fstat(partial.fileno()).st_size > file.size:
                 partial.truncate(0)
-            arrival = PartialFile(folder, file, partial)
-            arrival.resume()
+            opened = PartialFile(folder, file, partial)
+            opened.resume()
             try:
-                yield arrival
+                yield opened
             finally:
                 if not resume and _still_named(partial, path):
                     path.unlink()

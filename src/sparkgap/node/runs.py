@@ -10,10 +10,11 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
-from sparkgap.node import CallError, containers, guard, processes
+from sparkgap.node import containers, guard, processes
+from sparkgap.node.calls import CallError, call
 from sparkgap.node.disk import own_folder, read_json, write_whole
 from sparkgap.node.logfile import Log
 
@@ -23,6 +24,48 @@ CONTAINER_CACHE = "containers"
 KEEPER = "import sys; sys.path.insert(0, sys.argv[1]); from sparkgap.node.keeper import main; main()"
 SECRET = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_ID)?$|^SSH_AUTH_SOCK$")
 COMPILERS = {"nvcc", "cicc", "ptxas", "cudafe++", "cc1", "cc1plus", "clang", "clang++", "ninja"}
+
+
+@dataclass(frozen=True)
+class Container:
+    runtime: str
+    name: str
+
+
+@dataclass(frozen=True)
+class RankSpec:
+    """What a keeper runs. It is stored as spec.json, which a later release must still read: ranks outlive upgrades."""
+
+    command: list[str]
+    env: dict[str, str]
+    container: Container | None
+    environment: str | None
+    guard: guard.Limits
+
+
+@dataclass(frozen=True)
+class Exit:
+    code: int | None
+    killed_for: str
+    at: float
+    seconds_ago: float
+
+
+@dataclass(frozen=True)
+class RankStatus:
+    """A node's answer about its rank."""
+
+    pid: int | None
+    guard_pid: int | None
+    exit: Exit | None
+    total_bytes: int
+    available_bytes: int
+    usable_bytes: int
+    held_bytes: int
+    low_water_bytes: int
+    dips: int
+    compiling: bool
+    log_end: int
 
 
 def plain_environment() -> dict[str, str]:
@@ -45,17 +88,18 @@ def active(owner: str) -> bool:
     return any(_keeper(folder) or _strays(folder) for folder in _folders(owner))
 
 
-def start(owner: str, run: str, spec: dict[str, Any], env_file: str) -> None:
+@call()
+def start(owner: str, run: str, spec: RankSpec, env_file: str) -> None:
     folder = _folder(owner, run)
     folder.mkdir(mode=0o700, parents=True)
     shutil.copyfile(sys.path[0], folder / "node.zip")  # this very program, as the head sent it
-    env = spec["env"] | {MARK: run}
-    if spec["container"]:
+    env = spec.env | {MARK: run}
+    if spec.container:
         write_whole(folder / ENV_FILE, env_file)
         (own_folder("cache") / CONTAINER_CACHE).mkdir(parents=True, exist_ok=True)
-    elif spec["environment"]:
-        env["PATH"] = f"{spec['environment']}/bin:{env.get('PATH') or os.environ.get('PATH', os.defpath)}"
-    write_whole(folder / "spec.json", json.dumps(spec | {"env": env}))
+    elif spec.environment:
+        env["PATH"] = f"{spec.environment}/bin:{env.get('PATH') or os.environ.get('PATH', os.defpath)}"
+    write_whole(folder / "spec.json", json.dumps(asdict(spec) | {"env": env}))
     with (folder / "keeper.log").open("wb") as log:
         keeper = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", KEEPER, folder / "node.zip", folder],
@@ -69,7 +113,8 @@ def start(owner: str, run: str, spec: dict[str, Any], env_file: str) -> None:
     write_whole(folder / "keeper.json", json.dumps({"identity": processes.identify(keeper.pid)}))
 
 
-def poll(owner: str, run: str) -> dict[str, Any]:
+@call(timeout_s=5)
+def poll(owner: str, run: str) -> RankStatus:
     folder = _folder(owner, run)
     keeper = _keeper(folder)  # before the status: a keeper writes its last one, then exits
     status = read_json(folder / "status.json")
@@ -78,20 +123,20 @@ def poll(owner: str, run: str) -> dict[str, Any]:
     memory = guard.meminfo()
     usable = memory["MemAvailable"] + guard.parked_bytes()
     of_others = memory["AnonPages"] - sum(processes.private_bytes(process.pid) for process in family)
-    return {
-        "pid": status.get("pid"),
-        "guard_pid": keeper,
-        "exit": ended and ended | {"seconds_ago": time.monotonic() - ended["at"]},
-        "total_bytes": memory["MemTotal"],
-        "available_bytes": memory["MemAvailable"],
-        "usable_bytes": usable,
+    return RankStatus(
+        pid=status.get("pid"),
+        guard_pid=keeper,
+        exit=Exit(**ended, seconds_ago=time.monotonic() - ended["at"]) if ended else None,
+        total_bytes=memory["MemTotal"],
+        available_bytes=memory["MemAvailable"],
+        usable_bytes=usable,
         # No process is charged for GPU memory, so the rank's share is what other programs do not account for.
-        "held_bytes": memory["MemTotal"] - usable - of_others,
-        "low_water_bytes": min(memory["MemAvailable"], status.get("low_water") or memory["MemAvailable"]),
-        "dips": status.get("dips", 0),
-        "compiling": any(process.name in COMPILERS and process.state != "T" for process in family),
-        "log_end": Log(folder / "log").end(),
-    }
+        held_bytes=memory["MemTotal"] - usable - of_others,
+        low_water_bytes=min(memory["MemAvailable"], status.get("low_water") or memory["MemAvailable"]),
+        dips=status.get("dips", 0),
+        compiling=any(process.name in COMPILERS and process.state != "T" for process in family),
+        log_end=Log(folder / "log").end(),
+    )
 
 
 @functools.lru_cache(maxsize=1)
@@ -100,6 +145,7 @@ def _family(pid: int, period: int) -> list[processes.Process]:
     return [*filter(None, [processes.find(pid)]), *processes.descendants(pid)]
 
 
+@call(timeout_s=10)
 def read_log(owner: str, run: str, offset: int) -> tuple[int, str]:
     offset, data = Log(_folder(owner, run) / "log").read(offset)
     return offset, data.decode("latin-1")
@@ -123,6 +169,7 @@ def _is_marked(process: processes.Process, run: str) -> bool:
         return False
 
 
+@call(timeout_s=240)
 def stop(owner: str) -> None:
     """Stop every rank that this owner ever started here."""
     folders = _folders(owner)
@@ -152,6 +199,7 @@ def _clear(folder: Path) -> None:
         )
 
 
+@call()
 def forget(owner: str) -> None:
     """Drop the folders of stopped ranks, once the head has their logs."""
     shutil.rmtree(own_folder("state") / "runs" / owner, ignore_errors=True)

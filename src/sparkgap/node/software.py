@@ -3,15 +3,16 @@
 import fcntl
 import hashlib
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
-from sparkgap.node import CallError
-from sparkgap.node.children import Progress, run
+from sparkgap.node.calls import CallError, call
+from sparkgap.node.children import run
 
 BUILT = "sparkgap-requirements.txt"
 
 
-def environment_folder(cache: Path, requirements: list[str]) -> Path:
+def environment_folder(cache: Path, requirements: Sequence[str]) -> Path:
     return cache / "environments" / hashlib.sha256("\n".join(sorted(requirements)).encode()).hexdigest()[:12]
 
 
@@ -19,7 +20,8 @@ def is_built(folder: Path) -> bool:
     return (folder / BUILT).exists() and (folder / "bin/python").exists()
 
 
-def build_environment(progress: Progress, folder: str, requirements: list[str]) -> None:
+@call(timeout_s=None)
+def build_environment(folder: str, requirements: list[str]) -> None:
     target = Path(folder)
     target.parent.mkdir(parents=True, exist_ok=True)
     with target.with_suffix(".lock").open("w") as lock:
@@ -27,12 +29,10 @@ def build_environment(progress: Progress, folder: str, requirements: list[str]) 
         if is_built(target):
             return
         run(
-            progress,
             [sys.executable, "-I", "-m", "venv", "--clear", folder],
             CallError("could not make a virtual environment.", fix="sudo apt install python3-venv"),
         )
         run(
-            progress,
             [f"{folder}/bin/python", "-I", "-m", "pip", "install", "--no-input", "--", *requirements],
             CallError("could not install the engine.", fix="check the network, and `requirements` in the recipe."),
         )

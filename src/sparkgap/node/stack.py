@@ -6,55 +6,73 @@ import json
 import os
 import shutil
 import subprocess
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from sparkgap.node import containers, inside
+from sparkgap.node.calls import call
 from sparkgap.node.disk import own_folder, read_json, write_whole
 
 FORMAT = 1
 TIMEOUT_S = 240
 SEALED = ["--network", "none", "--env", "NVIDIA_VISIBLE_DEVICES=void"]
 BUILD_VARIABLES = ("CUDA_VERSION", "TORCH_CUDA_ARCH_LIST", "FLASHINFER_CUDA_ARCH_LIST", "CUTE_DSL_ARCH")
+CacheUse = Literal["cache", "either", "fresh"]
 PROCESSORS = {"amd64": "x86_64", "arm64": "aarch64"}
 
 
-def probe(runtime: str, image: str, question: dict[str, Any], scanner: str, use: str) -> dict[str, Any]:
-    """`question` goes to `stack_scan.answer`, and `scanner` names that code. `use`: `cache`, `either` or `fresh`."""
-    found: dict[str, Any] = {"node_processor": os.uname().machine}
+@dataclass(frozen=True)
+class ImageBuild:
+    processor: str
+    variables: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Probe:
+    node_processor: str = ""
+    image: ImageBuild | None = None
+    stack: dict[str, Any] = field(default_factory=dict)  # as `stack_scan.answer` gives it
+    remembered: bool = False
+    why_not: str = ""
+
+
+@call(timeout_s=TIMEOUT_S + 120)
+def probe(runtime: str, image: str, question: dict[str, Any], scanner: str, use: CacheUse) -> Probe:
+    """`question` goes to `stack_scan.answer`, and `scanner` names that code."""
+    found = Probe(node_processor=os.uname().machine)
     if image:
         answered, text = containers.ask(runtime, "image", "inspect", image)
         if not answered:
-            return found | {"why_not": text[:400]}
-        subject, found["image"] = _described(json.loads(text)[0])
-        if found["image"]["processor"] in set(PROCESSORS.values()) - {found["node_processor"]}:
-            return found | {"why_not": "it cannot run here"}
+            return replace(found, why_not=text[:400])
+        subject, build = _described(json.loads(text)[0])
+        found = replace(found, image=build)
+        if build.processor in set(PROCESSORS.values()) - {found.node_processor}:
+            return replace(found, why_not="it cannot run here")
     else:
         subject = shutil.which(question["program"], path=question["env"].get("PATH")) or ""
     key = hashlib.sha256(json.dumps([subject, question, scanner], sort_keys=True).encode()).hexdigest()[:16]
     path = own_folder("cache") / "probes" / f"{key}.json"
     kept = read_json(path)
     if use != "fresh" and kept.get("format") == FORMAT and kept["stamps"] == _stamps(list(kept["stamps"])):
-        return found | {"stack": kept["stack"], "remembered": True}
+        return replace(found, stack=kept["stack"], remembered=True)
     if use == "cache":
-        return found | {"why_not": "a dry run does not start the probe; `sparkgap check` does"}
+        return replace(found, why_not="a dry run does not start the probe; `sparkgap check` does")
     try:
         stack = _scan(runtime, image, question)
     except (inside.NoAnswer, OSError, subprocess.SubprocessError) as error:
-        return found | {"why_not": f"the probe did not run: {error}"}
+        return replace(found, why_not=f"the probe did not run: {error}")
     # An image never changes. Installing into an environment changes the time of its folder.
     stamps = {} if image else _stamps(stack["folders"])
     with contextlib.suppress(OSError):
         write_whole(path, json.dumps({"format": FORMAT, "stamps": stamps, "stack": stack}))
-    return found | {"stack": stack}
+    return replace(found, stack=stack)
 
 
-def _described(image: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+def _described(image: dict[str, Any]) -> tuple[str, ImageBuild]:
     variables = dict(each.partition("=")[::2] for each in (image.get("Config") or {}).get("Env") or [])
     architecture = image.get("Architecture", "")
-    return image["Id"], {
-        "processor": PROCESSORS.get(architecture, architecture),
-        "variables": {name: variables[name] for name in BUILD_VARIABLES if name in variables},
-    }
+    of_build = {name: variables[name] for name in BUILD_VARIABLES if name in variables}
+    return image["Id"], ImageBuild(PROCESSORS.get(architecture, architecture), of_build)
 
 
 def _stamps(folders: list[str]) -> dict[str, int]:

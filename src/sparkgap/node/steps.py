@@ -1,66 +1,63 @@
 """Runs a recipe's step: commands in a container that has no network, and can write only the step's own folder."""
 
-import contextlib
 import fnmatch
 import os
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from sparkgap.node import CallError, children, containers, derived
-from sparkgap.node.partial import drop_from_memory
+from sparkgap.node import children, containers, derived, files
+from sparkgap.node.calls import CallError, call
 
 
-def run(
-    progress: children.Progress, folder: str, title: str, image: str, step: dict[str, Any], container: dict[str, Any]
-) -> None:
-    """`image` is the fingerprint to record."""
-    with derived.making(folder, image) as partial:
-        for source, names in step["start_from"]:
+@dataclass(frozen=True)
+class StepSpec:
+    """A step with its placeholders filled in for one node."""
+
+    folder: str
+    title: str
+    start_from: list[tuple[str, list[str]]]  # folders, each with the names to take; no names stand for all
+    run: list[list[str]]
+    env: dict[str, str]
+    makes: list[str]
+    reads: list[str]
+    runtime: str
+    image: str
+    mounts: list[str]
+
+
+@call(timeout_s=None)
+def run(step: StepSpec, fingerprint: str) -> None:
+    """Makes the step's folder, and records the image's `fingerprint` with it."""
+    with derived.making(step.folder, fingerprint) as partial:
+        for source, names in step.start_from:
             derived.take_over(source, names or derived.file_names(source), partial)
         try:
-            for argv in step["run"]:
-                _in_container(progress, title, argv, step["env"], f"{partial}:{folder}", **container)
+            for argv in step.run:
+                _in_container(step, argv, partial)
         finally:
-            _forget_reads(step["reads"])
+            files.evict(step.reads)
         made = [str(path.relative_to(partial)) for path in partial.rglob("*")]
-        if absent := [pattern for pattern in step["makes"] if not fnmatch.filter(made, pattern)]:
+        if absent := [pattern for pattern in step.makes if not fnmatch.filter(made, pattern)]:
             raise CallError(
-                f"the step `{title}` ended without making {', '.join(absent)}.",
+                f"the step `{step.title}` ended without making {', '.join(absent)}.",
                 fix="its image may not be the one that the recipe was written for; see the `image` setting.",
             )
 
 
-def _in_container(
-    progress: children.Progress,
-    title: str,
-    argv: list[str],
-    env: dict[str, str],
-    output: str,
-    *,
-    runtime: str,
-    image: str,
-    mounts: list[str],
-) -> None:
-    folder = output.partition(":")[2]
-    name = f"sparkgap-step-{Path(folder).name}"
+def _in_container(step: StepSpec, argv: list[str], partial: Path) -> None:
+    runtime, folder, name = step.runtime, step.folder, f"sparkgap-step-{Path(step.folder).name}"
     command = [runtime, "run", "--rm", "--name", name, "--pull", "never", "--network", "none", "--workdir", folder]
     # Rootless Podman already writes as the user.
     command += ["--user", f"{os.getuid()}:{os.getgid()}"] if runtime == "docker" else []
-    for volume in (*(f"{each}:{each}:ro" for each in mounts), output):
+    for volume in (*(f"{each}:{each}:ro" for each in step.mounts), f"{partial}:{folder}"):
         command += ["--volume", volume]
-    for variable, value in ({"HOME": "/tmp"} | env).items():
+    for variable, value in ({"HOME": "/tmp"} | step.env).items():
         command += ["--env", f"{variable}={value}"]
-    failure = CallError(f"the step `{title}` failed in {argv[0]}.", fix="mend what it reports, and try again.")
+    failure = CallError(f"the step `{step.title}` failed in {argv[0]}.", fix="mend what it reports, and try again.")
     if containers.ask(runtime, "container", "inspect", name)[0]:  # left by a run that lost its power
         containers.remove(runtime, name)
     try:
-        children.run(progress, [*command, "--entrypoint", argv[0], image, *argv[1:]], failure)
+        children.run([*command, "--entrypoint", argv[0], step.image, *argv[1:]], failure)
     except BaseException:
         containers.remove(runtime, name)
         raise
-
-
-def _forget_reads(folders: list[str]) -> None:
-    for path in (path for folder in folders for path in Path(folder).rglob("*") if path.is_file()):
-        with contextlib.suppress(OSError), path.open("rb") as file:
-            drop_from_memory(file)

@@ -1,4 +1,4 @@
-"""Folders that sparkgap makes. Each is named by all that goes into it, so none is ever stale or made twice."""
+"""Derived folders. Each is named by all that goes into it, so none is ever stale or made twice."""
 
 import hashlib
 import json
@@ -40,16 +40,15 @@ def digest(*parts: object) -> str:
 def derived_folders(
     recipe: Recipe, settings: Mapping[str, Scalar], sources: Mapping[str, Checkpoint], rank: int
 ) -> dict[str, DerivedFolder]:
-    """What one rank could need, by name. Ranks share a product unless its step, or one before it, uses `{rank}`."""
+    """What one rank could need, by name. Ranks share a folder unless its step, or one before it, uses `{rank}`."""
     keys = {name: source_key(source) for name, source in sources.items()}
     found: dict[str, DerivedFolder] = {}
     if recipe.plugin:
         found[PLUGIN] = DerivedFolder(PLUGIN, "Pack the vLLM plugin", _plugin_key())
     for name, each in recipe.inputs.items():
         if each.url:
-            found[name] = DerivedFolder(
-                name, f"Fetch {each.url}", digest(each.sha256 or each.url, each.file_name), each
-            )
+            key = digest(each.sha256 or each.url, each.file_name)
+            found[name] = DerivedFolder(name, f"Fetch {each.url}", key, each)
     if OVERLAY in sources:
         key = digest(keys[MODEL], keys[OVERLAY])
         found[OVERLAID] = DerivedFolder(OVERLAID, "Apply the overlay", key, None, (MODEL, OVERLAY), (MODEL,), True)
@@ -68,10 +67,11 @@ def _of_step(
     name: str, recipe: Recipe, values: Mapping[str, Scalar], sources: dict[str, str], earlier: dict[str, DerivedFolder]
 ) -> DerivedFolder:
     step, keys = recipe.steps[name], sources | {each: derived.key for each, derived in earlier.items()}
-    used = sorted(
-        {resolve_overlay(each, earlier) for text in step.templates for each in PLACEHOLDER.findall(text)} - {name}
-    )
-    doing = step.model_dump(exclude={"title", "size_gb", "where"}, exclude_defaults=True)
+    placeholders = {each for text in step.templates for each in PLACEHOLDER.findall(text)} - {name}
+    used = sorted(resolve_overlay(each, earlier) for each in placeholders)
+    # Users' prepared folders are named by these very keys. A new key must be left out while it is empty.
+    recipe_keys = {"start_from": step.start_from, "run": step.run, "env": step.env, "makes": step.makes}
+    doing = {key: value for key, value in recipe_keys.items() if value}
     return DerivedFolder(
         name,
         step.title or f"Make {name}",

@@ -1,6 +1,6 @@
 """Under which name each node has the recipe's image."""
 
-from sparkgap.cluster.facts import Image
+from sparkgap.node.images import Image
 from sparkgap.plan.derived import digest
 from sparkgap.plan.survey import Survey
 

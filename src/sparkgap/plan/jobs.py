@@ -1,125 +1,156 @@
-"""The work that stands between the nodes as they were found and a launch."""
+"""The work that the nodes still need before a launch. `deploy/prepare/` has a handler for each class of job."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
-from sparkgap.cluster.facts import Disk, Facts
 from sparkgap.core.value import gib
+from sparkgap.node.facts import Disk, Facts
 from sparkgap.plan import images
 from sparkgap.plan.derived import DerivedFolder
 from sparkgap.plan.launch import Plan
 from sparkgap.plan.survey import Survey
 from sparkgap.recipes.preparation import MODEL, OVERLAID
 
-Kind = Literal["install", "pull", "build", "send image", "download", "copy", "make", "deliver"]
 Store = Literal["cache", "hub", "images"]
 
 
 @dataclass(eq=False)
 class Job:
-    kind: Kind
     node: int  # whose disk it fills
     summary: str
+    _: KW_ONLY
     disk: Store = "cache"
     size: int = 0
     size_is_a_bound: bool = False
-    name: str = ""  # of the source or product
-    rank: int = 0  # whose product it is
     after: list["Job"] = field(default_factory=list)
-    in_container: bool = False
-
-    @property
-    def gives_engine(self) -> bool:
-        return self.kind in ("install", "pull", "build", "send image")
+    runs_code: bool = False  # the recipe's or the user's, which may take much memory
 
 
-def jobs(survey: Survey, plan: Plan) -> list[Job]:
+class EngineJob(Job):
+    """Gives a node the engine."""
+
+
+class Install(EngineJob): ...
+
+
+class PullImage(EngineJob): ...
+
+
+class BuildImage(EngineJob): ...
+
+
+class SendImage(EngineJob): ...
+
+
+@dataclass(eq=False)
+class Download(Job):
+    source: str
+
+
+@dataclass(eq=False)
+class Copy(Job):
+    """Copies a source's files from the head."""
+
+    source: str
+
+
+@dataclass(eq=False)
+class Make(Job):
+    derived: DerivedFolder
+    rank: int  # whose folder it is
+
+
+@dataclass(eq=False)
+class Deliver(Job):
+    """Copies a folder that the head has made."""
+
+    derived: DerivedFolder
+
+
+def find_jobs(survey: Survey, plan: Plan) -> list[Job]:
     """Each comes after those that it waits for."""
-    return _Finder(survey, plan).find()
+    finder = _Finder(survey)
+    for rank in plan.ranks:
+        finder.engine(rank.rank)
+    # Workers first: what the head makes for them is on its way while it makes its own.
+    for rank in reversed(plan.ranks):
+        finder.want(rank.reads, rank.rank, rank.rank)
+    return list(finder.found.values())
 
 
-def by_filesystem(facts: Facts, work: Sequence[Job]) -> list[tuple[list[Disk], list[Job]]]:
-    """One node's jobs that take room, with the folders that they fill, for each filesystem."""
+def by_filesystem(facts: Facts, jobs: Sequence[Job]) -> list[tuple[list[Disk], list[Job]]]:
+    """Groups one node's jobs that take room by filesystem, each group with the folders that it fills."""
     grouped: dict[int, list[Job]] = {}
-    for job in (job for job in work if job.size and job.disk in facts.disks):
+    for job in (job for job in jobs if job.size and job.disk in facts.disks):
         grouped.setdefault(facts.disks[job.disk].device, []).append(job)
     return [(list(dict.fromkeys(facts.disks[job.disk] for job in here)), here) for here in grouped.values()]
 
 
 class _Finder:
-    def __init__(self, survey: Survey, plan: Plan) -> None:
-        self.survey, self.plan = survey, plan
+    """Each method returns the jobs after which a node has something, which is none if it has it already."""
+
+    def __init__(self, survey: Survey) -> None:
+        self.survey = survey
         self.found: dict[tuple[str, int], Job] = {}
 
-    def find(self) -> list[Job]:
-        for rank in self.plan.ranks:
-            self.engine(rank.rank)
-        # Workers first: what the head makes for them is on its way while it makes its own.
-        for rank in reversed(self.plan.ranks):
-            self.want(rank.reads, rank.rank, rank.rank)
-        return list(self.found.values())
-
-    def keep(self, what: str, job: Job) -> list[Job]:
+    def once(self, what: str, job: Job) -> list[Job]:
         return [self.found.setdefault((what, job.node), job)]
 
     def engine(self, node: int) -> list[Job]:
-        recipe, survey = self.plan.recipe, self.survey
+        survey, recipe = self.survey, self.survey.recipe
         if not recipe.docker_image:
             needed = recipe.requirements and not survey.nodes[node].facts.engine_present
-            return self.keep("", Job("install", node, f"install {' '.join(recipe.requirements)}")) if needed else []
+            return self.once("", Install(node, f"install {' '.join(recipe.requirements)}")) if needed else []
         if images.on_node(survey, node)[1]:
             return []
-        image, size = recipe.docker_image, int(recipe.image_gb * 1e9)
+        image, size, dockerfile = recipe.docker_image, int(recipe.image_gb * 1e9), survey.common.dockerfile
         if not images.pulls_itself(survey, node):
             size = size or sum(each.size for each in survey.nodes[0].facts.images.values())
-            job = Job("send image", node, f"copy {image} from the head", "images", size, after=self.engine(0))
-        elif survey.extras.dockerfile:
-            job = Job("build", node, f"build {survey.extras.dockerfile}", "images", size)
+            job: Job = SendImage(node, f"copy {image} from the head", disk="images", size=size, after=self.engine(0))
+        elif dockerfile:
+            job = BuildImage(node, f"build {dockerfile}", disk="images", size=size, runs_code=True)
         else:
-            job = Job("pull", node, f"pull {image}", "images", size)
-        return self.keep("", job)
+            job = PullImage(node, f"pull {image}", disk="images", size=size)
+        return self.once("", job)
 
-    def want(self, names: list[str], rank: int, node: int) -> list[Job]:
-        """The jobs after which the node has these."""
-        made, waits = self.survey.derived_folders[rank], []
+    def want(self, names: Sequence[str], rank: int, node: int) -> list[Job]:
+        derived, jobs = self.survey.derived_folders[rank], []
         for name in self.survey.with_linked(names, rank, node):
-            if name in made:
-                waits += self.derived(made[name], rank, node)
+            if name in derived:
+                jobs += self.derived(derived[name], rank, node)
             elif name in self.survey.sources:
-                waits += self.source(name, node)
-        return waits
+                jobs += self.source(name, node)
+        return jobs
 
     def source(self, name: str, node: int) -> list[Job]:
         on_head = self.source(name, 0) if node else []
-        source_files = self.survey.nodes[node].sources[name]
-        if not (source_files.missing or source_files.unverified):
+        files = self.survey.nodes[node].sources[name]
+        if not (files.missing or files.unverified):
             return []
-        size, what = sum(file.size for file in source_files.missing), "model" if name == MODEL else name
-        summary = f"{'copy' if node else 'download'} {len(source_files.missing)} {what} files, {gib(size)}"
-        if source_files.shared:
-            summary, size = f"find the {what} files in {source_files.folder}", 0
-        elif not source_files.missing:
-            summary = f"verify {len(source_files.unverified)} {what} files"
+        size = sum(file.size for file in files.missing)
+        summary = f"{'copy' if node else 'download'} {len(files.missing)} {name} files, {gib(size)}"
+        if files.shared:
+            summary, size = f"find the {name} files in {files.folder}", 0
+        elif not files.missing:
+            summary = f"verify {len(files.unverified)} {name} files"
         disk: Store = "hub" if self.survey.sources[name].on_hub else "cache"
-        job = Job(
-            "copy" if node else "download", node, summary, disk, max(size - source_files.begun_bytes, 0), name=name
-        )
-        job.after = on_head if source_files.shared else []  # A copy follows the download byte by byte instead.
-        return self.keep(source_files.folder + name, job)
+        job = (Copy if node else Download)(node, summary, name, disk=disk, size=max(size - files.begun_bytes, 0))
+        job.after = on_head if files.shared else []  # A copy follows the download byte by byte instead.
+        return self.once(files.folder + name, job)
 
     def derived(self, derived: DerivedFolder, rank: int, node: int) -> list[Job]:
         if (folder := self.survey.folder(derived.name, rank, node)) in self.survey.nodes[node].made:
             return []
         if node and not derived.on_each_node:
-            job = Job("deliver", node, f"copy {derived.name} from the head", after=self.want([derived.name], rank, 0))
+            on_head = self.want([derived.name], rank, 0)
+            job: Job = Deliver(node, f"copy {derived.name} from the head", derived, after=on_head)
         else:
             summary = derived.title[0].lower() + derived.title[1:] + f" for rank {rank}" * derived.per_rank
-            job = Job("make", node, summary, after=self.want(list(derived.needs), rank, node))
-            job.after += self.engine(node) if derived.by_image else []
-            job.in_container = derived.in_container
-        job.name, job.rank, job.size = derived.name, rank, derived.size
+            after = self.want(derived.needs, rank, node) + (self.engine(node) if derived.by_image else [])
+            job = Make(node, summary, derived, rank, after=after, runs_code=derived.in_container)
+        job.size = derived.size
         if derived.name == OVERLAID:  # Which shards it rewrites is known only once they are there.
             job.size = sum(file.size for file in self.survey.nodes[node].sources[MODEL].files)
             job.size_is_a_bound = True
-        return self.keep(folder, job)
+        return self.once(folder, job)

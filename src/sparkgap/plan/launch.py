@@ -5,13 +5,10 @@ from functools import cached_property
 from sparkgap.config.request import Request
 from sparkgap.core.value import Value
 from sparkgap.engines.base import ENGINE_HOST
+from sparkgap.node.runs import Container
+from sparkgap.recipes.common import CommonSettings
 from sparkgap.recipes.recipe import Recipe
-from sparkgap.recipes.setting import Common, Scalar
-
-
-class Container(Value):
-    runtime: str
-    name: str
+from sparkgap.recipes.setting import Scalar
 
 
 class Gid(Value):
@@ -33,7 +30,7 @@ class Rank(Value):
     container: Container | None
     model_folder: str
     local_image: str | None = None  # the image's name on that node
-    reads: list[str] = []  # the sources and products that it needs, by name
+    reads: list[str] = []  # the sources and derived folders that it needs, by name
     gid: Gid | None = None
     local_folders: list[str] = []  # what a network filesystem would make too slow
 
@@ -51,10 +48,12 @@ class Plan(Value):
     engine_port: int
     rendezvous_port: int
     ranks: list[Rank]
+    # By rank, the folders to drop from the page cache before a start: a Spark's GPU cannot reclaim that memory.
+    evict: dict[int, list[str]] = {}
 
     @cached_property
-    def common(self) -> Common:
-        return Common.of(self.settings)
+    def common(self) -> CommonSettings:
+        return self.recipe.common(self.settings)
 
     @property
     def hosts(self) -> list[str]:

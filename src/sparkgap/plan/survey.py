@@ -4,28 +4,14 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from sparkgap.checkpoint.files import Checkpoint, ModelFile
+from sparkgap.checkpoint.files import Checkpoint
 from sparkgap.cluster import fabric
-from sparkgap.cluster.facts import Facts
-from sparkgap.config.request import Request
+from sparkgap.config.spec import LaunchSpec
+from sparkgap.node.facts import Facts
+from sparkgap.node.files import SourceFiles
+from sparkgap.node.partial import ModelFile
 from sparkgap.plan.derived import DerivedFolder, derived_folders, digest, resolve_overlay
 from sparkgap.recipes.preparation import MODEL, OVERLAID
-from sparkgap.recipes.recipe import Recipe
-from sparkgap.recipes.recipe_file import RecipeFile
-from sparkgap.recipes.setting import Extras, Scalar
-
-
-@dataclass(frozen=True)
-class SourceFiles:
-    """Where a node has a source's files or will have them, and how far it has come."""
-
-    folder: str
-    files: Sequence[ModelFile] = ()  # all that this node is to have
-    missing: Sequence[ModelFile] = ()
-    unverified: Sequence[ModelFile] = ()  # of the right size, and not hashed since they last changed
-    altered: Sequence[str] = ()  # those of either kind that are there with another size than the hub's
-    begun_bytes: int = 0  # of downloads that can go on
-    shared: bool = False  # it is the head's copy, seen through a share
 
 
 @dataclass(frozen=True)
@@ -35,7 +21,12 @@ class NodeSurvey:
     host: str
     facts: Facts
     sources: Mapping[str, SourceFiles] = field(default_factory=dict)
-    made: Set[str] = frozenset()  # the folders of the products that are whole here
+    made: Set[str] = frozenset()  # the derived folders that are finished here
+
+    @property
+    def is_spark(self) -> bool:
+        """Several makers sell the machine, so it is known by its GPU."""
+        return any("GB10" in name for name in self.facts.gpus)
 
     @property
     def model_folder(self) -> str:
@@ -58,31 +49,21 @@ class Unlisted:
 
 
 @dataclass(frozen=True)
-class Survey:
+class Survey(LaunchSpec):
+    """A LaunchSpec, with everything that was read for it."""
+
     owner: str
-    request: Request
-    recipe_file: RecipeFile
-    settings: dict[str, Scalar]
-    checkpoint: Checkpoint | None
+    sources: dict[str, Checkpoint]  # the model, the overlay and the hub inputs, by name
     nodes: list[NodeSurvey]
     unlisted: list[Unlisted]
-    inputs: Mapping[str, Checkpoint] = field(default_factory=dict)  # the other sources of files
 
     @property
-    def recipe(self) -> Recipe:
-        return self.recipe_file.recipe
-
-    @cached_property
-    def extras(self) -> Extras:
-        return self.recipe.extras(self.settings)
+    def model(self) -> Checkpoint | None:
+        return self.sources.get(MODEL)
 
     @cached_property
     def fabric(self) -> fabric.Fabric:
-        return fabric.derive([node.facts for node in self.nodes], self.extras.fabric, self.extras.max_rails)
-
-    @property
-    def sources(self) -> dict[str, Checkpoint]:
-        return ({MODEL: self.checkpoint} if self.checkpoint else {}) | dict(self.inputs)
+        return fabric.derive([node.facts for node in self.nodes], self.common.fabric, self.common.max_rails)
 
     @cached_property
     def derived_folders(self) -> list[dict[str, DerivedFolder]]:
@@ -90,7 +71,7 @@ class Survey:
         return [derived_folders(self.recipe, self.settings, self.sources, rank) for rank in range(len(self.nodes))]
 
     def folder(self, name: str, rank: int, node: int) -> str:
-        """Where a node keeps a source, or that rank's product."""
+        """Where a node keeps a source, or that rank's derived folder."""
         if not (derived := self.derived_folders[rank].get(name)):
             return self.nodes[node].sources[name].folder
         some_shards = self.recipe.worker_shards if name == OVERLAID and node else []
@@ -103,7 +84,7 @@ class Survey:
         return {MODEL: ""} | {name: self.folder(resolve_overlay(name, made), rank, node) for name in names}
 
     def with_linked(self, names: Sequence[str], rank: int, node: int) -> list[str]:
-        """These sources and products, and those that their links lead into. A delivered product has no links."""
+        """These sources and derived folders, and those that their links lead into. A delivered folder has no links."""
         found = []
         for name in names:
             derived = self.derived_folders[rank].get(name)
@@ -117,7 +98,7 @@ class Survey:
         for name in self.with_linked(names, rank, node):
             folder, source = self.folder(name, rank, node), self.sources.get(name)
             if source and source.on_hub:
-                found.append(self.extras.share if surveyed.sources[name].shared else surveyed.facts.hub_cache)
+                found.append(self.common.share if surveyed.sources[name].shared else surveyed.facts.hub_cache)
             else:
                 found += [folder, *(source.linked_folders if source and folder == source.model else [])]
         return list(dict.fromkeys(found))

@@ -8,12 +8,9 @@ from sparkgap.recipes.setting import Scalar
 from sparkgap.recipes.words import render
 
 PLACEHOLDER = re.compile(r"\{([A-Za-z_][A-Za-z0-9_]*)\}")
-LAUNCH_NAMES = ("engine_host", "engine_port", "rank", "nodes", "head", "model")
-# A recipe's own setting of the same name goes before these.
-DERIVED_NAMES = ("address", "rails", "decode_rows")
-# Recipes were free to use these names first, so their inputs and steps go before them too.
-UNRESERVED_NAMES = ("graph_sizes",)
-BUILT_IN_NAMES = (*LAUNCH_NAMES, *DERIVED_NAMES, *UNRESERVED_NAMES)
+RESERVED_NAMES = ("engine_host", "engine_port", "rank", "nodes", "head", "model")
+# A recipe's own setting, input or step goes before any of the others.
+BUILT_IN_NAMES = (*RESERVED_NAMES, "address", "rails", "decode_rows", "graph_sizes")
 
 # Not `{rank}`, `[::1]`, a Jinja template or a shell block.
 JSON_START = re.compile(r"""\{\s*(["'\u201c}]|\w+\s*:|$)|\[\s*[\[\]{"\d]""")

@@ -1,13 +1,16 @@
 """The Recipe value: every key that a recipe file may hold."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt
 
+from sparkgap.core.store import Format
 from sparkgap.core.value import Value
+from sparkgap.recipes.common import CommonSettings, common_settings
 from sparkgap.recipes.preparation import Input, Step
-from sparkgap.recipes.setting import Extras, Scalar, Setting, common_settings
+from sparkgap.recipes.setting import Scalar, Setting
 from sparkgap.recipes.words import FOLDER, HUB_ID, IMAGE, REVISION, Word, as_word, matching
 
 Count = Annotated[int, Field(ge=1, le=1024), BeforeValidator(as_word)]
@@ -80,22 +83,39 @@ class Recipe(Value):
         of_steps = [text for step in self.steps.values() for text in step.templates]
         return [*self.args, *self.env.values(), *switched, *of_steps]
 
-    def _kept_names(self) -> set[str]:
-        declared = self.settings.keys() & Extras.model_fields.keys()
-        return {name for name in declared if any(f"{{{name}}}" in text for text in self.templates)}
+    @cached_property
+    def own_settings(self) -> dict[str, Setting]:
+        """Those that it declares for itself, as against its defaults for the common ones."""
 
-    def extras(self, settings: Mapping[str, Scalar]) -> Extras:
-        names = (settings.keys() & Extras.model_fields.keys()) - self._kept_names()
-        return Extras.model_validate({name: settings[name] for name in names})
+        def is_own(name: str) -> bool:
+            common = common_settings().get(name)
+            return not common or (common.takeable and any(f"{{{name}}}" in text for text in self.templates))
 
+        return {name: setting for name, setting in self.settings.items() if is_own(name)}
+
+    @cached_property
     def all_settings(self) -> dict[str, Setting]:
-        """The recipe's own settings, then the common ones with the recipe's defaults."""
-        kept_names = self._kept_names()
-        common = {name: setting for name, setting in common_settings().items() if name not in kept_names}
-        own = {name: setting for name, setting in self.settings.items() if name not in common}
-        for name, changed in self.settings.items():
-            if name in common:
-                kept = common[name]
-                update = {"default": changed.default, "tune": changed.tune, "help": changed.help or kept.help}
-                common[name] = kept.model_copy(update=update | {"type": kept.kind})
-        return own | common
+        """Its own settings, then the common ones with its defaults."""
+        common = {name: setting for name, setting in common_settings().items() if name not in self.own_settings}
+        for name in common.keys() & self.settings.keys():
+            usual, given = common[name], self.settings[name]
+            update = {
+                "type": usual.kind,
+                "default": given.default,
+                "tune": given.tune,
+                "help": given.help or usual.help,
+            }
+            common[name] = usual.model_copy(update=update)
+        return {**self.own_settings, **common}
+
+    def common(self, values: Mapping[str, Scalar]) -> CommonSettings:
+        """The common settings among a launch's values. One whose name the recipe has taken keeps its default."""
+        names = (values.keys() & common_settings().keys()) - self.own_settings.keys()
+        return CommonSettings.model_validate({name: values[name] for name in names})
+
+    def as_written(self) -> dict[str, object]:
+        """By the file's own keys, less those at their defaults. So a digest outlasts a new key or a renamed field."""
+        return self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+
+
+RECIPE = Format("a recipe", Recipe.model_validate)

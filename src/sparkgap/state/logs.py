@@ -1,4 +1,4 @@
-"""The head's copy of every rank's log: merged by time, followed, or cut down to the part that explains a failure."""
+"""Reads the head's copy of the ranks' logs, merged by time."""
 
 import heapq
 import re
@@ -6,8 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from sparkgap.node.logfile import Log
-from sparkgap.state import deployment as state
+from sparkgap.state.deployment import Deployment, Launch
 
 ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -18,24 +17,20 @@ class Line(NamedTuple):
     text: str
 
 
-def mirror(launch: str, rank: int) -> Log:
-    return Log(state.launch_folder(launch) / f"rank{rank}")
-
-
 class Reader:
-    """Reads a launch's logs, each call going on where the last one ended."""
+    """Reads a launch's logs, or one rank's. Each call of `lines` goes on where the last one ended."""
 
-    def __init__(self, launch: str, rank: int | None = None, *, last_bytes: int = sys.maxsize) -> None:
+    def __init__(self, launch: Launch, rank: int | None = None, *, last_bytes: int = sys.maxsize) -> None:
         self.launch, self.rank = launch, rank
-        plan = state.launch_plan(launch)
+        plan = launch.plan()
         ranks = [each for each in range(len(plan.ranks) if plan else 0) if rank in (None, each)]
-        self._offsets = {each: max(0, mirror(launch, each).end() - last_bytes) for each in ranks}
+        self._offsets = {each: max(0, launch.log(each).end() - last_bytes) for each in ranks}
 
     def lines(self) -> Iterator[Line]:
         return heapq.merge(*map(self._of_rank, self._offsets), key=lambda line: line.time)
 
     def _of_rank(self, rank: int) -> Iterator[Line]:
-        log = mirror(self.launch, rank)
+        log = self.launch.log(rank)
         while (found := log.read(self._offsets[rank]))[1]:
             self._offsets[rank] = found[0] + len(found[1])
             for raw in found[1].decode(errors="replace").split("\n")[:-1]:
@@ -45,15 +40,16 @@ class Reader:
 
 
 class Follower:
-    """Reads on into later launches, and is finished once the supervisor has gone."""
+    """Reads on into later launches, and is `finished` once the supervisor has gone. By default it starts from now."""
 
-    def __init__(self, reader: Reader) -> None:
-        self._reader, self.finished = reader, False
+    def __init__(self, deployment: Deployment, reader: Reader | None = None) -> None:
+        self._deployment, self.finished = deployment, False
+        self._reader = reader or Reader(deployment.launch(deployment.state().launch), last_bytes=0)
 
     def lines(self) -> Iterator[Line]:
-        current = state.read()
-        self.finished = not current.supervisor_pid
+        state = self._deployment.state()
+        self.finished = not state.supervisor_pid
         yield from self._reader.lines()
-        if current.launch != self._reader.launch:
-            self._reader = Reader(current.launch, self._reader.rank)
+        if state.launch != self._reader.launch.id:
+            self._reader = Reader(self._deployment.launch(state.launch), self._reader.rank)
             yield from self._reader.lines()

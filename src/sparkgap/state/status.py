@@ -1,15 +1,16 @@
-"""The deployment's state as one JSON object, for `status`, the status page and `/metrics`."""
+"""A deployment's status: what `status --json` prints, and what the gateway serves as /status.json."""
 
-import json
-import time
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+import http.client
+
+from pydantic import ConfigDict
 
 from sparkgap.core.errors import SparkgapError
+from sparkgap.core.value import Value
 from sparkgap.plan.launch import Plan
-from sparkgap.state import deployment as state
-from sparkgap.state.deployment import Failure, State
-from sparkgap.supervisor.ranks import RankMonitor
+from sparkgap.state.deployment import Deployment
+from sparkgap.state.keys import client_key
+from sparkgap.state.records import Event, Failure, Phase, State
 
 ORPHANED = Failure(
     cause="The supervisor is gone, and the gateway with it. Ranks that still run keep their memory guards.",
@@ -17,74 +18,116 @@ ORPHANED = Failure(
 )
 
 
-def describe(current: State, plan: Plan | None, monitors: Sequence[RankMonitor] = ()) -> dict[str, Any]:
-    supervisor, phase, failure = current.supervisor_pid, current.phase, current.failure
+class _Reported(Value):
+    model_config = ConfigDict(extra="ignore")  # The gateway may be of another release than the command.
+
+
+class NodeMemory(_Reported):
+    total_bytes: int
+    available_bytes: int
+    low_water_bytes: int
+    dips: int
+    floor_bytes: int
+
+
+class RankReport(_Reported):
+    rank: int
+    host: str
+    pid: int | None
+    # Only the supervisor knows these.
+    guard_pid: int | None = None
+    reachable: bool | None = None
+    memory: NodeMemory | None = None
+
+
+class Status(_Reported):
+    state: Phase
+    healthy: bool
+    doing: str
+    reason: str | None
+    failure: Failure | None
+    endpoint: str | None
+    recipe: str | None
+    model: str | None
+    launch: str | None
+    restarts: int
+    supervisor_pid: int | None
+    ranks: list[RankReport]
+    events: list[Event]
+
+
+class Rates(_Reported):
+    """None stands for what the engine does not tell."""
+
+    decode_tok_s: float | None
+    prefill_tok_s: float | None
+    draft_acceptance: float | None
+
+
+class RequestCounts(_Reported):
+    running: int
+    waiting: int
+
+
+class LiveStatus(Status):
+    """With what only the gateway knows."""
+
+    rates: Rates
+    requests: RequestCounts
+    context: int | None
+    prompt_limit: int | None
+
+
+def stored_status(state: State, plan: Plan | None) -> Status:
+    supervisor, phase, failure = state.supervisor_pid, state.phase, state.failure
     if not supervisor and phase not in ("stopped", "failed"):
         phase, failure = "failed", ORPHANED
-    ranks = [_rank(plan, current, rank, monitors) for rank in range(len(plan.ranks))] if plan and current.pids else []
-    silent_s = max((time.monotonic() - monitor.lost_since for monitor in monitors if monitor.lost_since), default=0)
-    return {
-        "state": phase,
-        "healthy": bool(plan and phase == "ready" and silent_s < plan.common.stall_s),
-        "doing": current.doing if supervisor else "",
-        "reason": failure and failure.cause,
-        "failure": failure and failure.model_dump(),
-        "endpoint": f"{plan.url}/v1" if plan and supervisor else None,
-        "recipe": plan and plan.name,
-        "model": current.model or None,
-        "launch": current.launch or None,
-        "restarts": current.restarts,
-        "supervisor_pid": supervisor,
-        "ranks": ranks,
-        "events": [event.model_dump() for event in current.events],
-    }
+    ranks, pids = plan.ranks if plan and state.pids else [], dict(enumerate(state.pids))
+    return Status(
+        state=phase,
+        healthy=plan is not None and phase == "ready",
+        doing=state.doing if supervisor else "",
+        reason=failure.cause if failure else None,
+        failure=failure,
+        endpoint=f"{plan.url}/v1" if plan and supervisor else None,
+        recipe=plan.name if plan else None,
+        model=state.model or None,
+        launch=state.launch or None,
+        restarts=state.restarts,
+        supervisor_pid=supervisor,
+        ranks=[RankReport(rank=each.rank, host=each.host, pid=pids.get(each.rank)) for each in ranks],
+        events=state.events,
+    )
 
 
-def _rank(plan: Plan, current: State, rank: int, monitors: Sequence[RankMonitor]) -> dict[str, Any]:
-    monitor = monitors[rank] if monitors else None
-    reading = monitor and monitor.reading
-    memory = reading and reading.model_dump(include={"total_bytes", "available_bytes", "low_water_bytes", "dips"})
-    return {
-        "rank": rank,
-        "host": plan.ranks[rank].host,
-        "pid": current.pids[rank] if rank < len(current.pids) else None,
-        "guard_pid": reading and reading.guard_pid,
-        "reachable": monitor and not monitor.lost_since,
-        "memory": memory and memory | {"floor_bytes": int(plan.common.memguard_gib * 2**30)},
-    }
-
-
-def read() -> dict[str, Any]:
-    """From the gateway, which has the live figures, or else from what is stored."""
-    import http.client  # slow to import, and the supervisor has no use for it
-
-    current = state.read()
-    plan = state.launch_plan(current.launch) or state.current_plan()
-    stored = describe(current, plan)
-    if not (plan and stored["supervisor_pid"]):
+def read_status(deployment: Deployment) -> Status:
+    """From the gateway if it answers, and else from what is stored."""
+    state = deployment.state()
+    plan = deployment.launch(state.launch).plan() or deployment.last_plan()
+    stored = stored_status(state, plan)
+    if not (plan and stored.supervisor_pid):
         return stored
-    headers = {"x-api-key": state.client_key(plan)}
-    connection = http.client.HTTPConnection(plan.url.removeprefix("http://"), timeout=3)
+    headers = {"x-api-key": client_key(plan)}
     try:
-        connection.request("GET", "/status.json", headers=headers)
-        reply = connection.getresponse()
-        return dict(json.load(reply)) if reply.status == 200 else stored
+        with contextlib.closing(http.client.HTTPConnection(plan.url.removeprefix("http://"), timeout=3)) as gateway:
+            gateway.request("GET", "/status.json", headers=headers)
+            reply = gateway.getresponse()
+            return LiveStatus.model_validate_json(reply.read()) if reply.status == 200 else stored
     except (OSError, http.client.HTTPException, ValueError):
-        return stored | {"healthy": False}
-    finally:
-        connection.close()
+        return stored.model_copy(update={"healthy": False})
 
 
-def serving() -> tuple[Plan, dict[str, Any]]:
-    """The running deployment's plan and status, for a command that needs a server."""
-    status = read()
-    plan = state.launch_plan(status["launch"] or "")
-    if not (plan and status["endpoint"]) or status["state"] == "failed":
-        raise SparkgapError("No model is being served.", detail=status["reason"] or "", fix="run `sparkgap up`.")
+def serving(deployment: Deployment) -> tuple[Plan, Status]:
+    """The running launch's plan and status, for a command that needs a server."""
+    status = read_status(deployment)
+    plan = deployment.launch(status.launch or "").plan()
+    if not (plan and status.endpoint) or status.state == "failed":
+        raise SparkgapError("No model is being served.", detail=status.reason or "", fix="run `sparkgap up`.")
     return plan, status
 
 
-def usable_context(plan: Plan, status: dict[str, Any]) -> int | None:
+def usable_context(plan: Plan, status: Status) -> int | None:
     """The longest prompt that the engine, or else the recipe, allows and that fits in memory, if either is known."""
-    limits = [status.get("context") or plan.settings.get("context"), status.get("prompt_limit")]
+    context, prompt_limit = (status.context, status.prompt_limit) if isinstance(status, LiveStatus) else (None, None)
+    limits = [context or plan.settings.get("context"), prompt_limit]
     return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)

@@ -6,60 +6,38 @@ import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from sparkgap.checks.rules.preflight import memory_problem
-from sparkgap.cluster.facts import Memory
 from sparkgap.cluster.node import Node
 from sparkgap.core.errors import NodeError, SparkgapError
 from sparkgap.core.tasks import gather_or_cancel
-from sparkgap.core.value import Value
+from sparkgap.node import facts, files, guard, network, runs
+from sparkgap.node.runs import RankSpec, RankStatus
 from sparkgap.plan.launch import Gid, Plan, fits_env_file
-from sparkgap.state import deployment as state
-from sparkgap.state import logs
+from sparkgap.state.deployment import Deployment, Launch
+from sparkgap.state.status import NodeMemory, RankReport
 from sparkgap.supervisor import failures
 
 POLL_S = 0.5
 MEMORY_RETURN_S = 60
 
 
-class Exit(Value):
-    code: int | None
-    killed_for: str
-    at: float
-    seconds_ago: float
-
-
-class RankStatus(Value):
-    """A node's answer about its rank."""
-
-    pid: int | None
-    guard_pid: int | None
-    exit: Exit | None
-    total_bytes: int
-    available_bytes: int
-    usable_bytes: int
-    held_bytes: int
-    low_water_bytes: int
-    dips: int
-    compiling: bool
-    log_end: int
-
-
 @dataclass
 class RankMonitor:
+    """What the supervisor last heard of one rank."""
+
     node: Node
-    reading: RankStatus | None = None
+    status: RankStatus | None = None
     read_at: float = 0
     lost_since: float | None = None
     _news: list[str] = field(default_factory=list)
 
-    def record(self, reading: RankStatus, at: float) -> None:
+    def record(self, status: RankStatus, at: float) -> None:
         if self.lost_since:
             self._news.append(f"{self.node.name} answers again.")
-        if self.reading and reading.dips > self.reading.dips:
+        if self.status and status.dips > self.status.dips:
             self._news.append(f"{self.node.name}: memory dipped under the guard's floor and recovered.")
-        self.reading, self.read_at, self.lost_since = reading, at, None
+        self.status, self.read_at, self.lost_since = status, at, None
 
     def record_silence(self) -> None:
         if not self.lost_since:
@@ -70,61 +48,68 @@ class RankMonitor:
         news, self._news = self._news, []
         return news
 
+    def report(self, stored: RankReport, floor_gib: float) -> RankReport:
+        """The rank's entry in the deployment's status."""
+        live: dict[str, object] = {"reachable": not self.lost_since}
+        if self.status:
+            memory = NodeMemory(**vars(self.status), floor_bytes=int(floor_gib * 2**30))
+            live |= {"guard_pid": self.status.guard_pid, "memory": memory}
+        return stored.model_copy(update=live)
+
     @property
     def ended_at(self) -> float | None:
         """On the head's clock, since the nodes' clocks need not agree."""
-        return self.read_at - self.reading.exit.seconds_ago if self.reading and self.reading.exit else None
+        return self.read_at - self.status.exit.seconds_ago if self.status and self.status.exit else None
 
 
 class RankGroup:
-    def __init__(self, plan: Plan, launch: str, nodes: Sequence[Node]) -> None:
-        self.plan, self.launch = plan, launch
+    def __init__(self, deployment: Deployment, launch: Launch, plan: Plan, nodes: Sequence[Node]) -> None:
+        self.launch, self.plan, self._owner = launch, plan, deployment.owner
         self.monitors = [RankMonitor(node) for node in nodes]
 
-    def _run(self, node: Node) -> dict[str, Any]:
-        return {"owner": state.owner(), "run": f"{self.launch}-rank{node.rank}"}
+    def _run_name(self, node: Node) -> str:
+        return f"{self.launch.id}-rank{node.rank}"
 
     async def start(self) -> None:
-        if "memory-available" not in self.plan.recipe.extras(self.plan.settings).waived:
-            await gather_or_cancel(self._wait_for_memory(monitor.node) for monitor in self.monitors)
+        nodes = [monitor.node for monitor in self.monitors]
+        await gather_or_cancel(nodes[rank].run(files.evict, folders) for rank, folders in self.plan.evict.items())
+        if "memory-available" not in self.plan.common.waived:
+            await gather_or_cancel(map(self._wait_for_memory, nodes))
         # Workers first: each engine's rank 0 expects them, and they wait for it.
-        await gather_or_cancel(self._start(monitor.node) for monitor in self.monitors[1:])
-        await self._start(self.monitors[0].node)
+        await gather_or_cancel(map(self._start, nodes[1:]))
+        await self._start(nodes[0])
 
     async def _wait_for_memory(self, node: Node) -> None:
         deadline = time.monotonic() + MEMORY_RETURN_S
-        while problem := memory_problem(self.plan.common, node.name, Memory.model_validate(await node.call("memory"))):
+        while problem := memory_problem(self.plan.common, node.name, await node.run(facts.memory)):
             if time.monotonic() > deadline:
                 raise problem
             await asyncio.sleep(1)
 
     async def _start(self, node: Node) -> None:
         rank, common = self.plan.ranks[node.rank], self.plan.common
-        guard = {
-            "floor_gib": common.memguard_gib,
-            "hold_s": common.memguard_hold_s,
-            "hard_gib": common.memguard_hard_gib,
-        }
-        spec = rank.model_dump(include={"command", "container", "environment"})
+        limits = guard.Limits(
+            floor_gib=common.memguard_gib, hold_s=common.memguard_hold_s, hard_gib=common.memguard_hard_gib
+        )
         env = rank.env | await _moved_gid(node, rank.gid)
-        spec |= {"guard": guard, "env": {} if rank.container else env}
+        spec = RankSpec(rank.command, {} if rank.container else env, rank.container, rank.environment, limits)
         env_file = "".join(f"{name}={value}\n" for name, value in env.items() if fits_env_file(value))
-        await node.call("start", spec=spec, env_file=env_file, **self._run(node))
+        await node.run(runs.start, self._owner, self._run_name(node), spec, env_file)
 
     async def poll(self, monitor: RankMonitor) -> None:
-        """Read a rank's state, and copy what is new in its log: a node that freezes takes its own copy with it."""
-        node, run = monitor.node, self._run(monitor.node)
+        """Reads a rank's state, and copies what is new in its log: a node that freezes takes its own copy with it."""
+        node, run = monitor.node, self._run_name(monitor.node)
         try:
-            reading = RankStatus.model_validate(await node.call("poll", timeout_s=5, **run))
-            read_at, log = time.monotonic(), logs.mirror(self.launch, node.rank)
+            status = await node.run(runs.poll, self._owner, run)
+            read_at, log = time.monotonic(), self.launch.log(node.rank)
             with contextlib.suppress(OSError):  # A full disk must not stop the watch.
-                while log.end() < reading.log_end:
-                    offset, text = await node.call("read_log", timeout_s=10, offset=log.end(), **run)
+                while log.end() < status.log_end:
+                    offset, text = await node.run(runs.read_log, self._owner, run, log.end())
                     if not text:
                         break
                     if offset >= log.end():  # Another poll may have been quicker.
                         log.append(text.encode("latin-1"), offset)
-            monitor.record(reading, read_at)
+            monitor.record(status, read_at)
         except NodeError:
             monitor.record_silence()
 
@@ -156,8 +141,8 @@ class RankGroup:
             raise self._failure(min(ended, key=lambda monitor: monitor.ended_at or 0))
 
     def _failure(self, monitor: RankMonitor) -> SparkgapError:
-        assert monitor.reading and monitor.reading.exit
-        ended, rank = monitor.reading.exit, monitor.node.rank
+        assert monitor.status and monitor.status.exit
+        ended, rank = monitor.status.exit, monitor.node.rank
         fix = f"see `sparkgap logs --rank {rank}` for the whole log."
         if ended.killed_for:
             how = f"was killed by the memory guard: {ended.killed_for}"
@@ -169,23 +154,26 @@ class RankGroup:
         else:
             how = f"exited with status {ended.code}"
         by_itself = not ended.killed_for and ended.code not in (None, -signal.SIGKILL)
-        return failures.failure(f"{monitor.node.name}: rank {rank} {how}.", self.launch, rank, fix, by_itself=by_itself)
+        return failures.with_log(
+            f"{monitor.node.name}: rank {rank} {how}.", self.launch, rank, fix, by_itself=by_itself
+        )
 
 
 async def _moved_gid(node: Node, gid: Gid | None) -> dict[str, str]:
-    index = await node.call("gid_index", device=gid.device, address=gid.address) if gid else None
+    index = await node.run(network.gid_index, gid.device, gid.address) if gid else None
     return dict.fromkeys(gid.variables, str(index)) if gid and index is not None else {}
 
 
-async def stop_ranks(nodes: Sequence[Node], launch: str) -> dict[str, SparkgapError]:
+async def stop_ranks(deployment: Deployment, nodes: Sequence[Node], launch_id: str) -> dict[str, SparkgapError]:
     """Stop whatever this deployment runs on the nodes, keeping the logs. Returns the hosts where that failed."""
-    plan = state.launch_plan(launch)
+    launch = deployment.launch(launch_id)
+    plan = launch.plan()
 
     async def stop(node: Node) -> None:
-        await node.call("stop", timeout_s=240, owner=state.owner())
+        await node.run(runs.stop, deployment.owner)
         if plan and plan.hosts[node.rank : node.rank + 1] == [node.host]:
-            await RankGroup(plan, launch, []).poll(RankMonitor(node))
-        await node.call("forget", owner=state.owner())
+            await RankGroup(deployment, launch, plan, []).poll(RankMonitor(node))
+        await node.run(runs.forget, deployment.owner)
 
     failed: dict[str, SparkgapError] = {}
     for node, outcome in zip(nodes, await asyncio.gather(*map(stop, nodes), return_exceptions=True), strict=True):

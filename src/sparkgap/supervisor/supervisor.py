@@ -2,11 +2,8 @@
 
 import asyncio
 import contextlib
-import gc
 import signal
-import sys
 import time
-from typing import Any
 
 from sparkgap.cluster import ssh
 from sparkgap.cluster.node import Node
@@ -14,9 +11,10 @@ from sparkgap.core.errors import SparkgapError
 from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.gateway.server import Gateway
 from sparkgap.gateway.upstream import Upstream
-from sparkgap.state import deployment as state
-from sparkgap.state import status
-from sparkgap.state.deployment import Event, Failure, Order
+from sparkgap.state.deployment import Deployment
+from sparkgap.state.keys import client_key
+from sparkgap.state.records import DRAINING, Event, Failure, Order
+from sparkgap.state.status import Status, stored_status
 from sparkgap.supervisor import failures
 from sparkgap.supervisor.ranks import RankGroup, RankMonitor, stop_ranks, unstopped
 from sparkgap.supervisor.watchdog import Watchdog
@@ -28,14 +26,14 @@ KEPT_EVENTS = 50
 
 
 class Supervisor:
-    def __init__(self, order: Order) -> None:
-        self._order, self._plan = order, order.plan
-        self._state = state.read()
+    def __init__(self, deployment: Deployment, order: Order) -> None:
+        self._deployment, self._order, self._plan = deployment, order, order.plan
+        self._state = deployment.state()
         self._nodes = [Node(rank, host) for rank, host in enumerate(self._plan.hosts)]
         self._group: RankGroup | None = None
         self._upstream: Upstream | None = None
         self._ready_at: float | None = None
-        self._gateway = Gateway(self._plan, state.client_key(self._plan), self._describe)
+        self._gateway = Gateway(self._plan, client_key(self._plan), self._status)
 
     async def run(self) -> None:
         failure = None
@@ -62,22 +60,22 @@ class Supervisor:
             await asyncio.gather(serving, next_order, return_exceptions=True)
         order = next_order.result()
         self._gateway.hold()
-        self._update(phase="restarting", order=order.id, failure=None, restarts=0, doing=state.DRAINING)
+        self._update(phase="restarting", order=order.id, failure=None, restarts=0, doing=DRAINING)
         self._update(event="Restart requested.")
         await self._gateway.traffic.drain(order.plan.common.drain_s)
         await self._stop()
         await asyncio.gather(*(node.close() for node in self._nodes))
         self._order, self._plan = order, order.plan
         self._nodes = [Node(rank, host) for rank, host in enumerate(self._plan.hosts)]
-        self._gateway.configure(self._plan, state.client_key(self._plan))
+        self._gateway.configure(self._plan, client_key(self._plan))
 
     async def _next_order(self) -> Order:
         while True:
             await asyncio.sleep(0.2)
-            if not state.holds(self._state):
+            if not self._state_is_stored():
                 self._update()  # It is how commands find this process.
             with contextlib.suppress(SparkgapError):  # A damaged file is no reason to stop serving.
-                if (order := state.read_order()) and order.id != self._order.id:
+                if (order := self._deployment.order()) and order.id != self._order.id:
                     return order
 
     async def _serve(self) -> None:
@@ -110,7 +108,7 @@ class Supervisor:
             if time.monotonic() > deadline:
                 await self._give_up(unstopped(left), "Gave up waiting.")
             await asyncio.sleep(1)
-            left = await stop_ranks(self._nodes, self._state.launch)
+            left = await stop_ranks(self._deployment, self._nodes, self._state.launch)
         self._update(restarts=self._state.restarts + 1)
 
     async def _give_up(self, error: SparkgapError, summary: str) -> None:
@@ -128,12 +126,13 @@ class Supervisor:
 
     async def _adopt(self, upstream: Upstream) -> RankGroup | None:
         """Ranks that outlived their supervisor are taken over: a new boot costs ten minutes."""
-        earlier = state.launch_plan(self._state.launch)
+        launch = self._deployment.launch(self._state.launch)
+        earlier = launch.plan()
         if not (self._order.adopt and self._state.pids and earlier and earlier.ranks == self._plan.ranks):
             return None
-        group = RankGroup(self._plan, self._state.launch, self._nodes)
+        group = RankGroup(self._deployment, launch, self._plan, self._nodes)
         await group.poll_all()
-        if any(monitor.reading is None or monitor.reading.exit for monitor in group.monitors):
+        if any(monitor.status is None or monitor.status.exit for monitor in group.monitors):
             return None
         try:
             await asyncio.wait_for(upstream.wait_for_a_token(), self._plan.common.stall_s)
@@ -146,10 +145,11 @@ class Supervisor:
         self._update(
             doing="Starting the ranks", workers=list(dict.fromkeys(self._plan.hosts[1:] + self._state.workers))
         )
-        if left := await stop_ranks(self._nodes, self._state.launch):
+        if left := await stop_ranks(self._deployment, self._nodes, self._state.launch):
             raise unstopped(left)
-        group = RankGroup(self._plan, state.new_launch(self._plan), self._nodes)
-        self._update(launch=group.launch, pids=[], model=self._plan.served_name, event=f"Starting {self._plan.name}.")
+        group = RankGroup(self._deployment, self._deployment.new_launch(self._plan), self._plan, self._nodes)
+        event = f"Starting {self._plan.name}."
+        self._update(launch=group.launch.id, pids=[], model=self._plan.served_name, event=event)
         await group.start()
         self._update(doing=f"Waiting for a token from {self._plan.engine_url}")
         return group
@@ -159,12 +159,12 @@ class Supervisor:
             await asyncio.wait_for(upstream.wait_for_a_token(), limit := self._plan.common.start_timeout_s)
         except TimeoutError as error:
             cause, fix = f"The engine gave no token in {limit:g} s.", "see `sparkgap logs`, or raise `start_timeout_s`."
-            raise failures.failure(cause, group.launch, 0, fix) from error
+            raise failures.with_log(cause, group.launch, 0, fix) from error
         await group.confirm()
         self._gateway.open(upstream)
         self._ready_at = time.monotonic()
         with contextlib.suppress(OSError, SparkgapError):
-            state.remember_working(self._plan, state.plans_that_worked())
+            self._deployment.remember_working(self._plan, self._deployment.plans_that_worked())
         self._update(phase="ready", doing="", failure=None, model=upstream.served_name, event="Ready.")
         for monitor in group.monitors:
             self._on_poll(monitor)
@@ -172,19 +172,19 @@ class Supervisor:
 
     def _on_poll(self, monitor: RankMonitor) -> None:
         assert self._group
-        if (pids := [each.reading and each.reading.pid for each in self._group.monitors]) != self._state.pids:
+        if (pids := [each.status and each.status.pid for each in self._group.monitors]) != self._state.pids:
             self._update(pids=pids)
         for news in monitor.take_news():
             self._update(event=news)
-        if (reading := monitor.reading) and reading.exit and reading.exit.killed_for:
-            self._gateway.admission.note_guard_kill(monitor.node.rank, reading.usable_bytes + reading.held_bytes)
-        elif reading and not reading.exit and self._state.phase == "ready":
-            self._gateway.admission.observe(monitor.node.rank, reading.usable_bytes, reading.held_bytes)
+        if (status := monitor.status) and status.exit and status.exit.killed_for:
+            self._gateway.admission.note_guard_kill(monitor.node.rank, status.usable_bytes + status.held_bytes)
+        elif status and not status.exit and self._state.phase == "ready":
+            self._gateway.admission.observe(monitor.node.rank, status.usable_bytes, status.held_bytes)
 
     async def _stop(self) -> dict[str, SparkgapError]:
         self._gateway.traffic.abort_all()
         self._update(doing="Stopping the ranks")
-        left = await stop_ranks(self._nodes, self._state.launch)
+        left = await stop_ranks(self._deployment, self._nodes, self._state.launch)
         if self._upstream:
             await self._upstream.session.close()
         self._group = self._upstream = None
@@ -203,26 +203,31 @@ class Supervisor:
             phase="failed" if failure else "stopped", doing="", failure=reason and Failure.of(reason), event=event
         )
 
-    def _describe(self) -> dict[str, Any]:
-        return status.describe(self._state, self._plan, self._group.monitors if self._group else [])
+    def _status(self) -> Status:
+        stored, common = stored_status(self._state, self._plan), self._plan.common
+        monitors = self._group.monitors if self._group else []
+        lost = any(each.lost_since and time.monotonic() - each.lost_since >= common.stall_s for each in monitors)
+        ranks = [each.report(rank, common.memguard_gib) for each, rank in zip(monitors, stored.ranks, strict=False)]
+        return stored.model_copy(update={"healthy": stored.healthy and not lost, "ranks": ranks or stored.ranks})
+
+    def _state_is_stored(self) -> bool:
+        try:
+            return self._deployment.state() == self._state
+        except (SparkgapError, OSError):
+            return False
 
     def _update(self, event: str = "", **changes: object) -> None:
         if event:
             changes["events"] = [*self._state.events, Event(time=time.time(), message=event)][-KEPT_EVENTS:]
         self._state = self._state.model_copy(update=changes)
         with contextlib.suppress(OSError):  # A full disk must not stop the service.
-            state.write(self._state)
+            self._deployment.write_state(self._state)
 
 
-async def _main(order: Order) -> None:
-    running = asyncio.create_task(Supervisor(order).run())
+async def supervise(deployment: Deployment, order: Order) -> None:
+    """Runs until SIGTERM, or until a first start fails."""
+    running = asyncio.create_task(Supervisor(deployment, order).run())
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, running.cancel)
     with contextlib.suppress(asyncio.CancelledError):
         await running
-
-
-if __name__ == "__main__":
-    gc.freeze()  # What is imported stays, so no collection need look at it, the one at exit included.
-    if sys.stdin.read() == "go" and (first_order := state.read_order()):
-        asyncio.run(_main(first_order))

@@ -54,7 +54,7 @@ class Watchdog:
         patience_s, progress = 0.0, 0.0
         while True:
             await asyncio.sleep(self._tick_s)
-            if any(m.reading and m.reading.compiling and not m.lost_since for m in self._group.monitors):
+            if any(m.status and m.status.compiling and not m.lost_since for m in self._group.monitors):
                 self._traffic.progress()
             if progress != self._traffic.last_progress:
                 patience_s, progress = 0.0, self._traffic.last_progress
@@ -78,4 +78,4 @@ class Watchdog:
         if lost := [monitor.node.name for monitor in self._group.monitors if monitor.lost_since]:
             return SparkgapError(f"{', '.join(lost)}: unreachable, and {symptom}.", fix="check its power and cables.")
         fix = "see `sparkgap explain --back 1`; if it was only slow, raise `stall_s` or lower `prefill_tok_s`."
-        return failures.failure(f"The engine hangs: {symptom}.", self._group.launch, 0, fix, by_itself=False)
+        return failures.with_log(f"The engine hangs: {symptom}.", self._group.launch, 0, fix, by_itself=False)

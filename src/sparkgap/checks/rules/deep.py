@@ -2,21 +2,22 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
 
-from sparkgap.checks.host_state import is_spark
 from sparkgap.checks.rules.stack import search_paths
 from sparkgap.cluster import link
-from sparkgap.cluster.facts import Facts, Interface
 from sparkgap.cluster.node import Node
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.finding import Finding
 from sparkgap.core.tasks import gather_or_cancel
+from sparkgap.node import gauges
+from sparkgap.node.facts import Facts
+from sparkgap.node.gauges import Measurement
+from sparkgap.node.network import Interface
 from sparkgap.plan.launch import Plan, Rank
 from sparkgap.plan.survey import Survey
 
 SECONDS = 1.0
-MEET_S, COLLECTIVE_S = 90, 240
+MEET_S = 90
 # Between what owners report as healthy and as faulty: 90 and 940 us; 11 GB/s a rail and 3; 75 TFLOPS and a stuck clock.
 SLOW_READ_US, SLOW_GBYTE_S, SLOW_TFLOPS = 500, 5, 50
 DEVICE_OPTIONS = ("--network", "--gpus", "--device", "--cap-add", "--ulimit", "--shm-size", "--ipc")
@@ -48,14 +49,14 @@ def _figure(id: str, message: str, *, bad: bool = False, fix: str = "", evidence
 
 async def _disk(node: Node, rank: Rank, survey: Survey) -> Outcome:
     folder = next(iter(rank.local_folders), rank.model_folder or survey.nodes[node.rank].facts.cache_folder)
-    found = await node.call("time_reads", timeout_s=120, folder=folder, seconds=SECONDS)
-    if "why_not" in found:
-        return f"random reads of {folder} on the {node.name}: {found['why_not']}."
+    found = await node.run(gauges.time_reads, folder, SECONDS)
+    if found.why_not:
+        return f"random reads of {folder} on the {node.name}: {found.why_not}."
     return _figure(
         "disk-reads",
-        f"{node.name}: a random read of {folder} takes {found['median_us']:.0f} us, "
-        f"and one in a hundred over {found['slow_us']:.0f}.",
-        bad=bool(rank.local_folders) and found["median_us"] > SLOW_READ_US,
+        f"{node.name}: a random read of {folder} takes {found.median_us:.0f} us, "
+        f"and one in a hundred over {found.slow_us:.0f}.",
+        bad=bool(rank.local_folders) and found.median_us > SLOW_READ_US,
         fix="put that folder on the node's own NVMe disk; prefill waits for these reads.",
     )
 
@@ -74,13 +75,13 @@ async def _link(pair: tuple[Node, Node], ends: Sequence[Interface]) -> Finding:
     rates = []
     for sender, receiver in ((0, 1), (1, 0)):
         source, address = addresses[sender], addresses[receiver]
-        port = await pair[receiver].call("open_link", address=address)
-        sending = pair[sender].call("send_on_link", source=source, address=address, port=port, seconds=SECONDS / 2)
-        complaint, received = await gather_or_cancel([sending, pair[receiver].call("receive_on_link", peer=source)])
-        if why_not := complaint or received.get("why_not"):
+        port = await pair[receiver].run(gauges.open_link, address)
+        sending = pair[sender].run(gauges.send, source, address, port, SECONDS / 2)
+        sent, received = await gather_or_cancel([sending, pair[receiver].run(gauges.receive, source)])
+        if why_not := sent.why_not or received.why_not:
             fix = "check the cable, both ends' MTU, and that no firewall stands between those addresses."
             return _figure("link-speed", f"{way}: TCP from {source} to {address} failed: {why_not}.", bad=True, fix=fix)
-        rates.append(received["gbit_s"])
+        rates.append(received.gbit_s)
     return _figure("link-speed", f"{way}: TCP carries {rates[0]:.1f} Gb/s out and {rates[1]:.1f} back.")
 
 
@@ -90,30 +91,23 @@ async def _collective(survey: Survey, plan: Plan, nodes: Sequence[Node]) -> list
     if not all(surveyed.facts.engine_present for surveyed in survey.nodes):
         return ["a collective: not every node has the engine yet; `sparkgap prepare` gives it to them."]
     ends = [end.interface for end in survey.fabric.ports_by_rank]
-    seat = {"world": len(nodes), "head": str(ends[0].address.ip), "port": plan.rendezvous_port, "wait_s": MEET_S}
-    answers = await gather_or_cancel(_take_part(node, plan.ranks[node.rank], ends[node.rank], seat) for node in nodes)
+    group = {"world": len(nodes), "head": str(ends[0].address.ip), "port": plan.rendezvous_port, "wait_s": MEET_S}
+    answers = await gather_or_cancel(_take_part(node, plan.ranks[node.rank], ends[node.rank], group) for node in nodes)
     return list(judge_collective(survey, [node.name for node in nodes], answers))
 
 
-async def _take_part(node: Node, rank: Rank, end: Interface, seat: Mapping[str, Any]) -> Any:
+async def _take_part(node: Node, rank: Rank, end: Interface, group: Mapping[str, object]) -> Measurement:
     env = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), end.name) | search_paths(rank)
     env |= {name: value for name, value in rank.env.items() if name.startswith(LINK_VARIABLES)}
-    image = (rank.local_image or rank.image or "") if rank.container else ""
+    image = rank.local_image or ""
     options = rank.command[: rank.command.index(image)] if image in rank.command else []
-    arguments: dict[str, Any] = {
-        "runtime": rank.container.runtime if rank.container else "",
-        "image": image,
-        "options": [word for pair in pairwise(options) if pair[0] in DEVICE_OPTIONS for word in pair],
-        "program": rank.argv[0],
-        "env": env,
-    }
-    return await node.call(
-        "collective", timeout_s=COLLECTIVE_S + 120, limit_s=COLLECTIVE_S, rank=node.rank, **arguments, **seat
-    )
+    options = [word for pair in pairwise(options) if pair[0] in DEVICE_OPTIONS for word in pair]
+    runtime = rank.container.runtime if rank.container else ""
+    return await node.run(gauges.collective, runtime, image, options, rank.argv[0], env, {**group, "rank": node.rank})
 
 
-def judge_collective(survey: Survey, names: Sequence[str], answers: Sequence[Mapping[str, Any]]) -> Iterator[Outcome]:
-    failed = [f"{name}: {each['why_not']}" for name, each in zip(names, answers, strict=True) if "why_not" in each]
+def judge_collective(survey: Survey, names: Sequence[str], answers: Sequence[Measurement]) -> Iterator[Outcome]:
+    failed = [f"{name}: {each.why_not}" for name, each in zip(names, answers, strict=True) if each.why_not]
     if any("No module named 'torch'" in line for line in failed):
         yield "a collective: the engine's Python has no PyTorch."
     elif failed:
@@ -121,17 +115,17 @@ def judge_collective(survey: Survey, names: Sequence[str], answers: Sequence[Map
         yield _figure(
             "collective", "The engine's PyTorch failed a small test.", bad=True, fix=fix, evidence="\n".join(failed)
         )
-    elif "gbyte_s" in (first := answers[0]):
-        on_gpu = first["device"] == "cuda"
+    elif (first := answers[0]).gbyte_s:
+        on_gpu = first.device == "cuda"
         yield _figure(
             "collective",
-            f"An all-reduce over {'NCCL' if on_gpu else 'Gloo, on the CPU,'} takes {first['small_us']:.0f} us when "
-            f"small, and carries {first['gbyte_s']:.2f} GB/s when large.",
-            bad=is_spark(survey.nodes[0]) and first["gbyte_s"] < SLOW_GBYTE_S,
+            f"An all-reduce over {'NCCL' if on_gpu else 'Gloo, on the CPU,'} takes {first.small_us:.0f} us when "
+            f"small, and carries {first.gbyte_s:.2f} GB/s when large.",
+            bad=survey.nodes[0].is_spark and first.gbyte_s < SLOW_GBYTE_S,
             fix="Sparks reach 11 GB/s a rail. Restart them with the cables in, and check that NCCL uses RDMA.",
         )
     for name, node, answer in zip(names, survey.nodes, answers, strict=True):
-        if tflops := answer.get("tflops"):
-            slow = is_spark(node) and tflops < SLOW_TFLOPS
+        if tflops := answer.tflops:
+            slow = node.is_spark and tflops < SLOW_TFLOPS
             fix = "a healthy Spark gives 75 or more; shut it down and unplug it for a minute."
             yield _figure("gpu-speed", f"{name}: the GPU multiplies BF16 at {tflops:.0f} TFLOPS.", bad=slow, fix=fix)

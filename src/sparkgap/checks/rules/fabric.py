@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from sparkgap.cluster.fabric import Fabric
-from sparkgap.cluster.facts import Facts
 from sparkgap.cluster.link import Link
 from sparkgap.core.finding import Finding, Severity
+from sparkgap.node.facts import Facts
 from sparkgap.plan.launch import Plan
 from sparkgap.plan.survey import Survey
 

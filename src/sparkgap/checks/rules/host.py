@@ -4,13 +4,14 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 
-from sparkgap.checks.host_state import Host, HostState, read_host
+from sparkgap.checks.host_state import Host, read_host
 from sparkgap.checks.rules import preflight
 from sparkgap.cluster.node import Node
 from sparkgap.core.finding import Finding
 from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.core.value import gib
 from sparkgap.engines.base import flag_values
+from sparkgap.node.host import HostState
 from sparkgap.plan.launch import Plan
 from sparkgap.plan.survey import Survey
 

@@ -21,7 +21,7 @@ LAST_STRICT_MHC_IMAGE = "20260904"
 
 
 def _file_names(case: RecipeContext) -> list[str]:
-    return [file.name for file in case.survey.checkpoint.files] if case.survey.checkpoint else []
+    return [file.name for file in case.survey.model.files] if case.survey.model else []
 
 
 def _is_surely_read(case: RecipeContext, kind: str) -> bool:

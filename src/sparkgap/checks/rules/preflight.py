@@ -2,36 +2,38 @@
 
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 
-from sparkgap.cluster.facts import Memory
 from sparkgap.cluster.node import describe
+from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.finding import Finding
 from sparkgap.core.ports import listen_problem
 from sparkgap.core.value import gib
 from sparkgap.engines import ENGINES
-from sparkgap.plan.survey import NodeSurvey, Survey
-from sparkgap.recipes.setting import Common
+from sparkgap.node.facts import Facts, Memory
+from sparkgap.plan.survey import Survey
+from sparkgap.recipes.common import CommonSettings
 
 
 def findings(survey: Survey) -> list[Finding]:
-    common = Common.of(survey.settings)
+    common = survey.common
     error = survey.nodes[0].facts.port_errors.get(common.port)
     found = [Finding.of("cannot-listen", listen_problem(common.host, common.port, error))] if error else []
     for rank, node in enumerate(survey.nodes):
-        found += of_node(survey, describe(rank, node.host), node)
+        found += of_node(survey, describe(rank, node.host), node.facts)
     return found
 
 
-def of_node(survey: Survey, name: str, node: NodeSurvey) -> Iterator[Finding]:
-    yield from (Finding.of(id, problem) for id, problem in _engine(survey, name, node))
+def of_node(spec: LaunchSpec, name: str, facts: Facts) -> Iterator[Finding]:
+    yield from (Finding.of(id, problem) for id, problem in _engine(spec, name, facts))
     # Our own ranks are about to give their memory back; it is checked again once they have.
-    emptied = node.facts.model_copy(update={"available_bytes": node.facts.total_bytes})
-    if short := memory_problem(Common.of(survey.settings), name, emptied if node.facts.has_ranks else node.facts):
+    emptied = replace(facts, available_bytes=facts.total_bytes)
+    if short := memory_problem(spec.common, name, emptied if facts.has_ranks else facts):
         yield Finding.of("memory-available", short)
 
 
-def memory_problem(common: Common, name: str, memory: Memory) -> SparkgapError | None:
+def memory_problem(common: CommonSettings, name: str, memory: Memory) -> SparkgapError | None:
     setting = "min_avail_gib" if common.min_avail_gib >= common.memguard_gib else "memguard_gib"
     needed = max(common.min_avail_gib, common.memguard_gib)
     if memory.available_bytes >= needed * 2**30:
@@ -46,15 +48,15 @@ def memory_problem(common: Common, name: str, memory: Memory) -> SparkgapError |
     )
 
 
-def _engine(survey: Survey, name: str, node: NodeSurvey) -> Iterator[tuple[str, SparkgapError]]:
-    recipe, facts = survey.recipe, node.facts
+def _engine(spec: LaunchSpec, name: str, facts: Facts) -> Iterator[tuple[str, SparkgapError]]:
+    recipe = spec.recipe
     if recipe.docker_image and not facts.runtime:
         if "permission denied" in facts.runtime_complaint.lower():
             cause, fix = "you may not use Docker there", "sudo usermod -aG docker $USER, then log in again."
         elif facts.runtime_complaint:
             cause, fix = "its container runtime does not answer", "sudo systemctl start docker"
         else:
-            wanted = str(survey.settings["container_runtime"]).replace("auto", "docker or podman")
+            wanted = spec.common.container_runtime.replace("auto", "docker or podman")
             cause, fix = f"{wanted} is not installed", "install it; this recipe runs in a container."
         yield "docker-access", SparkgapError(f"{name}: {cause}.", detail=facts.runtime_complaint[:500], fix=fix)
     elif not (recipe.docker_image or recipe.requirements or facts.engine_present):

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from sparkgap.checks.host_state import is_spark
 from sparkgap.cluster.node import describe
 from sparkgap.core.finding import Finding
 from sparkgap.core.value import gib
-from sparkgap.plan.jobs import Job, by_filesystem
+from sparkgap.plan.jobs import EngineJob, Job, by_filesystem
 from sparkgap.plan.launch import Plan
 from sparkgap.plan.survey import Survey
 from sparkgap.recipes.recipe import Recipe
@@ -45,13 +44,13 @@ def _disks(survey: Survey, node: int, work: Sequence[Job]) -> Iterator[Finding]:
 
 
 def _live_server(survey: Survey, node: int, work: Sequence[Job]) -> Iterator[Finding]:
-    surveyed, runs_code = survey.nodes[node], any(job.in_container or job.kind == "build" for job in work)
-    fetches_much = any(job.gives_engine for job in work) or sum(job.size for job in work) > HEAVY_BYTES
+    surveyed, runs_code = survey.nodes[node], any(job.runs_code for job in work)
+    fetches_much = any(isinstance(job, EngineJob) for job in work) or sum(job.size for job in work) > HEAVY_BYTES
     if surveyed.facts.has_ranks and (runs_code or fetches_much):
         yield Finding(
             id=LIVE_SERVER,
             severity="error"
-            if runs_code or (is_spark(surveyed) and surveyed.facts.available_bytes < TIGHT_BYTES)
+            if runs_code or (surveyed.is_spark and surveyed.facts.available_bytes < TIGHT_BYTES)
             else "warning",
             message=f"{describe(node, surveyed.host)}: a server is running, "
             "and heavy work beside it can take its last memory.",

@@ -13,7 +13,7 @@ from sparkgap.config.foreign.unsupported import BAKE_IN, UnsupportedFeatures
 from sparkgap.config.foreign.yamlfile import YamlFile
 from sparkgap.engines.base import flag_values
 from sparkgap.engines.sglang import PIPELINE_FLAGS, TENSOR_FLAGS
-from sparkgap.recipes.setting import Common
+from sparkgap.recipes.common import CommonSettings
 
 # What each launcher gives every container, and its recipes count on.
 EUGR_ENV = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "NCCL_IGNORE_CPU_AFFINITY": "1"}
@@ -123,7 +123,7 @@ class Conversion:
 
     def _start_timeout(self) -> dict[str, Any]:
         wanted = self._document.readiness.port_timeout_s + self._document.readiness.health_timeout_s
-        return {"start_timeout_s": wanted} if wanted > Common().start_timeout_s else {}
+        return {"start_timeout_s": wanted} if wanted > CommonSettings().start_timeout_s else {}
 
     def _name_what_needs_a_shell(self, server: Server, env: dict[str, str]) -> None:
         if server.beside:

@@ -103,7 +103,7 @@ class Document(Layer):
 
 
 def read(path: Path) -> tuple[YamlFile, Document]:
-    file = YamlFile.read(path)
+    file = YamlFile.parse(path)
     file = replace(file, data=_with_bases(file, LIMIT_INCLUDES))
     document = file.validate(Document)
     if not (document.model or document.command):
@@ -124,7 +124,7 @@ def _with_bases(file: YamlFile, includes_left: int) -> dict[str, Any]:
     path = next((each for each in candidates if len(name) < 100 and each.is_file()), None)
     if not path:
         raise file.error(["include"], f"there is no {name[:100]} beside this file.", "save the base recipe there.")
-    base = _with_bases(YamlFile.read(path), includes_left - 1)
+    base = _with_bases(YamlFile.parse(path), includes_left - 1)
     merged = _merge(base, file.data)
     if isinstance(base.get("overrides"), list) and isinstance(file.data.get("overrides"), list):
         merged["overrides"] = base["overrides"] + file.data["overrides"]

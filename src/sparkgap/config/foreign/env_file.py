@@ -8,7 +8,7 @@ from sparkgap.config import loading
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.text import nearest, read_text
 from sparkgap.recipes.recipe import Recipe
-from sparkgap.recipes.setting import TRUTHS, Scalar, parse_setting
+from sparkgap.recipes.setting import TRUTHS, Scalar
 
 RECIPE = "deepseek-v4.1-flash"
 SHARED = {"WORKER": "workers", "FABRIC_PEER": "fabric", "NCCL_RAILS": "max_rails", "PORT": "port"}
@@ -65,13 +65,13 @@ def read(path: Path) -> Imported:
     except KeyError as error:
         cause = f"{path}:{lines['ABLIT']}: ABLIT cannot be {values['ABLIT'][:80]!r}."
         raise SparkgapError(cause, fix="it must be 0 or 1.") from error
-    declared = recipe.all_settings()
+    declared = recipe.all_settings
     for name, text in values.items():
         if not (setting := (SHARED | OWN).get(name)):
             imported.ignored[name] = _reason(name)
             continue
         try:
-            value = parse_setting(setting, declared[setting], text)
+            value = declared[setting].parse(text)
         except ValueError as error:
             where = f"{path}:{lines.get(name) or lines['MODEL_REVISION']}"
             raise SparkgapError(f"{where}: {name} cannot be {text[:80]!r}.", fix=f"{error}.") from error

@@ -12,8 +12,9 @@ from sparkgap.config.foreign.document import Document
 from sparkgap.config.foreign.yamlfile import LIMIT_DEPTH, LIMIT_TEXT, YamlFile
 from sparkgap.core.text import suggest
 from sparkgap.core.tomlfile import KeyPath
-from sparkgap.recipes.placeholders import DERIVED_NAMES, LAUNCH_NAMES, PLACEHOLDER
-from sparkgap.recipes.setting import Scalar, common_settings
+from sparkgap.recipes.common import common_settings
+from sparkgap.recipes.placeholders import PLACEHOLDER, RESERVED_NAMES
+from sparkgap.recipes.setting import Scalar
 from sparkgap.recipes.words import render
 
 MARK = re.compile(r"\0(\w*)\0")
@@ -37,7 +38,7 @@ class Template:
         self._file, self._document = file, document
         given = {name: value for name, value in document.defaults.items() if value is not None}
         self._values = {"model": document.model, "model_revision": document.model_revision or "main"} | given
-        taken = {*common_settings(), *LAUNCH_NAMES, *DERIVED_NAMES, *SIZES, BRACE, "home"}
+        taken = {*common_settings(), *RESERVED_NAMES, "address", "rails", "decode_rows", *SIZES, BRACE, "home"}
         self._settable = {name: value for name, value in given.items() if name not in taken and self._one_word(name)}
         self._texts = {"host": mark("engine_host"), "port": mark("engine_port")}
         self._texts |= {name: mark(name) for name in self._settable}

@@ -24,7 +24,7 @@ class YamlFile(TomlFile):
     repeated: Sequence[Keys]
 
     @classmethod
-    def read(cls, path: Path) -> "YamlFile":
+    def parse(cls, path: Path) -> "YamlFile":
         text = read_text(path)
         try:
             root = _only_mapping(path, text)

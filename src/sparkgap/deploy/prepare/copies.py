@@ -9,13 +9,11 @@ from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from sparkgap.checkpoint.files import ModelFile
 from sparkgap.cluster.copy_pool import CopyPool
 from sparkgap.core.errors import SparkgapError
-from sparkgap.core.progress import ProgressTask
-from sparkgap.core.tasks import gather_or_cancel
-from sparkgap.node import files as stored
-from sparkgap.node.partial import CHUNK_BYTES, FLUSH_BYTES, drop_from_memory, partial_of, target_of
+from sparkgap.core.ui import ProgressTask
+from sparkgap.node import files
+from sparkgap.node.partial import CHUNK_BYTES, FLUSH_BYTES, ModelFile, drop_from_memory, partial_of, target_of
 
 GROWTH_POLL_S = 0.02
 
@@ -46,55 +44,48 @@ class CopySource:
     async def open(self, file: ModelFile) -> BinaryIO:
         while not self.is_whole(file.name):
             with contextlib.suppress(FileNotFoundError):  # It is just being renamed, or begun anew.
-                return partial_of(target_of(self.folder, file.name, file.blob)).open("rb", buffering=0)
+                return partial_of(target_of(self.folder, file)).open("rb", buffering=0)
             await asyncio.sleep(GROWTH_POLL_S)
         return Path(self.folder, file.name).open("rb", buffering=0)
 
 
-async def copy(feed: CopySource, files: Sequence[ModelFile], pool: CopyPool, folder: str, step: ProgressTask) -> None:
-    await gather_or_cancel(_copy(feed, file, pool, folder, step) for file in sorted(files, key=lambda file: -file.size))
-
-
-async def _copy(feed: CopySource, file: ModelFile, pool: CopyPool, folder: str, step: ProgressTask) -> None:
+async def copy_file(source: CopySource, file: ModelFile, pool: CopyPool, folder: str, task: ProgressTask) -> None:
     # A first copy that followed a download may have followed one that went wrong.
     for until_whole in (False, True):
-        await feed.wait(file.name, until_whole=until_whole)
-        async with pool.one() as connection:
+        await source.wait(file.name, until_whole=until_whole)
+        async with pool.borrow() as worker:
             # Opened first: a worker that shares this cache makes a partial file of the same name.
-            with await feed.open(file) as source:
-                payload = _bytes_of(source, feed, file, step)
-                if await connection.call(
-                    "receive_file", timeout_s=None, payload=payload, folder=folder, **file.model_dump()
-                ):
+            with await source.open(file) as stream:
+                if await worker.send(_bytes_of(stream, source, file, task), files.receive, folder, file):
                     return
-        step.advance(-file.size)
-    stored.unmark_verified(Path(feed.folder, file.name))
+        task.advance(-file.size)
+    files.unmark_verified(Path(source.folder, file.name))
     raise SparkgapError(
-        f"{connection.name}: {file.name} arrived twice without the hash that it should have.",
+        f"{worker.name}: {file.name} arrived twice without the hash that it should have.",
         fix="try again: the head's copy is then verified, and fetched anew if it is damaged.",
     )
 
 
-async def _bytes_of(source: BinaryIO, feed: CopySource, file: ModelFile, step: ProgressTask) -> AsyncIterator[bytes]:
+async def _bytes_of(stream: BinaryIO, source: CopySource, file: ModelFile, task: ProgressTask) -> AsyncIterator[bytes]:
     digest, dropped = None if file.blob else hashlib.sha256(), 0
-    while left := file.size - source.tell():
-        was_whole = feed.is_whole(file.name)
-        if data := await asyncio.to_thread(_read, source, min(left, 4 * CHUNK_BYTES), digest):
+    while left := file.size - stream.tell():
+        was_whole = source.is_whole(file.name)
+        if data := await asyncio.to_thread(_read, stream, min(left, 4 * CHUNK_BYTES), digest):
             yield data
-            step.advance(len(data))
+            task.advance(len(data))
         elif was_whole:
-            raise SparkgapError(f"{feed.folder}/{file.name} shrank while it was being copied.", fix="try again.")
+            raise SparkgapError(f"{source.folder}/{file.name} shrank while it was being copied.", fix="try again.")
         else:
             await asyncio.sleep(GROWTH_POLL_S)
-        if source.tell() - dropped >= FLUSH_BYTES:
-            os.posix_fadvise(source.fileno(), 0, dropped := source.tell(), os.POSIX_FADV_DONTNEED)
-    drop_from_memory(source)
+        if stream.tell() - dropped >= FLUSH_BYTES:
+            os.posix_fadvise(stream.fileno(), 0, dropped := stream.tell(), os.POSIX_FADV_DONTNEED)
+    drop_from_memory(stream)
     if digest:
         yield digest.hexdigest().encode()
 
 
-def _read(source: BinaryIO, size: int, digest: "hashlib._Hash | None") -> bytes:
-    data = source.read(size)
+def _read(stream: BinaryIO, size: int, digest: "hashlib._Hash | None") -> bytes:
+    data = stream.read(size)
     if digest:
         digest.update(data)
     return data

@@ -5,74 +5,78 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Sequence
-from typing import Any
 
 from sparkgap.checks.rules.preparation import wrong_labels
 from sparkgap.cluster import ssh
 from sparkgap.cluster.copy_pool import CopyPool
 from sparkgap.cluster.node import Node
 from sparkgap.core.errors import NodeError, SparkgapError
-from sparkgap.core.progress import Progress
 from sparkgap.core.tasks import gather_or_cancel
-from sparkgap.plan import images
-from sparkgap.plan.launch import Plan
+from sparkgap.core.ui import ProgressTask
+from sparkgap.deploy.prepare.context import JobContext
+from sparkgap.node import images, software
+from sparkgap.plan.images import alias
+from sparkgap.plan.jobs import Job
 from sparkgap.plan.survey import Survey
 
 
-async def install(plan: Plan, node: Node, progress: Progress) -> None:
-    with progress.step(f"Install the engine on the {node.name}") as step:
-        folder, requirements = plan.ranks[node.rank].environment, plan.recipe.requirements
-        await node.call(
-            "build_environment", timeout_s=None, on_progress=step.say, folder=folder, requirements=requirements
-        )
+async def install(job: Job, context: JobContext) -> None:
+    node, folder = context.nodes[job.node], context.plan.ranks[job.node].environment or ""
+    with context.ui.step(f"Install the engine on the {node.name}") as task:
+        await node.follow(task.say, software.build_environment, folder, context.plan.recipe.requirements)
 
 
-async def obtain_image(survey: Survey, node: Node, progress: Progress) -> None:
-    recipe, dockerfile = survey.recipe, survey.extras.dockerfile
-    which: dict[str, Any] = {"runtime": survey.nodes[node.rank].facts.runtime, "image": recipe.docker_image}
-    if dockerfile:
-        with progress.step(f"Build {dockerfile} on the {node.name}") as step:
-            await node.call("build_image", timeout_s=None, on_progress=step.say, dockerfile=dockerfile, **which)
-        return
-    with progress.step(f"Pull {recipe.docker_image} on the {node.name}") as step:
-        await node.call("pull_image", timeout_s=None, on_progress=step.say, **which)
-    labels = (await node.call("image", runtime=which["runtime"], image=which["image"]))["labels"]
-    for finding in wrong_labels(recipe, labels):
-        if finding.id not in survey.extras.waived:
+async def build(job: Job, context: JobContext) -> None:
+    survey, node = context.survey, context.nodes[job.node]
+    runtime, dockerfile = survey.nodes[job.node].facts.runtime, survey.common.dockerfile
+    with context.ui.step(f"Build {dockerfile} on the {node.name}") as task:
+        await node.follow(task.say, images.build, runtime, survey.recipe.docker_image, dockerfile)
+
+
+async def pull(job: Job, context: JobContext) -> None:
+    survey, node = context.survey, context.nodes[job.node]
+    runtime, reference = survey.nodes[job.node].facts.runtime, survey.recipe.docker_image
+    with context.ui.step(f"Pull {reference} on the {node.name}") as task:
+        await node.follow(task.say, images.pull, runtime, reference)
+    image = await node.run(images.inspect, runtime, reference)
+    for finding in wrong_labels(survey.recipe, image.labels if image else {}):
+        if finding.id not in survey.common.waived:
             raise finding.as_error()
 
 
-async def send_image(survey: Survey, head: Node, worker: Node, pool: CopyPool, progress: Progress) -> None:
-    reference, name = survey.recipe.docker_image, images.alias(survey.recipe.docker_image)
+async def fingerprint(node: Node, survey: Survey, name: str) -> str:
+    """Of the node's image of that name; empty if it has none."""
+    image = await node.run(images.inspect, survey.nodes[node.rank].facts.runtime, name)
+    return image.fingerprint if image else ""
+
+
+async def send(job: Job, context: JobContext) -> None:
+    async with context.own_connection(0) as head, context.own_connection(job.node) as worker:
+        with context.ui.step(f"Copy the image to {worker.name}") as task:
+            await _send(context.survey, head, worker, context.pools[job.node], task)
+
+
+async def _send(survey: Survey, head: Node, worker: Node, pool: CopyPool, task: ProgressTask) -> None:
+    reference, name = survey.recipe.docker_image, alias(survey.recipe.docker_image)
     ours, theirs = survey.nodes[0].facts.runtime, survey.nodes[worker.rank].facts.runtime
-
-    async def fingerprint(node: Node, runtime: str, image: str) -> str | None:
-        found = await node.call("image", runtime=runtime, image=image)
-        return str(found["fingerprint"]) if found else None
-
-    with progress.step(f"Copy the image to {worker.name}") as step:
-        wanted, complaint = await fingerprint(head, ours, reference), ""
-        if await fingerprint(worker, theirs, reference) == wanted:
-            await worker.call("tag_image", runtime=theirs, image=reference, name=name)
-        elif await fingerprint(worker, theirs, name) != wanted:
-            await head.call("tag_image", runtime=ours, image=reference, name=name)
-            async with pool.one() as connection:
-                complaint = await _pipe(
-                    [ours, "save", name], ssh.command(connection.host, [theirs, "load"], connection.route)
-                )
-            if await fingerprint(worker, theirs, name) != wanted and not survey.extras.dockerfile:
-                # Some Docker releases save an image without the layers that it shares with another.
-                with contextlib.suppress(NodeError):
-                    await worker.call(
-                        "pull_image", timeout_s=None, on_progress=step.say, runtime=theirs, image=reference
-                    )
-                    await worker.call("tag_image", runtime=theirs, image=reference, name=name)
-        if await fingerprint(worker, theirs, name) != wanted:
-            raise SparkgapError(
-                f"{worker.name}: {reference} could not be brought there with the head's layers.",
-                detail=complaint,
-                fix="check the free space there, and try again.",
-            )
+    wanted, complaint = await fingerprint(head, survey, reference), ""
+    if await fingerprint(worker, survey, reference) == wanted:
+        await worker.run(images.tag, theirs, reference, name)
+    elif await fingerprint(worker, survey, name) != wanted:
+        await head.run(images.tag, ours, reference, name)
+        async with pool.borrow() as own:
+            complaint = await _pipe([ours, "save", name], ssh.command(own.host, [theirs, "load"], own.route))
+        if await fingerprint(worker, survey, name) != wanted and not survey.common.dockerfile:
+            # Some Docker releases save an image without the layers that it shares with another.
+            with contextlib.suppress(NodeError):
+                await worker.follow(task.say, images.pull, theirs, reference)
+                await worker.run(images.tag, theirs, reference, name)
+    if await fingerprint(worker, survey, name) != wanted:
+        raise SparkgapError(
+            f"{worker.name}: {reference} could not be brought there with the head's layers.",
+            detail=complaint,
+            fix="check the free space there, and try again.",
+        )
 
 
 async def _pipe(source: Sequence[str], sink: Sequence[str]) -> str:

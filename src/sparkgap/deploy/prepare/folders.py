@@ -1,75 +1,84 @@
-"""Has a node make one product."""
+"""Makes a derived folder on a node, or delivers the head's to a worker."""
 
 from importlib import metadata
-from typing import Any
 
 from sparkgap.cluster.node import Node
-from sparkgap.core.progress import ProgressTask
-from sparkgap.plan.derived import PLUGIN_SOURCE, DerivedFolder, plugin_files
-from sparkgap.plan.launch import Plan
-from sparkgap.plan.planner import mountable
-from sparkgap.plan.survey import Survey
+from sparkgap.core.errors import SparkgapError
+from sparkgap.deploy.prepare.context import JobContext
+from sparkgap.deploy.prepare.copies import CopySource
+from sparkgap.deploy.prepare.engine import fingerprint
+from sparkgap.node import derived, fetching, overlay, steps
+from sparkgap.plan.container import mountable
+from sparkgap.plan.derived import PLUGIN_SOURCE, plugin_files
+from sparkgap.plan.jobs import Deliver, Make
 from sparkgap.recipes.placeholders import fill
 from sparkgap.recipes.preparation import MODEL, OVERLAID, OVERLAY, Input, Step
 
 
-async def make(
-    survey: Survey, plan: Plan, derived: DerivedFolder, rank: int, node: Node, shown: ProgressTask, image: str
-) -> None:
-    arguments: dict[str, Any]
-    if isinstance(derived.how, Step):
-        call, arguments = "run_step", _step(survey, plan, derived, derived.how, rank, node.rank) | {"image": image}
-    elif isinstance(derived.how, Input):
-        call, arguments = "fetch", {"url": derived.how.url, "name": derived.how.file_name, "sha256": derived.how.sha256}
-    elif derived.name == OVERLAID:
-        call, arguments = "apply_overlay", _overlay(survey, node.rank)
-    else:
-        call, arguments = "gather", _plugin()
-    folder = survey.folder(derived.name, rank, node.rank)
-    await node.call(call, timeout_s=None, on_progress=shown.say, folder=folder, **arguments)
+async def make(job: Make, context: JobContext) -> None:
+    survey, how = context.survey, job.derived.how
+    folder, held = survey.folder(job.derived.name, job.rank, job.node), survey.nodes[job.node].sources
+    title = f"{job.derived.title}{f' for rank {job.rank}' * job.derived.per_rank} on the {context.nodes[job.node].name}"
+    async with context.step_locks[job.node], context.own_connection(job.node) as node:
+        with context.ui.step(title) as task:
+            if isinstance(how, Step):
+                image = (
+                    await fingerprint(context.nodes[0], survey, survey.recipe.docker_image)
+                    if job.derived.by_image
+                    else ""
+                )
+                await node.follow(task.say, steps.run, _filled(how, folder, job, context), image)
+            elif isinstance(how, Input):
+                await node.run(fetching.fetch, folder, how.url, how.file_name, how.sha256)
+            elif job.derived.name == OVERLAID:
+                names, file = [each.name for each in held[MODEL].files], held[OVERLAY].files[0].name
+                stock, new = held[MODEL].folder, f"{held[OVERLAY].folder}/{file}"
+                await node.follow(task.say, overlay.apply, folder, stock, names, new, whole=job.node == 0)
+            else:
+                await _pack_plugin(node, folder)
 
 
-def _step(survey: Survey, plan: Plan, derived: DerivedFolder, step: Step, rank: int, node: int) -> dict[str, Any]:
+def _filled(step: Step, folder: str, job: Make, context: JobContext) -> steps.StepSpec:
+    survey, rank, node, held = context.survey, job.rank, job.node, context.survey.nodes[job.node].sources
     values = survey.settings | {"rank": rank, "nodes": len(survey.nodes)} | survey.placeholders(rank, node)
-    sources = survey.nodes[node].sources
-    filled = {
-        # No names stand for all that a product has.
-        "start_from": [
-            (survey.folder(name, rank, node), [file.name for file in sources[name].files] if name in sources else [])
-            for name in derived.links_into
+    return steps.StepSpec(
+        folder=folder,
+        title=job.derived.title,
+        start_from=[
+            (survey.folder(name, rank, node), [file.name for file in held[name].files] if name in held else [])
+            for name in job.derived.links_into
         ],
-        "run": [[fill(word, values) for word in command] for command in step.run],
-        "env": {name: fill(text, values) for name, text in step.env.items()},
-        "makes": [fill(pattern, values) for pattern in step.makes],
-        "reads": [survey.folder(name, rank, node) for name in derived.needs],
-    }
-    container = {
-        "runtime": survey.nodes[node].facts.runtime,
-        "image": plan.ranks[node].local_image,
-        "mounts": mountable(survey.mounts(derived.needs, rank, node)),
-    }
-    return {"title": derived.title, "step": filled, "container": container}
+        run=[[fill(word, values) for word in command] for command in step.run],
+        env={name: fill(text, values) for name, text in step.env.items()},
+        makes=[fill(pattern, values) for pattern in step.makes],
+        reads=[survey.folder(name, rank, node) for name in job.derived.needs],
+        runtime=survey.nodes[node].facts.runtime,
+        image=context.plan.ranks[node].local_image or "",
+        mounts=mountable(survey.mounts(job.derived.needs, rank, node)),
+    )
 
 
-def _overlay(survey: Survey, node: int) -> dict[str, Any]:
-    model, overlay = (survey.nodes[node].sources[name] for name in (MODEL, OVERLAY))
-    return {
-        "model": model.folder,
-        "names": [file.name for file in model.files],
-        "overlay": f"{overlay.folder}/{overlay.files[0].name}",
-        "whole": node == 0,
-    }
-
-
-def _plugin() -> dict[str, Any]:
+async def _pack_plugin(node: Node, folder: str) -> None:
     """The package, and the little metadata by which vLLM finds its entry point once the folder is on PYTHONPATH."""
     version = metadata.version("sparkgap")
     about = f"sparkgap_vllm-{version}.dist-info"
-    return {
-        "source": str(PLUGIN_SOURCE.parent),
-        "names": [str(path.relative_to(PLUGIN_SOURCE.parent)) for path in plugin_files()],
-        "texts": {
-            f"{about}/METADATA": f"Metadata-Version: 2.1\nName: sparkgap_vllm\nVersion: {version}\n",
-            f"{about}/entry_points.txt": "[vllm.general_plugins]\nsparkgap = sparkgap_vllm:register\n",
-        },
+    texts = {
+        f"{about}/METADATA": f"Metadata-Version: 2.1\nName: sparkgap_vllm\nVersion: {version}\n",
+        f"{about}/entry_points.txt": "[vllm.general_plugins]\nsparkgap = sparkgap_vllm:register\n",
     }
+    names = [str(path.relative_to(PLUGIN_SOURCE.parent)) for path in plugin_files()]
+    await node.run(derived.gather, folder, str(PLUGIN_SOURCE.parent), names, texts)
+
+
+async def deliver(job: Deliver, context: JobContext) -> None:
+    head, worker, name = context.nodes[0], context.nodes[job.node], job.derived.name
+    ours, theirs = (context.survey.folder(name, job.node, node) for node in (0, job.node))
+    if not (record := await head.run(derived.read_record, ours)):
+        raise SparkgapError(f"head: {ours} was removed while it was needed.", fix="try again.")
+    if await worker.run(derived.made, {theirs: record.image}):
+        return  # The two share that folder.
+    await context.send_files(name, CopySource(ours), await worker.run(derived.expect, theirs, record), job.node, theirs)
+    await worker.run(derived.finish, theirs, record)
+    others = context.survey.derived_folders[job.node].values()
+    if job.derived.per_rank and not any(name in other.needs for other in others):
+        await head.run(derived.remove, ours)  # Only that worker ever reads it.

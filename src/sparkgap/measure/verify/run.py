@@ -7,7 +7,7 @@ from sparkgap.measure.client import now
 from sparkgap.measure.reply import Refused, ServerError
 from sparkgap.measure.results import Cause, CheckResult, VerifyRun
 from sparkgap.measure.server import Server, connect
-from sparkgap.measure.target import Deployment, Target
+from sparkgap.measure.target import ServerInfo, Target
 from sparkgap.measure.verify import anthropic, cache, images, load, needles, tasks, text, tools
 from sparkgap.measure.verify.catalog import Check
 from sparkgap.measure.verify.probe import Absent, Outcome, Probe
@@ -116,7 +116,7 @@ async def _absence(probe: Probe, feature: str) -> str:
     return ""
 
 
-def judge(check: Check, cause: Cause | None, detail: str, deployment: Deployment) -> CheckResult:
+def judge(check: Check, cause: Cause | None, detail: str, deployment: ServerInfo) -> CheckResult:
     limit = deployment.known_limits.get(check.name)
     if cause is None:
         stale = "; the recipe's known limit no longer shows" if limit else ""

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from sparkgap.checks.rules.stack import build, code, model
-from sparkgap.checks.rules.stack.case import Probe, Stack, StackContext
+from sparkgap.checks.rules.stack.case import StackContext
 from sparkgap.cluster.node import Node
 from sparkgap.core.errors import UsageError
 from sparkgap.core.finding import Finding
 from sparkgap.core.tasks import gather_or_cancel
-from sparkgap.node import stack
+from sparkgap.node import host, stack
+from sparkgap.node.stack import Probe
 from sparkgap.plan.launch import Plan, Rank
 from sparkgap.plan.survey import Survey
 
@@ -40,7 +41,7 @@ async def findings(
         return _judge(StackContext(survey, plan, probe, config, architecture, folder=site_packages))
     if not (plan.ranks[0].container or plan.recipe.engine in SCANNED_ENGINES):
         return [], []
-    drivers = await gather_or_cancel(node.call("driver") for node in nodes)
+    drivers = await gather_or_cancel(node.run(host.driver) for node in nodes)
     probe = await _ask(nodes[0], plan.ranks[0], asked, "cache" if cached_only else "either")
     found, unchecked = _judge(StackContext(survey, plan, probe, config, architecture, drivers))
     if probe.remembered and not (probe.image or cached_only) and any(each.severity == "error" for each in found):
@@ -64,28 +65,26 @@ def search_paths(rank: Rank) -> dict[str, str]:
     return paths | ({"PATH": f"{rank.environment}/bin"} if rank.environment else {})
 
 
-async def _ask(head: Node, rank: Rank, asked: dict[str, Any], use: str) -> Probe:
+async def _ask(head: Node, rank: Rank, asked: dict[str, Any], use: stack.CacheUse) -> Probe:
     sources = sorted(Path(stack.__file__).parent.glob("stack*.py"))
-    answer = await head.call(
-        "stack",
-        timeout_s=stack.TIMEOUT_S + 120,
+    return await head.run(
+        stack.probe,
         runtime=rank.container.runtime if rank.container else "",
-        image=(rank.local_image or rank.image) if rank.container else "",
+        image=rank.local_image or "",
         question=asked | {"program": rank.argv[0], "env": search_paths(rank)},
         scanner=hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest(),
         use=use,
     )
-    return Probe.model_validate(answer)
 
 
-def _describe_folder(folder: Path, architecture: str, parts: list[str]) -> Stack:
+def _describe_folder(folder: Path, architecture: str, parts: list[str]) -> dict[str, Any]:
     from sparkgap.node.stack_scan import describe
     from sparkgap.node.stack_source import Packages
 
     try:
         folder = next(folder.glob("lib/python3*/site-packages"), folder)  # A virtual environment will do.
         next(folder.iterdir(), None)
-        return Stack.model_validate(describe(Packages.in_folder(folder), architecture, parts))
+        return describe(Packages.in_folder(folder), architecture, parts)
     except OSError as error:
         fix = "name the site-packages folder that holds the engine."
         raise UsageError(f"--site-packages {folder}: {error.strerror}.", fix=fix) from error

@@ -7,10 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from sparkgap.checks.host_state import is_spark
 from sparkgap.checks.options import Options
 from sparkgap.core.finding import Finding, Severity
 from sparkgap.core.value import Value
+from sparkgap.node.stack import Probe
 from sparkgap.plan.launch import Plan
 from sparkgap.plan.survey import Survey
 
@@ -65,19 +65,6 @@ class Stack(Value):
     wrapped: bool = False  # The program is a shell script, which may lead to other packages.
 
 
-class Image(Value):
-    processor: str
-    variables: dict[str, str]
-
-
-class Probe(Value):
-    node_processor: str = ""
-    image: Image | None = None
-    stack: Stack = Stack()
-    remembered: bool = False
-    why_not: str = ""
-
-
 @dataclass(frozen=True)
 class StackContext:
     survey: Survey
@@ -88,9 +75,9 @@ class StackContext:
     drivers: Sequence[str] = ()
     folder: Path | None = None
 
-    @property
+    @cached_property
     def stack(self) -> Stack:
-        return self.probe.stack
+        return Stack.model_validate(self.probe.stack)
 
     @property
     def engine(self) -> EngineCode | None:
@@ -102,7 +89,7 @@ class StackContext:
 
     @property
     def on_spark(self) -> bool:
-        return is_spark(self.survey.nodes[0])
+        return self.survey.nodes[0].is_spark
 
     @cached_property
     def options(self) -> Options:

@@ -1,4 +1,4 @@
-"""How deployment work tells a user what it is doing, without knowing about terminals."""
+"""How deployment work talks to the user, without knowing about terminals."""
 
 from contextlib import AbstractContextManager
 from typing import Protocol
@@ -12,7 +12,10 @@ class ProgressTask(Protocol):
         """What is happening now; the next line replaces it."""
 
 
-class Progress(Protocol):
+class Ui(Protocol):
     def step(self, title: str, total_bytes: int | None = None) -> AbstractContextManager[ProgressTask]: ...
 
     def note(self, message: str) -> None: ...
+
+    def confirm(self, question: str, *, unattended: bool = False) -> bool:
+        """The user's answer, or `unattended` if there is nobody to ask."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sparkgap.core.errors import SparkgapError
+from sparkgap.node.calls import CallError
 
 MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 MOST_DIMENSIONS = 32
@@ -19,7 +19,7 @@ LENGTH_BYTES = 8
 Start = Callable[[int], bytes]
 
 
-class BadHeader(SparkgapError):
+class BadHeader(CallError):
     def __init__(self, name: str, why: str) -> None:
         super().__init__(f"{name} {why}.", fix="download or copy that file again.")
 

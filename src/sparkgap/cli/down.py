@@ -1,0 +1,24 @@
+"""`down`."""
+
+from typing import Annotated
+
+import typer
+
+from sparkgap.cli import options
+from sparkgap.cli.terminal import TerminalUi
+from sparkgap.deploy import down as deploy
+from sparkgap.state.deployment import Deployment
+from sparkgap.state.status import read_status
+
+
+def down(
+    forget: Annotated[bool, typer.Option("--forget", help="Give up on nodes that do not answer")] = False,
+    yes: options.Yes = False,
+    as_json: options.Json = False,
+) -> None:
+    """Stop every rank and the gateway. The logs of the last ten launches stay."""
+    changed = options.run(deploy.down(Deployment(), TerminalUi(), forget=forget))
+    if as_json:
+        options.print_json(**read_status(Deployment()).model_dump(), changed=changed)
+    else:
+        options.say("Stopped." if changed else "Nothing was running.")

@@ -1,0 +1,48 @@
+"""`logs`."""
+
+import contextlib
+import sys
+import time
+from typing import Annotated
+
+import typer
+
+from sparkgap.cli.options import clock
+from sparkgap.core.errors import SparkgapError, UsageError
+from sparkgap.state.deployment import Deployment, Launch
+from sparkgap.state.logs import Follower, Line, Reader
+
+Back = Annotated[int, typer.Option(min=0, help="The launch N before the latest")]
+
+
+def logs(
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new lines")] = False,
+    rank: Annotated[int | None, typer.Option(min=0, help="Only this rank")] = None,
+    back: Back = 0,
+) -> None:
+    """Print the ranks' logs, merged by time."""
+    launch = earlier_launch(Deployment(), back)
+    if rank is not None and (plan := launch.plan()) and rank >= len(plan.ranks):
+        raise UsageError(f"That launch has no rank {rank}.", fix=f"use --rank 0 to {len(plan.ranks) - 1}.")
+    reader = Reader(launch, rank)
+    for line in reader.lines():
+        print(log_line(line))
+    follower = Follower(Deployment(), reader)
+    with contextlib.suppress(KeyboardInterrupt):
+        while follow and not back and not follower.finished:
+            sys.stdout.flush()
+            time.sleep(0.2)
+            for line in follower.lines():
+                print(log_line(line))
+
+
+def log_line(line: Line) -> str:
+    return f"{clock(line.time)} rank {line.rank} | {line.text}"
+
+
+def earlier_launch(deployment: Deployment, back: int) -> Launch:
+    if not (launches := deployment.launches()):
+        raise SparkgapError("Nothing has been started yet, so there are no logs.", fix="run `sparkgap up`.")
+    if back >= len(launches):
+        raise UsageError(f"The logs go back {len(launches) - 1} launches.", fix="use a smaller --back.")
+    return launches[-1 - back]

@@ -1,0 +1,45 @@
+"""`results` and `compare`."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from sparkgap.cli import measure_options as options
+from sparkgap.cli.options import Json
+from sparkgap.core.errors import UsageError
+from sparkgap.measure.compare import compare as compare_runs
+from sparkgap.measure.report.changes import comparison_page
+from sparkgap.measure.report.pages import index, page
+from sparkgap.measure.results import AnyRun
+from sparkgap.measure.store import Store
+
+RUN_HELP = "A result file, a stored run's id, or bench, bench~1, verify... for the newest and those before"
+
+
+def results(
+    names: Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help=RUN_HELP)] = None,
+    list_runs: Annotated[bool, typer.Option("--list", help="List the stored runs")] = False,
+    as_json: Json = False,
+    markdown: options.Markdown = None,
+    html: options.Html = None,
+) -> None:
+    """Show stored runs again; by default the newest bench and verify, as one report."""
+    output, store = options.Output(as_json, markdown, html), Store.usual()
+    runs: Sequence[AnyRun] = [store.find(name) for name in names] if names else store.stored(every=list_runs)
+    if not runs and not list_runs:
+        raise UsageError("No run is stored yet.", fix="run `sparkgap bench` or `sparkgap verify`.")
+    output.emit({"runs": [each.model_dump(mode="json") for each in runs]}, index(runs) if list_runs else page(runs))
+
+
+def compare(
+    before: Annotated[str, typer.Argument(metavar="A", help=RUN_HELP)],
+    after: Annotated[str, typer.Argument(metavar="B", help="The run to judge against A")],
+    as_json: Json = False,
+    markdown: options.Markdown = None,
+    html: options.Html = None,
+) -> None:
+    """Say what changed between two runs, and whether it is more than noise."""
+    output, store = options.Output(as_json, markdown, html), Store.usual()
+    comparison = compare_runs(store.find(before), store.find(after))
+    output.emit(comparison.model_dump(mode="json"), list(comparison_page(comparison)))

@@ -1,0 +1,68 @@
+"""`status`."""
+
+import contextlib
+import sys
+import time
+from typing import Annotated
+
+import typer
+
+from sparkgap.cli import options
+from sparkgap.cli.options import clock, table
+from sparkgap.core.errors import UsageError
+from sparkgap.core.text import printable
+from sparkgap.core.value import gib
+from sparkgap.state.deployment import Deployment
+from sparkgap.state.status import LiveStatus, RankReport, Status, read_status
+
+
+def status(
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date until Ctrl-C")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Show the state, each node's memory, live rates and recent events."""
+    if watch and as_json:
+        raise UsageError("--json prints one object, so it cannot watch.", fix="poll the gateway's /status.json.")
+    if as_json:
+        options.print_json(**read_status(Deployment()).model_dump())
+    elif not watch:
+        options.say(_text(read_status(Deployment())))
+    else:
+        with contextlib.suppress(KeyboardInterrupt):
+            while True:
+                text = printable(_text(read_status(Deployment())))
+                print(f"\x1b[H\x1b[2J{text}" if sys.stdout.isatty() else f"{text}\n", flush=True)
+                time.sleep(1)
+
+
+def _text(now: Status) -> str:
+    doing = now.doing or ("not healthy" if now.state == "ready" and not now.healthy else "")
+    summary = [["state", f"{now.state}: {doing}" if doing else now.state]]
+    if now.state != "stopped":
+        about = {"recipe": now.recipe, "model": now.model, "endpoint": now.endpoint, "restarts": now.restarts}
+        summary += [[name, str(value)] for name, value in about.items() if value is not None]
+    if now.state == "ready" and isinstance(now, LiveStatus):
+        summary += _load(now)
+    parts = [table(summary), str(now.failure.error()) if now.failure else ""]
+    if now.ranks:
+        parts.append(table([["RANK", "HOST", "PID", "AVAILABLE", "LOWEST", "FLOOR"], *map(_rank_row, now.ranks)]))
+    if now.state != "stopped":
+        parts.append("\n".join(f"{clock(event.time)}  {event.message}" for event in now.events[-6:]))
+    return "\n\n".join(filter(None, parts))
+
+
+def _load(now: LiveStatus) -> list[list[str]]:
+    figures = [
+        ("decode", now.rates.decode_tok_s, "{:.1f} tok/s"),
+        ("prefill", now.rates.prefill_tok_s, "{:.0f} tok/s"),
+        ("drafts", now.rates.draft_acceptance, "{:.0%} accepted"),
+        ("prompts", now.prompt_limit, "up to {:,} tokens fit in memory"),
+    ]
+    rows = [[name, form.format(value)] for name, value, form in figures if value is not None]
+    return [*rows, ["requests", f"{now.requests.running} running, {now.requests.waiting} waiting"]]
+
+
+def _rank_row(rank: RankReport) -> list[str]:
+    memory, host = rank.memory, rank.host + (" (no answer)" if rank.reachable is False else "")
+    sizes = map(gib, (memory.available_bytes, memory.low_water_bytes, memory.floor_bytes)) if memory else ["-"] * 3
+    return [str(rank.rank), host, str(rank.pid or "-"), *sizes]

@@ -1,0 +1,91 @@
+"""`up`, and its dry run."""
+
+import shlex
+from typing import Annotated
+
+import typer
+
+from sparkgap.cli import options
+from sparkgap.cli.options import say
+from sparkgap.cluster.node import describe
+from sparkgap.config.default import new_request
+from sparkgap.config.spec import LaunchSpec
+from sparkgap.core.errors import UsageError
+from sparkgap.deploy.assess import Assessment, assess
+from sparkgap.deploy.survey import connect_to, require_sparks
+from sparkgap.plan.launch import Rank
+from sparkgap.state.deployment import Deployment
+
+
+def up(
+    recipe: options.Recipe = None,
+    assignments: options.Set = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show every rank's command and change nothing")] = False,
+    sparks: Annotated[int | None, typer.Option(min=1, help="Dry run for this many Sparks; contacts no node")] = None,
+    foreground: Annotated[bool, typer.Option("--foreground", help="Stay, show the logs, and stop on Ctrl-C")] = False,
+    yes: options.Yes = False,
+    as_json: options.Json = False,
+) -> None:
+    """Check, prepare and start a recipe; return once it has generated a token."""
+    if sparks and not dry_run:
+        raise UsageError("--sparks plans for imagined machines, which cannot be started.", fix="add --dry-run.")
+    if foreground and (dry_run or as_json):
+        raise UsageError("--foreground prints a running server's logs.", fix="leave out --dry-run and --json.")
+    spec = LaunchSpec.of(new_request(recipe, assignments, sparks))
+    if dry_run:
+        (_print_json if as_json else _print)(options.run(_dry_run(spec, Deployment(), sparks)))
+        return
+    from sparkgap.cli import launch  # A dry run is quicker without all that prepares and starts.
+
+    launch.start(spec, yes, as_json)
+    if foreground:
+        options.run(launch.follow_until_stopped(Deployment()))
+
+
+async def _dry_run(spec: LaunchSpec, deployment: Deployment, sparks: int | None) -> Assessment:
+    require_sparks(spec, sparks)
+    async with connect_to([] if sparks else spec.hosts, deployment) as nodes:
+        return await assess(spec, deployment, nodes, "dry run")
+
+
+def _jobs(found: Assessment, rank: Rank) -> list[str]:
+    return [job.summary for job in found.jobs if job.node == rank.rank]
+
+
+def _print_json(found: Assessment) -> None:
+    plan, report = found.plan, found.report
+    options.print_json(
+        recipe=plan.name,
+        endpoint=f"{plan.url}/v1",
+        settings=plan.settings,
+        ranks=[rank.model_dump() | {"prepare": _jobs(found, rank)} for rank in plan.ranks],
+        unchecked=report.unchecked,
+        problems=[str(finding.as_error()) for finding in report.errors],
+        findings=report.findings,
+    )
+
+
+def _print(found: Assessment) -> None:
+    say(f"{found.plan.name} would serve at {found.plan.url}/v1. Nothing has been changed.")
+    for rank in found.plan.ranks:
+        say(f"\n# rank {rank.rank}, on the {describe(rank.rank, rank.host)}")
+        for job in _jobs(found, rank):
+            say(f"# first: {job}")
+        if rank.container:
+            say("# the variables reach the container through its --env-file")
+        say(_as_shell_command(rank))
+    for reason in found.report.unchecked:
+        say(f"\nNot checked: {reason}")
+    for finding in found.report.findings:
+        if lead := {"error": "A real run would stop here", "warning": "Warning"}.get(finding.severity):
+            say(f"\n{lead}: {finding.as_error()}")
+
+
+def _as_shell_command(rank: Rank) -> str:
+    lines = [f"{name}={shlex.quote(value)}" for name, value in rank.env.items()]
+    for index, word in enumerate(rank.command):
+        if index == 0 or word.startswith("--") or word == rank.local_image:
+            lines.append(("  " if index else "") + shlex.quote(word))
+        else:
+            lines[-1] += f" {shlex.quote(word)}"
+    return " \\\n".join(lines)

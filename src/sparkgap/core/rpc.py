@@ -1,0 +1,134 @@
+"""The caller's side of `node/calls.py`: typed calls to a process that runs `node.agent.serve`."""
+
+import asyncio
+import contextlib
+import functools
+import json
+import pickle
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterable, Callable
+from typing import Any, ParamSpec, Self, TypeVar, get_type_hints
+
+from pydantic import TypeAdapter
+
+from sparkgap.core.errors import SparkgapError
+from sparkgap.node.calls import TIME_LIMITS, CallError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Process = asyncio.subprocess.Process
+Listener = Callable[[Any], None]
+PICKLE_PROTOCOL = 4  # A worker's Python may be older than the head's.
+
+
+class Connection(ABC):
+    """Starts its process at the first call, and again after a call that did not end cleanly. Calls take turns."""
+
+    def __init__(self) -> None:
+        self._process: Process | None = None
+        self._turn = asyncio.Lock()
+
+    async def run(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Calls the function in the other process, and returns its validated result."""
+        return await self._call(function, args, kwargs)
+
+    async def follow(self, listener: Listener, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """As `run`, and the listener hears the function's progress."""
+        return await self._call(function, args, kwargs, listener=listener)
+
+    async def send(
+        self, data: AsyncIterable[bytes], function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """As `run`, and the function finds `data` on its standard input."""
+        return await self._call(function, args, kwargs, data=data)
+
+    async def close(self) -> None:
+        process, self._process = self._process, None
+        if process and process.stdin:
+            process.stdin.close()  # The program ends what it is doing, and leaves.
+            try:
+                await asyncio.wait_for(process.wait(), 1)
+            except TimeoutError:
+                with contextlib.suppress(ProcessLookupError):
+                    process.kill()
+                # Not `wait`: a shared SSH connection may hold the pipes open.
+                process._transport.close()  # type: ignore[attr-defined]
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    @abstractmethod
+    async def _start(self) -> Process:
+        """Starts the process, with `spawn`."""
+
+    @abstractmethod
+    def _error(self, error: CallError) -> SparkgapError:
+        """The error to raise for a failed call. Its `kind` is `timeout` or `ended` if there was no answer."""
+
+    async def _call(
+        self,
+        function: Callable[..., T],
+        args: object,
+        kwargs: object,
+        listener: Listener = lambda _: None,
+        data: AsyncIterable[bytes] | None = None,
+    ) -> T:
+        async with self._turn, contextlib.AsyncExitStack() as unless_answered:
+            unless_answered.push_async_callback(self.close)
+            try:
+                process = self._process or await self._connect()
+                async with asyncio.timeout(TIME_LIMITS[function]):
+                    await _write(process, pickle.dumps((function, args, kwargs), PICKLE_PROTOCOL), data)
+                    while "progress" in (reply := json.loads(await _read_line(process))):
+                        listener(reply["progress"])
+                if "error" in reply:
+                    raise CallError(**reply["error"])
+                result: T = _result_type(function).validate_python(reply["result"])
+            except CallError as error:
+                raise self._error(error) from None
+            except TimeoutError as error:
+                raise self._error(CallError("no answer in time.", kind="timeout")) from error
+            unless_answered.pop_all()
+            return result
+
+    async def _connect(self) -> Process:
+        self._process = process = await self._start()
+        async with asyncio.timeout(20):
+            while await _read_line(process) != b'{"sparkgap": "ready"}\n':
+                pass
+        return process
+
+
+async def spawn(argv: list[str], longest_reply: int) -> Process:
+    pipe = asyncio.subprocess.PIPE
+    # In a session of its own, it survives Ctrl-C and can still stop the ranks.
+    return await asyncio.create_subprocess_exec(
+        *argv, stdin=pipe, stdout=pipe, stderr=pipe, limit=longest_reply, start_new_session=True
+    )
+
+
+@functools.cache
+def _result_type(function: object) -> TypeAdapter[Any]:
+    return TypeAdapter(get_type_hints(function)["return"])
+
+
+async def _read_line(process: Process) -> bytes:
+    assert process.stdout and process.stderr
+    if (line := await process.stdout.readline()).endswith(b"\n"):
+        return line
+    complaint = (await process.stderr.read(2**16)).decode(errors="replace")
+    raise CallError("the program ended unexpectedly.", detail=complaint, kind="ended")
+
+
+async def _write(process: Process, first: bytes, rest: AsyncIterable[bytes] | None) -> None:
+    assert process.stdin
+    with contextlib.suppress(ConnectionError):  # The reason is waiting to be read.
+        process.stdin.write(first)
+        await process.stdin.drain()
+        if rest:
+            async for chunk in rest:
+                process.stdin.write(chunk)
+                await process.stdin.drain()

@@ -1,0 +1,32 @@
+"""Turns earlier launches into new ones, for `restart`, `rollback` and `tune`."""
+
+from sparkgap.config import loading
+from sparkgap.config.default import new_request
+from sparkgap.config.request import Request
+from sparkgap.config.spec import LaunchSpec
+from sparkgap.core.errors import SparkgapError
+from sparkgap.plan.launch import Plan
+from sparkgap.recipes.recipe_file import RecipeFile
+from sparkgap.state.deployment import Deployment
+
+
+def last_request(deployment: Deployment, recipe: str | None, assignments: list[str] | None) -> Request:
+    """What was asked for last, with these changes. Naming another recipe starts afresh."""
+    last = deployment.last_plan()
+    if last and (recipe is None or loading.load(recipe).source == last.request.recipe):
+        return last.request.amended(assignments or [])
+    return new_request(recipe, assignments)
+
+
+def spec_of(plan: Plan) -> LaunchSpec:
+    """The launch as it was, whatever has become of its recipe file and the saved settings."""
+    return LaunchSpec(plan.request, RecipeFile.remembered(plan.name, plan.recipe), plan.settings)
+
+
+def rollback_spec(deployment: Deployment) -> LaunchSpec:
+    """The last launch that worked, other than the one that runs or has just failed."""
+    last = deployment.last_plan()
+    leaving = last.identity if last and deployment.state().phase != "stopped" else None
+    if plan := next((each for each in deployment.plans_that_worked() if each.identity != leaving), None):
+        return spec_of(plan)
+    raise SparkgapError("No earlier launch has worked, so there is none to return to.", fix="use `sparkgap restart`.")

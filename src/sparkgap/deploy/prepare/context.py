@@ -1,0 +1,37 @@
+"""What the handlers of jobs share."""
+
+import asyncio
+
+from sparkgap.cluster.copy_pool import CopyPool
+from sparkgap.cluster.node import Node
+from sparkgap.core.tasks import gather_or_cancel
+from sparkgap.core.ui import Ui
+from sparkgap.deploy.assess import Assessment
+from sparkgap.deploy.prepare.copies import CopySource, copy_file
+from sparkgap.node.partial import ModelFile
+
+
+class JobContext:
+    def __init__(self, found: Assessment, ui: Ui) -> None:
+        self.survey, self.plan, self.nodes, self.ui = found.survey, found.plan, found.nodes, ui
+        links = [self.survey.fabric.links.get((0, node.rank), []) for node in self.nodes]
+        self.pools = [CopyPool(node, [str(end.address.ip) for _, end in links[node.rank]]) for node in self.nodes]
+        self.sources = {
+            name: CopySource(files.folder, [*files.missing, *files.unverified])
+            for name, files in self.survey.nodes[0].sources.items()
+        }
+        # A step may take gigabytes of memory, so a node runs one at a time.
+        self.step_locks = [asyncio.Lock() for _ in self.nodes]
+
+    def own_connection(self, rank: int) -> Node:
+        """For a long call, since a node answers one at a time on each connection."""
+        return Node(rank, self.nodes[rank].host)
+
+    async def send_files(self, what: str, source: CopySource, files: list[ModelFile], rank: int, folder: str) -> None:
+        """Copies files from the head into a worker's folder, the largest first."""
+        with self.ui.step(f"Copy {what} to {self.nodes[rank].name}", sum(file.size for file in files)) as task:
+            largest_first = sorted(files, key=lambda file: -file.size)
+            await gather_or_cancel(copy_file(source, file, self.pools[rank], folder, task) for file in largest_first)
+
+    async def aclose(self) -> None:
+        await asyncio.gather(*(pool.close() for pool in self.pools))

@@ -1,0 +1,49 @@
+"""Makes a function callable from the head, as in `await node.run(files.verify, folder, file)`.
+
+Arguments arrive pickled, since the head sends this whole program anyway. The result goes back as JSON, which the head
+validates against the function's return type. Both may hold plain values and dataclasses.
+"""
+
+import json
+import sys
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+F = TypeVar("F", bound=Callable[..., object])
+
+TIME_LIMITS: dict[object, float | None] = {}
+_output = threading.Lock()
+
+
+class CallError(Exception):
+    """A failure to show to the user, with no traceback. By `kind` a caller may tell one failure from another."""
+
+    def __init__(self, cause: str, *, fix: str = "", detail: str = "", kind: str = "") -> None:
+        super().__init__(cause)
+        self.cause, self.fix, self.detail, self.kind = cause, fix, detail, kind
+
+
+def call(timeout_s: float | None = 30) -> Callable[[F], F]:
+    """Registers a function as a call. The head gives up on it after `timeout_s`, or never if that is None."""
+
+    def register(function: F) -> F:
+        TIME_LIMITS[function] = timeout_s
+        return function
+
+    return register
+
+
+def progress(news: object) -> None:
+    """Tells the caller how a long call is going. It raises if the caller has gone."""
+    send(progress=news)
+
+
+def send(**message: object) -> None:
+    line = json.dumps(message, default=lambda value: vars(value) if _has_fields(value) else str(value))
+    with _output:
+        print(line, file=sys.stdout, flush=True)
+
+
+def _has_fields(value: object) -> bool:
+    return isinstance(value, CallError) or hasattr(value, "__dataclass_fields__")
