@@ -10,9 +10,11 @@ import numpy as np
 
 from sparkgap_vllm.checkpoint.shards import DTYPES
 from sparkgap_vllm.exl3 import Codebook
-from sparkgap_vllm.synthetic import files
+from sparkgap_vllm.synthetic import SIX_LAYERS, files
+from tests.data import configs, read_inventory
 
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+FULL_SIZE = SIX_LAYERS | configs.V41_TEXT
 
 
 def with_plugin(folder, **options):
@@ -47,19 +49,15 @@ def generated_headers(config, form, codebook=Codebook.MUL1):
     }
 
 
-def inventory(shared, name):
+def inventory(name):
     """Each tensor of a published checkpoint, with its dtype and shape."""
     tensors = {}
-    for entry in json.loads((shared / f"data/inventory/deepseek-v4.1-flash.{name}.json").read_text())["tensors"]:
+    for entry in read_inventory(f"deepseek-v4.1-flash.{name}")["tensors"]:
         ranges = ([n for first, last in spans for n in range(first, last + 1)] for spans in entry["index"].values())
         for numbers in itertools.product(*ranges):
             full_name = entry["pattern"].format(**dict(zip(entry["index"], numbers, strict=True)))
             tensors[full_name] = entry["dtype"], tuple(entry["shape"])
     return tensors
-
-
-def real_config(shared):
-    return json.loads((shared / "data/configs/deepseek-v4.1-flash.config.json").read_text())
 
 
 def write_sparse_tables(folder, config):

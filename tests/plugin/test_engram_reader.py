@@ -8,7 +8,7 @@ import pytest
 from sparkgap_vllm.checkpoint import direct, shards
 from sparkgap_vllm.engram import aio, reader, tables
 from sparkgap_vllm.engram.reader import Reader
-from sparkgap_vllm.errors import CallError
+from sparkgap_vllm.errors import Refusal
 from tests.plugin import checkpoints
 
 # V4.1-Flash's tables, and the first row of the second of two ranks.
@@ -100,13 +100,13 @@ def test_short_read_fails_loudly(disk, ahead):
     os.truncate(last.file.path, last.offset + last.nbytes - 1)
     if ahead:
         second.expect(rows)
-    with pytest.raises(CallError, match=r"14\.safetensors at byte 101,.* ends early"):
+    with pytest.raises(Refusal, match=r"14\.safetensors at byte 101,.* ends early"):
         read(second, rows[:0] if ahead else rows)
 
 
 def test_io_error_fails_loudly(disk, monkeypatch):
     monkeypatch.setattr(aio.Queue, "run", lambda queue, count: np.full(count, -errno.EIO))
-    with pytest.raises(CallError, match=r"Input/output error\. Check the disk"):
+    with pytest.raises(Refusal, match=r"Input/output error\. Check the disk"):
         read(Reader(disk.tables, SHARES[0]), disk.some_rows(SHARES[0], tokens=1))
 
 
@@ -136,5 +136,5 @@ def test_largest_chunks_on_real_tables_take_under_256_mib_and_no_page_cache(disk
 
 def test_tables_of_another_model_are_refused(disk, tmp_path):
     other = type("Other", (Config,), {"engram_num_embeddings": (400_000, 400_000)})
-    with pytest.raises(CallError, match=r"layers\.1\.engram\.embed\.weight .* not .*\(400000, 256\).* same release"):
+    with pytest.raises(Refusal, match=r"layers\.1\.engram\.embed\.weight .* not .*\(400000, 256\).* same release"):
         tables.find(shards.tensors_in(tmp_path), tmp_path, other)

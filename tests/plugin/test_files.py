@@ -12,19 +12,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
+from sparkgap_vllm.adapter.v41 import names
 from sparkgap_vllm.checkpoint import direct, shards
 from sparkgap_vllm.checkpoint.pack import Pack
-from sparkgap_vllm.errors import CallError
+from sparkgap_vllm.errors import Refusal
 from sparkgap_vllm.exl3 import Codebook, Matrix
+from sparkgap_vllm.exl3.format import share
 from sparkgap_vllm.synthetic import SIX_LAYERS, TINY, Form, files
 from sparkgap_vllm.synthetic import __main__ as command
 from sparkgap_vllm.synthetic.tensors import Projection
+from tests.data import read_inventory
 from tests.plugin import checkpoints
 
 
 def pack_of(folder, tensors):
     save_file(tensors, folder / "one.safetensors")
-    return Pack(shards.checkpoint_in(folder), SimpleNamespace(**TINY))
+    return Pack(shards.checkpoint_in(folder))
 
 
 @pytest.mark.parametrize("codebook", Codebook)
@@ -34,7 +37,8 @@ def test_ranks_share_read_from_the_file_is_its_cut_of_the_matrix(tmp_path, monke
     tensors = Projection("m", 256, 512, 3).draw(Form.EXL3, codebook, "cpu")
     pack = pack_of(tmp_path, tensors)
     for rank in range(2):
-        piece, exact = getattr(pack.piece("m"), cut)(rank, 2), getattr(Matrix.read("m", tensors), cut)(rank, 2)
+        piece = getattr(pack.piece("m"), cut)(share(256 if cut == "cut_inputs" else 512, rank, 2))
+        exact = getattr(Matrix.read("m", tensors), cut)(rank, 2)
         found = piece.read()
         assert piece.spec == found.spec == exact.spec and found.codebook is codebook
         assert all(torch.equal(getattr(found, name), getattr(exact, name)) for name in ("trellis", "suh", "svh"))
@@ -50,9 +54,8 @@ def test_tensors_are_read_at_any_alignment_and_leave_no_page_cache(tmp_path, mon
     with path.open("r+b") as file:
         os.pwrite(file.fileno(), exact.numpy().tobytes(), offset)
         os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     stored = shards.checkpoint_in(tmp_path)["t"]
-    with stored.mapped() as unread:
-        assert torch.equal(unread, exact)
     assert torch.equal(stored.read(), exact) and torch.equal(stored.rows(slice(7, 9)).read(), exact[7:9])
     assert checkpoints.cached_bytes(path) == 0
 
@@ -61,12 +64,12 @@ def test_unfinished_download_is_refused(tmp_path):
     checkpoints.write_sparse(path := tmp_path / "one.safetensors", {"t": ("F32", (1000,))})
     stored = shards.checkpoint_in(tmp_path)["t"]
     os.truncate(path, 3000)
-    with pytest.raises(CallError, match="the file ends early"):
+    with pytest.raises(Refusal, match="the file ends early"):
         stored.read()
-    with pytest.raises(CallError, match=r"has 3,000 of its 4,0\d\d bytes"):
+    with pytest.raises(Refusal, match=r"has 3,000 of its 4,0\d\d bytes"):
         shards.checkpoint_in(tmp_path)
     (tmp_path / shards.INDEX).write_text(json.dumps({"weight_map": {"t": path.name, "u": "two.safetensors"}}))
-    with pytest.raises(CallError, match=r"lacks 1 of the model's files, such as two\.safetensors"):
+    with pytest.raises(Refusal, match=r"lacks 1 of the model's files, such as two\.safetensors"):
         shards.checkpoint_in(tmp_path)
 
 
@@ -81,13 +84,13 @@ HEADERS = st.dictionaries(st.just("t"), ENTRIES | LEAVES).map(lambda header: jso
 def test_any_file_is_read_or_refused(tmp_path_factory, content):
     (folder := tmp_path_factory.getbasetemp() / "any").mkdir(exist_ok=True)
     (folder / "one.safetensors").write_bytes(content)
-    with contextlib.suppress(CallError):
+    with contextlib.suppress(Refusal):
         assert all(stored.read().shape == stored.shape for stored in shards.checkpoint_in(folder).values())
 
 
 def test_matrix_with_wrong_scales_is_refused_by_name(tmp_path):
     tensors = Projection("m", 128, 256, 3).draw(Form.EXL3, Codebook.MCG, "cpu")
-    with pytest.raises(CallError, match=r"m is not an EXL3 matrix\. The svh .* not torch\.float32"):
+    with pytest.raises(Refusal, match=r"m is not an EXL3 matrix\. The svh .* not torch\.float32"):
         pack_of(tmp_path, tensors | {"m.svh": tensors["m.svh"].float()}).piece("m")
 
 
@@ -99,10 +102,11 @@ def test_matrix_with_wrong_scales_is_refused_by_name(tmp_path):
     ],
 )
 def test_real_widths_suit_one_or_two_ranks(matrices, ranks, complaint):
-    pack = Pack(dict.fromkeys(f"{matrix}.trellis" for matrix in matrices), SimpleNamespace(**SIX_LAYERS))
-    pack.check_ranks(2)
-    with pytest.raises(CallError, match=rf"{ranks} ranks cannot share {complaint}\. .* would work: 1, 2\.$"):
-        pack.check_ranks(ranks)
+    pack = Pack(dict.fromkeys(f"{matrix}.trellis" for matrix in matrices))
+    config = SimpleNamespace(**SIX_LAYERS)
+    names.check_ranks(pack, config, 2)
+    with pytest.raises(Refusal, match=rf"{ranks} ranks cannot share {complaint}\. .* would work: 1, 2\.$"):
+        names.check_ranks(pack, config, ranks)
 
 
 def kinds(tensors):
@@ -115,14 +119,14 @@ def kinds(tensors):
 
 
 @pytest.mark.parametrize(("form", "published"), [(Form.EXL3, "exl3-2.9bpw-43shard"), (Form.NATIVE, "native")])
-def test_generator_has_the_published_names_dtypes_shapes_and_shards(shared, form, published):
+def test_generator_has_the_published_names_dtypes_shapes_and_shards(form, published):
     one_expert = {"n_routed_experts": 1, "dspark_n_routed_experts": 1}
     first_layers = {"num_hidden_layers": 3, "num_nextn_predict_layers": 1}
     headers = checkpoints.generated_headers(SIX_LAYERS | one_expert | first_layers, form).values()
-    assert set().union(*map(kinds, headers)) == kinds(checkpoints.inventory(shared, published))
+    assert set().union(*map(kinds, headers)) == kinds(checkpoints.inventory(published))
 
-    listing = json.loads((shared / f"data/inventory/deepseek-v4.1-flash.{published}.json").read_text())["shards"]
-    generated = files.shards(checkpoints.real_config(shared)["text_config"] | one_expert, form)
+    listing = read_inventory(f"deepseek-v4.1-flash.{published}")["shards"]
+    generated = files.shards(checkpoints.FULL_SIZE | one_expert, form)
     for (file, weights), (real_file, prefixes, *_) in zip(generated.items(), map(dict.values, listing), strict=True):
         assert file == real_file and all(f"{weight.name}.".startswith(tuple(prefixes)) for weight in weights)
 

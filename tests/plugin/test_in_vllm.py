@@ -7,6 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from sparkgap_vllm.synthetic import SIX_LAYERS, Form, files
+from sparkgap_vllm.synthetic.sizes import VISION
 from tests.bed.vllm_source import Refused
 from tests.plugin import checkpoints
 from tests.plugin.checkpoints import with_plugin
@@ -44,12 +45,12 @@ def test_pack_of_experts_only_computes_its_experts(ranks, models):
     )
 
 
-def test_every_tensor_of_the_published_packs_has_a_destination(ranks, shared, tmp_path):
-    real, packs = checkpoints.real_config(shared), []
-    checkpoints.write_sparse_tables(tmp_path / "engram", real["text_config"])
+def test_every_tensor_of_the_published_packs_has_a_destination(ranks, tmp_path):
+    packs, vision = [], VISION | {"num_hidden_layers": 32}
+    checkpoints.write_sparse_tables(tmp_path / "engram", checkpoints.FULL_SIZE)
     for process, pack in enumerate(["exl3-2.9bpw-39shard", "exl3-2.9bpw-43shard"]):
-        files.write_description(model := tmp_path / pack, real["text_config"], Form.EXL3, vision=real["vision_config"])
-        packs.append(checkpoints.write_sparse(model / "all.safetensors", checkpoints.inventory(shared, pack)))
+        files.write_description(model := tmp_path / pack, checkpoints.FULL_SIZE, Form.EXL3, vision=vision)
+        packs.append(checkpoints.write_sparse(model / "all.safetensors", checkpoints.inventory(pack)))
         ranks.begin(process, "loading:tensors_used", [*with_plugin(model, engram=tmp_path / "engram"), *DSPARK])
     for offsets, used in zip(packs, ranks.both_results(), strict=True):
         unused = [name for name, offset in offsets.items() if offset not in used]
@@ -99,12 +100,12 @@ def test_checkpoint_that_lacks_a_plain_tensor_is_refused(ranks, models, tmp_path
         ranks.one("loading:load", with_plugin(copy, engram=models / "engram"))
 
 
-def test_other_models_are_left_alone(ranks, tmp_path):
-    llama = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16"}
-    argv = [tmp_path, "--skip-tokenizer-init"]
-    (tmp_path / "config.json").write_text(json.dumps(llama))
-    with pytest.raises(Refused, match=r"is for DeepSeek-V4\.1, not llama"):
-        ranks.processes[0].call("tests.plugin.inside.loading:check_only", [*argv, "--load-format", "sparkgap"], 1)
-    (tmp_path / "config.json").write_text(json.dumps(llama | {"quantization_config": {"quant_method": "exl3"}}))
-    with pytest.raises(Refused, match="Unknown quantization method: exl3"):
+def test_pack_without_the_routers_biases_for_images_serves_only_text(ranks, models, tmp_path):
+    shutil.copytree(models / "exl3", copy := tmp_path / "copy")
+    for shard in copy.glob("*.safetensors"):
+        save_file({name: tensor.clone() for name, tensor in load_file(shard).items() if "bias_vl" not in name}, shard)
+    argv = [*with_plugin(copy, engram=models / "engram"), *DSPARK]
+    with pytest.raises(Refused, match=r"lacks 6 of the biases .*ffn\.gate\.bias_vl\. Add --language-model-only"):
         ranks.processes[0].call("tests.plugin.inside.loading:check_only", argv, 1)
+    biases = ranks.one("loading:biases_for_images", [*argv, "--language-model-only"])
+    assert len(biases) == 9 and not any(bias.any() for bias in biases)

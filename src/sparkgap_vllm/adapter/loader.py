@@ -2,21 +2,22 @@
 
 import ctypes
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import torch
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from sparkgap_vllm.adapter import version
 from sparkgap_vllm.adapter.options import Options, check_served
-from sparkgap_vllm.adapter.quantization import Exl3Config
+from sparkgap_vllm.adapter.quantization import MODEL_TYPE, Exl3Config
+from sparkgap_vllm.errors import Refusal
 
-DRAFTER = "DSparkV41DraftModel"
-# The drafter is given the model's own once it is loaded.
-BORROWED_BY_DRAFTER = {"model.embed_tokens.weight", "lm_head.weight"}
+if TYPE_CHECKING:
+    from sparkgap_vllm.adapter.family import Family
 
 
 class Loader(BaseModelLoader):
-    """Its imports wait until it is used, since they bring in the model's code."""
+    """Its imports wait until it is used, since they bring in the kernels and vLLM's layers."""
 
     def __init__(self, load_config: Any) -> None:
         version.require_supported()
@@ -29,40 +30,45 @@ class Loader(BaseModelLoader):
     def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         check_served(vllm_config, model_config)
 
-        from sparkgap_vllm.adapter.v41 import rebinding, staging
-        from sparkgap_vllm.checkpoint import shards
-        from sparkgap_vllm.checkpoint.pack import Pack
-        from sparkgap_vllm.engram import tables
+        from sparkgap_vllm.adapter.weights import Weights
 
-        folder, config = Path(model_config.model), model_config.hf_config
-        is_drafter = DRAFTER in model_config.architectures
-        stored = shards.checkpoint_in(folder)
-        own = {n: t for n, t in stored.items() if n.startswith("mtp.") == is_drafter and not tables.is_table(n)}
-        on_disk = []
-        if not is_drafter:
-            engram = self._options.engram
-            found = tables.find(shards.tensors_in(engram) if engram else stored, engram or folder, config)
-            if self._options.engram_in_memory:
-                own |= {name: tensor for table in found for name, tensor in table.tensors.items()}
-            else:
-                on_disk = found
-        self._pack = Pack(own, config)
-        exl3 = vllm_config.quant_config if isinstance(vllm_config.quant_config, Exl3Config) else None
-        if exl3:
-            self._pack.check_ranks(vllm_config.parallel_config.tensor_parallel_size)
-            exl3.pack = self._pack
-        with rebinding.layers(exl3=exl3 is not None, engram_on_disk=bool(on_disk)):
-            model = super().create_model(vllm_config, model_config, prefix)
-        if exl3:
-            exl3.pack = None
-        if on_disk:
-            rebinding.before_each_step(model, staging.Staging(model.language_model.model, on_disk).stage)
+        family = self._family_of(vllm_config, model_config, prefix)
+        try:
+            with Exl3Config.answering_for(family), family.building():
+                model = super().create_model(vllm_config, model_config, prefix)
+        except AttributeError as error:
+            if error.name != "weight" or not hasattr(error.obj, "quant_method"):
+                raise
+            raise Refusal(
+                f"vLLM's model reads the weight of {getattr(error.obj, 'prefix', 'a layer')} itself, so that layer "
+                "cannot be EXL3. Serve this model in another format."
+            ) from error
+        device = torch.empty(0).device  # vLLM builds a model inside `with device:`.
+        self._weights = Weights(model, family, device, is_drafter=model_config.runner_type == "draft")
+        self._weights.compile_kernels()
+        _trim_heap()
+        self._weights.allocate()
+        family.built(model)
         return model
 
     def load_weights(self, model: Any, model_config: Any) -> None:
-        from sparkgap_vllm.adapter import weights
+        self._weights.load()
+        del self._weights  # vLLM keeps the loader, and the headers take 100 MB
+        _trim_heap()
 
-        loaded = weights.load(model, self._pack)
-        weights.check_complete(model, loaded | BORROWED_BY_DRAFTER if DRAFTER in model_config.architectures else loaded)
-        del self._pack  # vLLM keeps the loader, and the headers take 100 MB
-        ctypes.CDLL(None).malloc_trim(0)  # or glibc keeps the readers' buffers for good
+    def _family_of(self, vllm_config: Any, model_config: Any, prefix: str) -> "Family":
+        from sparkgap_vllm.adapter.family import Family
+        from sparkgap_vllm.checkpoint import shards
+
+        stored = shards.checkpoint_in(Path(model_config.model))
+        if model_config.hf_config.model_type != MODEL_TYPE:
+            return Family(stored, prefix)
+
+        from sparkgap_vllm.adapter.v41.family import V41
+
+        return V41(stored, vllm_config, model_config, self._options)
+
+
+def _trim_heap() -> None:
+    """glibc would keep what the compiler's and the readers' threads have freed."""
+    ctypes.CDLL(None).malloc_trim(0)

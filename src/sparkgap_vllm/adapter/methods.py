@@ -1,97 +1,114 @@
 """vLLM's dense and expert layers, computed by the EXL3 kernels. Their weights are not torch parameters."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, get_args
+from weakref import WeakValueDictionary
 
 import torch
-from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
-from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, RowParallelLinear, UnquantizedLinearMethod
+from torch.nn.functional import pad
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
+from vllm.model_executor.layers.linear import LinearMethodBase, QKVParallelLinear, RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
-from vllm.models.deepseek_v4.common.grouped_wo_a import DeepseekV4GroupedWoA
-from vllm.models.deepseek_v41.quant_config import DeepseekV4FP8Config
 
-from sparkgap_vllm.adapter.quantization import Exl3Config
-from sparkgap_vllm.checkpoint.pack import Pack, Piece
+from sparkgap_vllm.checkpoint.pack import Piece
+from sparkgap_vllm.checkpoint.shares import Axis, Expert, padded, share_dense, share_experts
 from sparkgap_vllm.errors import Refusal
-from sparkgap_vllm.exl3 import Experts, Linear, Matrix
-from sparkgap_vllm.exl3.layers import Role
+from sparkgap_vllm.exl3 import Experts, Kernel, Linear, Matrix, Spec, experts_kernels, linear_kernels
+from sparkgap_vllm.exl3.layers import MAX_TOP_K, Role
 
 Destination = tuple[Piece, Callable[[Matrix], None]]
 
 
-def choose(pack: Pack, layer: Any, prefix: str) -> Any:
-    """The method for a layer that is EXL3 or native. None stands for plain weights, except in a linear layer."""
-    if not isinstance(layer, LinearBase | RoutedExperts | ParallelLMHead):
-        return None
-    matrices = pack.matrices_of(prefix)
-    if any(map(pack.is_exl3, matrices)):
-        pieces = [pack.piece(matrix) for matrix in matrices]
-        return Exl3MoEMethod(layer.moe_config, pieces) if isinstance(layer, RoutedExperts) else Exl3LinearMethod(pieces)
-    if f"{matrices[0]}.scale" in pack.tensors:
-        native = DeepseekV4FP8Config(weight_block_size=Exl3Config.weight_block_size)
-        return native.get_quant_method(layer, prefix)
-    if f"{matrices[0]}.weight" not in pack.tensors:
-        raise Refusal(f"the checkpoint lacks {matrices[0]}. Use a complete one; DSpark needs its `mtp` tensors.")
-    return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+class Exl3Method(ABC):
+    """Building the model only works out this rank's share. The loader then compiles its kernels and allocates it."""
 
+    matrices: list[str]  # the checkpoint's names for the whole layer's
 
-class Exl3Method:
-    """Holds whole matrices until its layer is made, and from then this rank's share, until the loader takes them."""
+    @abstractmethod
+    def kernels(self) -> set[Kernel]: ...
 
-    pieces: Sequence[Piece]
-    destinations: list[Destination]
+    @abstractmethod
+    def allocate(self, device: torch.device) -> list[Destination]:
+        """Makes room for the share and hands over its pieces, so that their files close once they are read."""
 
 
 class Exl3LinearMethod(Exl3Method, LinearMethodBase):
-    def __init__(self, pieces: Sequence[Piece]) -> None:
-        self.pieces = pieces
+    by_handle: WeakValueDictionary[int, "Exl3LinearMethod"] = WeakValueDictionary()
 
-    def create_weights(
-        self, layer: Any, input_size_per_partition: int, output_partition_sizes: list[int], *_: Any, **__: Any
-    ) -> None:
-        pieces, widths = self.pieces, output_partition_sizes
-        # A replicated layer also knows the group's size, so only its shape tells whether it is cut.
-        rank, ranks = (layer.tp_rank, layer.tp_size) if _is_cut(layer, widths) else (0, 1)
-        if isinstance(layer, DeepseekV4GroupedWoA):
-            groups = len(pieces) // ranks
-            pieces, widths = pieces[rank * groups : (rank + 1) * groups], [widths[0] // groups] * groups
-        elif isinstance(layer, RowParallelLinear):
-            pieces = [piece.cut_inputs(rank, ranks) for piece in pieces]
-        else:
-            pieces = [piece.cut_outputs(rank, ranks) for piece in pieces]
-        for piece, width in zip(pieces, widths, strict=True):
-            _check_shape(piece, input_size_per_partition, width)
-        self.linear = Linear([piece.spec for piece in pieces], _building_on())
-        self.destinations = [(piece, partial(self.linear.load, part)) for part, piece in enumerate(pieces)]
+    def __init__(self, pieces: list[Piece]) -> None:
+        self.matrices, self._pieces = [piece.name for piece in pieces], pieces
 
-    def apply(self, layer: Any, x: torch.Tensor, bias: None = None) -> torch.Tensor:
-        if x.dim() == 2:
-            return self.linear(x)
-        return torch.unflatten(self.linear(x.flatten(0, -2)), 0, x.shape[:-1])
+    def create_weights(self, layer: Any, *_: Any, **__: Any) -> None:
+        share = share_dense(self._pieces, *axes_of(layer))
+        self._pieces, self._padding, self._kept = share.pieces, share.padding, share.kept
+        self._outputs = sum(layer.output_partition_sizes)
+        if sum(columns.stop - columns.start for columns in share.kept) != self._outputs:
+            raise Refusal(
+                f"vLLM pads {layer.prefix} wider than {self.matrices[-1]} is. Use a pack that leaves it plain."
+            )
+
+    def kernels(self) -> set[Kernel]:
+        return linear_kernels([piece.spec for piece in self._pieces])
+
+    def allocate(self, device: torch.device) -> list[Destination]:
+        pieces, self._pieces = self._pieces, []
+        self.linear = Linear([piece.spec for piece in pieces], device)
+        self._handle = torch.zeros(1, device=device)
+        self.by_handle[self._handle.data_ptr()] = self
+        return [(piece, partial(self.linear.load, part)) for part, piece in enumerate(pieces)]
+
+    def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
+        """ExLlamaV3 quantizes a copy of a tied embedding as the head, which is fewer bytes to read at each step."""
+        return layer
+
+    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        if x.dim() != 2:
+            return torch.unflatten(self.apply(layer, x.flatten(0, -2), bias), 0, x.shape[:-1])
+        out = _compiled_linear(x, self._handle, self._outputs) if torch.compiler.is_compiling() else self.multiply(x)
+        return out if bias is None else out + bias
+
+    def multiply(self, x: torch.Tensor) -> torch.Tensor:
+        out = self.linear(pad(x, self._padding) if any(self._padding) else x)
+        return out if out.shape[1] == self._outputs else torch.cat([out[:, columns] for columns in self._kept], 1)
+
+
+@torch.library.custom_op("sparkgap::exl3_linear", mutates_args=())
+def _compiled_linear(x: torch.Tensor, handle: torch.Tensor, outputs: int) -> torch.Tensor:
+    """What torch.compile sees of a dense layer. Experts need no such op: vLLM calls them from inside one of its own.
+
+    The handle's address says which layer. A name would be a constant of the graph, and layers could not share one.
+    """
+    return Exl3LinearMethod.by_handle[handle.data_ptr()].multiply(x)
+
+
+@_compiled_linear.register_fake
+def _(x: torch.Tensor, handle: torch.Tensor, outputs: int) -> torch.Tensor:
+    return x.new_empty(x.shape[0], outputs)
 
 
 class Exl3MoEMethod(Exl3Method, FusedMoEMethodBase):
-    def __init__(self, moe: Any, pieces: Sequence[Piece]) -> None:
-        """`pieces` are gate, up and down of each expert in turn."""
+    def __init__(self, moe: Any, experts: Sequence[Expert]) -> None:
         super().__init__(moe)
-        self.pieces = pieces
+        self.matrices, self._pieces = [piece.name for expert in experts for piece in expert], experts
 
-    def create_weights(self, layer: Any, hidden_size: int, intermediate_size_per_partition: int, **_: Any) -> None:
-        rank, ranks = self.moe.tp_rank, self.moe.tp_size
-        shares: dict[Role, list[Piece]] = {
-            "gate": [piece.cut_outputs(rank, ranks) for piece in self.pieces[0::3]],
-            "up": [piece.cut_outputs(rank, ranks) for piece in self.pieces[1::3]],
-            "down": [piece.cut_inputs(rank, ranks) for piece in self.pieces[2::3]],
-        }
-        _check_shape(shares["gate"][0], hidden_size, intermediate_size_per_partition)
-        specs = [(gate.spec, up.spec, down.spec) for gate, up, down in zip(*shares.values(), strict=True)]
-        self.experts = Experts(specs, layer.swiglu_limit or math.inf, _building_on())
-        self.destinations = [
-            (piece, partial(self.experts.load, expert, role))
-            for role, pieces in shares.items()
-            for expert, piece in enumerate(pieces)
+    def create_weights(self, layer: Any, hidden_size: int, **_: Any) -> None:
+        moe = self.moe
+        self._pieces = share_experts(self._pieces, hidden_size, moe.intermediate_size, moe.tp_rank, moe.tp_size)
+        self._swiglu_limit, self._padding = layer.swiglu_limit or math.inf, padded(hidden_size) - hidden_size
+
+    def kernels(self) -> set[Kernel]:
+        return experts_kernels(self._specs(), self.moe.experts_per_token)
+
+    def allocate(self, device: torch.device) -> list[Destination]:
+        self.experts = Experts(self._specs(), self._swiglu_limit, device)
+        experts, self._pieces = self._pieces, []
+        return [
+            (piece, partial(self.experts.load, index, role))
+            for index, expert in enumerate(experts)
+            for role, piece in zip(get_args(Role), expert, strict=True)
         ]
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
@@ -101,21 +118,43 @@ class Exl3MoEMethod(Exl3Method, FusedMoEMethodBase):
         self, layer: Any, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, **_: Any
     ) -> torch.Tensor:
         """vLLM runs the shared expert beside this, and adds up the ranks."""
-        return self.experts(x, topk_ids, topk_weights)
+        if not self._padding:
+            return self.experts(x, topk_ids, topk_weights)
+        return self.experts(pad(x, (0, self._padding)), topk_ids, topk_weights)[:, : -self._padding].contiguous()
+
+    def _specs(self) -> list[tuple[Spec, Spec, Spec]]:
+        return [(gate.spec, up.spec, down.spec) for gate, up, down in self._pieces]
 
 
-def _is_cut(layer: Any, output_partition_sizes: list[int]) -> bool:
-    return isinstance(layer, RowParallelLinear) or sum(output_partition_sizes) < layer.output_size
-
-
-def _check_shape(piece: Piece, inputs: int, outputs: int) -> None:
-    if (piece.spec.inputs, piece.spec.outputs) != (inputs, outputs):
+def check_experts(layer: Any) -> None:
+    """Refuses routed experts that compute something other than what the kernels do."""
+    moe = layer.moe_config
+    unserved = {
+        f"the activation {moe.activation.value}": moe.activation.value != "silu",
+        "a scaled or shifted SwiGLU": layer.swiglu_alpha not in (None, 1) or layer.swiglu_beta,
+        "biases": moe.has_bias,
+        "routing weights on their inputs": layer.apply_router_weight_on_input,
+        f"more than {MAX_TOP_K} choices a token": moe.experts_per_token > MAX_TOP_K,
+        "shared or redundant experts among them": moe.num_local_experts != moe.num_logical_experts,
+    }
+    if found := [trait for trait, is_found in unserved.items() if is_found]:
         raise Refusal(
-            f"this rank's share of {piece.name} is {piece.spec}, but config.json asks for {inputs} x {outputs}. "
-            "Use the config.json that came with these weights."
+            f"the EXL3 kernels compute plain SwiGLU experts, but {layer.layer_name} have {' and '.join(found)}. "
+            "Serve this model in another format."
         )
 
 
-def _building_on() -> torch.device:
-    """vLLM builds a model inside `with device:`."""
-    return torch.empty(0).device
+def axes_of(layer: Any) -> tuple[Axis, list[Axis]]:
+    """The inputs of one of vLLM's dense layers, and the outputs of each of its parts."""
+    widths, rank = layer.output_partition_sizes, layer.tp_rank
+    if isinstance(layer, RowParallelLinear):
+        return Axis.split(layer.input_size_per_partition, rank, layer.tp_size), [Axis.split(layer.output_size, 0, 1)]
+    inputs = Axis.split(layer.input_size, 0, 1)
+    if isinstance(layer, ParallelLMHead):
+        return inputs, [Axis(layer.org_vocab_size, Axis.split(widths[0], rank, layer.tp_size).own)]
+    # A replicated layer also knows the group's size, so only its shape tells whether it is cut.
+    ranks = layer.output_size // sum(widths)
+    copies = [1] * len(widths)
+    if isinstance(layer, QKVParallelLinear):  # With fewer heads of keys and values than ranks, some ranks share one.
+        copies[1:3] = [layer.num_kv_head_replicas] * 2
+    return inputs, [Axis.split(width, rank % ranks // n, ranks // n) for width, n in zip(widths, copies, strict=True)]

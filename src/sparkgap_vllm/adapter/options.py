@@ -4,9 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import torch
+
 from sparkgap_vllm.adapter import LOAD_FORMAT
 from sparkgap_vllm.adapter.quantization import MODEL_TYPE, Exl3Config
 from sparkgap_vllm.errors import Refusal
+
+# Architectures and model types whose experts ExLlamaV3 1.7.4 divides by 128, so that they fit its FP16 activations.
+RESCALED = {"LagunaForCausalLM", "MiMoV2ForCausalLM", "mistral4"}
 
 
 @dataclass(frozen=True)
@@ -27,9 +32,11 @@ class Options:
 
 
 def check_served(vllm_config: Any, model_config: Any) -> None:
-    if (model_type := model_config.hf_config.model_type) != MODEL_TYPE:
-        raise Refusal(f"`--load-format {LOAD_FORMAT}` is for DeepSeek-V4.1, not {model_type}. Leave it out.")
     parallel, is_exl3 = vllm_config.parallel_config, isinstance(vllm_config.quant_config, Exl3Config)
+    if model_config.hf_config.model_type != MODEL_TYPE and model_config.runner_type != "draft":
+        _check_other_model(model_config)
+    if is_exl3 and model_config.dtype != torch.bfloat16:
+        raise Refusal(f"the EXL3 kernels take BF16 activations, not {model_config.dtype}. Add --dtype bfloat16.")
     unserved = {
         "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
         "--data-parallel-size": parallel.data_parallel_size > 1,
@@ -40,3 +47,18 @@ def check_served(vllm_config: Any, model_config: Any) -> None:
     }
     if used := [option for option, is_used in unserved.items() if is_used]:
         raise Refusal(f"the plugin does not support {' or '.join(used)}. Use tensor parallelism alone.")
+
+
+def _check_other_model(model_config: Any) -> None:
+    if model_config.quantization == "exl3":
+        raise Refusal(f"another plugin has taken this EXL3 model. Add --quantization {Exl3Config.get_name()}.")
+    if model_config.quantization != Exl3Config.get_name():
+        raise Refusal(
+            f"`--load-format {LOAD_FORMAT}` is for DeepSeek-V4.1 and for models whose config.json has "
+            '"quant_method": "exl3". Leave it out.'
+        )
+    if rescaled := RESCALED & {*model_config.architectures, model_config.hf_text_config.model_type}:
+        raise Refusal(
+            f"ExLlamaV3 rescales the weights of {min(rescaled)} in a way that its packs do not record, so vLLM would "
+            "answer wrongly. Serve this model in another format."
+        )

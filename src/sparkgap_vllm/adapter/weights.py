@@ -1,44 +1,158 @@
 """Streams a checkpoint into a model that vLLM has built, holding only a little of it at a time."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
+from vllm.model_executor.layers.linear import LinearBase, StackedColumnParallelLinear
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from sparkgap_vllm.adapter import log
-from sparkgap_vllm.adapter.methods import Destination, Exl3Method
-from sparkgap_vllm.checkpoint.pack import SUFFIXES, Pack
-from sparkgap_vllm.checkpoint.shards import Stored
+from sparkgap_vllm.adapter.family import Family
+from sparkgap_vllm.adapter.methods import Destination, Exl3Method, axes_of
+from sparkgap_vllm.checkpoint.pack import Piece
+from sparkgap_vllm.checkpoint.read_ahead import read_ahead
+from sparkgap_vllm.checkpoint.shares import padded
 from sparkgap_vllm.errors import Refusal
-from sparkgap_vllm.exl3 import reference
+from sparkgap_vllm.exl3 import Kernel, compile_ahead, reference
 
-READERS = 8
-AHEAD_BYTES = 256 * 2**20
-MAP_FROM_BYTES = 256 * 2**20  # the embedding and a plain head, of which vLLM takes a rank's rows
-
-T = TypeVar("T")
+# A drafter is given the model's own once it is loaded.
+BORROWED_BY_DRAFTER = ("embed_tokens.weight", "lm_head.weight", "shared_head.head.weight")
 
 
-def load(model: Any, pack: Pack) -> set[str]:
-    """Loads all of `pack.tensors`, and returns the names of the parameters that got a value."""
-    destinations, packed = _take_destinations(model)
+class Weights:
+    """Call `compile_kernels`, `allocate` and `load`, in that order."""
+
+    def __init__(self, model: Any, family: Family, device: torch.device, is_drafter: bool) -> None:
+        self._model, self._family, self._device = model, family, device
+        methods = (getattr(module, "quant_method", None) for module in model.modules())
+        self._methods = [method for method in methods if isinstance(method, Exl3Method)]
+        packed = {matrix for method in self._methods for matrix in method.matrices}
+        self._shapes = dict(_unpadded_shapes(model, family))
+        self._borrowed = BORROWED_BY_DRAFTER if is_drafter else ()
+        if is_drafter and "lm_head" not in self._shapes:
+            packed.add("lm_head")  # It would be decoded only to be replaced.
+        # vLLM builds some layers unquantized, and a checkpoint may hold more than this model: a drafter, say.
+        self._unpacked = [family.pack.piece(matrix) for matrix in family.pack.exl3_matrices() if matrix not in packed]
+        self._destinations: list[Destination] = []
+        self._decoded: list[str] = []
+
+    def compile_kernels(self) -> None:
+        """The compiler needs memory, which a Spark has little of once the weights are in."""
+        kernels: set[Kernel] = set()
+        for method in self._methods:
+            with _refusing(method):
+                kernels |= method.kernels()
+        compile_ahead(kernels, self._device)
+
+    def allocate(self) -> None:
+        for method in self._methods:
+            with _refusing(method):
+                self._destinations += method.allocate(self._device)
+        self._destinations.sort(key=lambda pair: (pair[0].trellis.file.path, pair[0].trellis.offset))
+
+    def load(self) -> None:
+        """The EXL3 matrices come last: they take the time, and nothing about them can be refused by then."""
+        if (loaded := self._load_parameters()) is not None:
+            _check_complete(self._model, set(loaded), self._borrowed)
+        reads = ((piece.trellis.nbytes, piece.read) for piece, _ in self._destinations)
+        for (_, deliver), matrix in zip(self._destinations, read_ahead(reads), strict=True):
+            deliver(matrix)
+        if self._destinations:
+            log.info("sparkgap: loaded %d EXL3 matrices.", len(self._destinations))
+        if self._decoded:
+            count, first = len(self._decoded), self._decoded[0]
+            log.info("sparkgap: decoded %d matrices to BF16 for vLLM's unquantized layers, such as %s.", count, first)
+
+    def _load_parameters(self) -> Any:
+        """Through the model's own loading code. Gives the names of the parameters that got a value, if it tells."""
+        last = "its tensors"
+
+        def noting() -> Iterator[tuple[str, torch.Tensor]]:
+            nonlocal last
+            for name, tensor in self._parameter_values():
+                last = name
+                yield name, tensor
+
+        try:
+            return self._model.load_weights(noting())
+        except Refusal:
+            raise
+        except (KeyError, ValueError, AttributeError, AssertionError) as error:
+            raise Refusal(f"the model has no place for {last}. Use the config.json that came with it.") from error
+
+    def _parameter_values(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for piece in self._unpacked:
+            yield f"{piece.name}.weight", Deferred.of(partial(self._decode, piece))
+        yield from self._family.supplied_tensors().items()
+        others = self._family.pack.other_tensors()
+        for name, tensor in zip(others, read_ahead((t.nbytes, t.read) for t in others.values()), strict=True):
+            yield name, self._unpadded(name, tensor)
+
+    def _decode(self, piece: Piece) -> torch.Tensor:
+        self._decoded.append(piece.name)
+        matrix = piece.read()
+        moved = {name: getattr(matrix, name).to(self._device) for name in ("trellis", "suh", "svh")}
+        return self._unpadded(f"{piece.name}.weight", reference.bf16_weight(replace(matrix, **moved)))
+
+    def _unpadded(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """ExLlamaV3 pads a dense layer's bias too, and its weight even if it leaves that plain."""
+        matrix, _, suffix = name.rpartition(".")
+        shape = self._shapes.get(matrix, ())[: tensor.dim()]
+        if suffix in ("weight", "bias") and tensor.shape == tuple(map(padded, shape)):
+            return tensor[tuple(map(slice, shape))]
+        return tensor
+
+
+class Deferred(torch.Tensor):
+    """A tensor that is made at its first use, so that one which the model skips by its name costs nothing."""
+
+    make: Callable[[], torch.Tensor]
+
+    @classmethod
+    def of(cls, make: Callable[[], torch.Tensor]) -> torch.Tensor:
+        tensor = torch.empty(0, device="cpu").as_subclass(cls)
+        tensor.make = cache(make)
+        return tensor
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(cls, lambda tensor: tensor.make(), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def _refusing(method: Exl3Method) -> Iterator[None]:
     try:
-        loaded = set(model.load_weights(_others(pack, packed)))
-    except KeyError as error:
-        raise Refusal(f"the model has no place for {error}. Use the config.json that came with it.") from error
-    reads = ((piece.trellis.nbytes, piece.read) for piece, _ in destinations)
-    for (_, deliver), matrix in zip(destinations, _read_ahead(reads), strict=True):
-        deliver(matrix)
-    if destinations:
-        log.info("sparkgap: loaded %d EXL3 matrices.", len(destinations))
-    return loaded
+        yield
+    except ValueError as error:
+        raise Refusal(f"the plugin cannot serve {method.matrices[0]}. {error} Use another pack.") from None
 
 
-def check_complete(model: Any, loaded: set[str]) -> None:
+def _unpadded_shapes(model: Any, family: Family) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """The outputs and inputs that the model's dense layers expect of each matrix."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, LinearBase | ParallelLMHead):
+            matrices, (inputs, parts) = family.matrices_of(layer.prefix or name), axes_of(layer)
+            widths = [part.width for part in parts]
+            widths = [sum(widths)] if len(matrices) == 1 else widths
+            if len(widths) == len(matrices):
+                yield from zip(matrices, ((width, inputs.width) for width in widths), strict=True)
+        elif isinstance(layer, torch.nn.Linear):
+            yield family.matrices_of(name)[0], (layer.out_features, layer.in_features)
+
+
+def _check_complete(model: Any, loaded: set[str], borrowed: tuple[str, ...]) -> None:
     """vLLM would serve a parameter that nothing was loaded into, with whatever its memory held."""
-    missing = [name for name, _ in model.named_parameters() if name not in loaded and _is_stored(model, name)]
+    unloaded = (name for name, _ in model.named_parameters() if name not in loaded)
+    missing = [name for name in unloaded if _is_stored(model, name) and not name.endswith(borrowed)]
+    for name, layer in model.named_modules():
+        if isinstance(layer, StackedColumnParallelLinear):
+            missing += [f"{name}.{part}" for part in layer.pop_missing_shards()]
     if missing:
         raise Refusal(
             f"the checkpoint has nothing for {len(missing)} of the model's parameters, such as {missing[0]}. "
@@ -49,56 +163,5 @@ def check_complete(model: Any, loaded: set[str]) -> None:
 def _is_stored(model: Any, parameter: str) -> bool:
     """A native quantization method may add parameters that it fills itself."""
     method = getattr(model.get_submodule(parameter.rpartition(".")[0]), "quant_method", None)
-    return method is None or type(method).__name__.startswith("Unquantized")
-
-
-def _take_destinations(model: Any) -> tuple[list[Destination], set[str]]:
-    """This rank's pieces in the disk's order, and the names of all matrices that stay packed on any rank."""
-    destinations: list[Destination] = []
-    packed: set[str] = set()
-    for module in model.modules():
-        if isinstance(method := getattr(module, "quant_method", None), Exl3Method):
-            destinations += method.destinations
-            packed.update(piece.name for piece in method.pieces)
-            method.pieces, method.destinations = [], []  # closes the files, once they are read
-    return sorted(destinations, key=lambda pair: (pair[0].trellis.file.path, pair[0].trellis.offset)), packed
-
-
-def _others(pack: Pack, packed: set[str]) -> Iterator[tuple[str, torch.Tensor]]:
-    """What goes through vLLM's own loading code."""
-    plain: dict[str, Stored] = {}
-    unpacked = []
-    for name, tensor in pack.tensors.items():
-        matrix, _, suffix = name.rpartition(".")
-        if suffix not in SUFFIXES or not pack.is_exl3(matrix):
-            plain[name] = tensor
-        elif suffix == "trellis" and matrix not in packed:
-            unpacked.append(matrix)
-    yield from _read_plain(plain)
-    for matrix in unpacked:  # vLLM builds the compressors and the index keys' projection unquantized.
-        yield f"{matrix}.weight", reference.bf16_weight(pack.piece(matrix).read())
-
-
-def _read_plain(tensors: Mapping[str, Stored]) -> Iterator[tuple[str, torch.Tensor]]:
-    """The largest come first, while nothing else is held."""
-    for name, tensor in tensors.items():
-        if tensor.nbytes >= MAP_FROM_BYTES:
-            with tensor.mapped() as unread:
-                yield name, unread
-    small = {name: tensor for name, tensor in tensors.items() if tensor.nbytes < MAP_FROM_BYTES}
-    yield from zip(small, _read_ahead((tensor.nbytes, tensor.read) for tensor in small.values()), strict=True)
-
-
-def _read_ahead(reads: Iterable[tuple[int, Callable[[], T]]]) -> Iterator[T]:
-    """The results in order. Direct reads get no read-ahead from the kernel, so several run at once."""
-    pending: deque[tuple[int, Future[T]]] = deque()
-    held = 0
-    with ThreadPoolExecutor(READERS, "sparkgap-load") as pool:
-        for size, read in reads:
-            while pending and held + size > AHEAD_BYTES:
-                held -= pending[0][0]
-                yield pending.popleft()[1].result()
-            pending.append((size, pool.submit(read)))
-            held += size
-        while pending:
-            yield pending.popleft()[1].result()
+    is_plain = method is None or any(kind.__name__.startswith("Unquantized") for kind in type(method).__mro__)
+    return is_plain or isinstance(method, Exl3Method)

@@ -1,17 +1,15 @@
-"""An EXL3 checkpoint of DeepSeek-V4.1: which of its matrices make each of vLLM's layers, and each rank's share."""
+"""The EXL3 matrices among a checkpoint's tensors."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 from sparkgap_vllm.checkpoint.shards import Stored
 from sparkgap_vllm.errors import Refusal
-from sparkgap_vllm.exl3 import Codebook, Matrix, Spec, check_ranks
-from sparkgap_vllm.exl3.format import share, tiles
+from sparkgap_vllm.exl3 import Codebook, Matrix, Spec
+from sparkgap_vllm.exl3.format import tiles
 
 SUFFIXES = ("trellis", "suh", "svh", "mul1", "mcg")
-FUSED = {"fused_wqa_wkv": ("wq_a", "wkv"), "gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,12 +28,12 @@ class Piece:
         input_tiles, _, words = self.trellis.shape
         return Spec.of((input_tiles, self.output_tiles.stop - self.output_tiles.start, words), self.codebook)
 
-    def cut_inputs(self, rank: int, ranks: int) -> Self:
-        channels = share(self.spec.inputs, rank, ranks)
+    def cut_inputs(self, channels: slice) -> Self:
+        """`channels` are whole blocks."""
         return replace(self, trellis=self.trellis.rows(tiles(channels)), suh=self.suh.rows(channels))
 
-    def cut_outputs(self, rank: int, ranks: int) -> Self:
-        channels = share(self.spec.outputs, rank, ranks)
+    def cut_outputs(self, channels: slice) -> Self:
+        """`channels` are whole blocks of a piece that still has all its outputs."""
         return replace(self, output_tiles=tiles(channels), svh=self.svh.rows(channels))
 
     def read(self) -> Matrix:
@@ -47,12 +45,26 @@ class Pack:
     """The headers decide how each matrix is stored: packs do not agree on how `config.json` says it."""
 
     tensors: Mapping[str, Stored]
-    config: Any  # vLLM's DeepseekV41Config
 
     def is_exl3(self, matrix: str) -> bool:
         return f"{matrix}.trellis" in self.tensors
 
+    def is_plain(self, matrix: str) -> bool:
+        return f"{matrix}.weight" in self.tensors
+
+    def exl3_matrices(self) -> list[str]:
+        return [name.removesuffix(".trellis") for name in self.tensors if name.endswith(".trellis")]
+
+    def other_tensors(self) -> dict[str, Stored]:
+        """The tensors that are no part of an EXL3 matrix. Its bias is one of these."""
+        split = ((name, *name.rpartition(".")) for name in self.tensors)
+        return {
+            name: self.tensors[name] for name, stem, _, end in split if end not in SUFFIXES or not self.is_exl3(stem)
+        }
+
     def piece(self, matrix: str) -> Piece:
+        if f"{matrix}.signs" in self.tensors:
+            raise Refusal(f"{matrix} is a quantized embedding, which the plugin cannot serve. Use another pack.")
         try:
             trellis, suh, svh = (self.tensors[f"{matrix}.{suffix}"] for suffix in SUFFIXES[:3])
             spec = Spec.of(trellis.shape, Codebook.of(matrix, self.tensors))
@@ -62,43 +74,3 @@ class Pack:
         except ValueError as error:
             raise Refusal(f"{matrix} is not an EXL3 matrix. {error} Use another pack.") from None
         return Piece(matrix, trellis, suh, svh, spec.codebook, slice(0, trellis.shape[1]))
-
-    def matrices_of(self, prefix: str) -> list[str]:
-        """The checkpoint's names for the matrices of vLLM's layer `prefix`, in the order of their outputs."""
-        path, _, leaf = prefix.rpartition(".")
-        if leaf == "lm_head":
-            return ["head"]
-        if leaf == "main_proj":
-            return ["mtp.0.main_proj"]
-        if leaf == "context_wkv_proj":
-            return [f"mtp.{stage}.attn.wkv" for stage in range(self.config.num_nextn_predict_layers)]
-        path = re.sub(r"^.*\blayers\.(\d+)", lambda found: self._layer_name(int(found[1])), path)
-        if leaf == "experts":
-            drafts = getattr(self.config, "dspark_n_routed_experts", 0) if path.startswith("mtp.") else 0
-            experts = range(drafts or self.config.n_routed_experts)
-            return [f"{path}.experts.{expert}.{part}" for expert in experts for part in ("w1", "w3", "w2")]
-        if leaf == "wo_a" and f"{path}.wo_a.weight" not in self.tensors:
-            return [f"{path}.wo_a.slice.{group}" for group in range(self.config.o_groups)]
-        return [f"{path}.{part}" for part in FUSED.get(leaf, (leaf,))]
-
-    def check_ranks(self, ranks: int) -> None:
-        """Refuses before anything is allocated, with the counts that suit all of the pack's matrices."""
-        config = self.config
-        cuts = {
-            r"experts\.(\d+\.)?w1": ("an expert's width", config.moe_intermediate_size),
-            r"^head": ("the vocabulary", config.vocab_size),
-            r"attn\.wq_b": ("the query heads' channels", config.num_attention_heads * config.head_dim),
-            r"attn\.wo_b": ("the output groups' channels", config.o_groups * config.o_lora_rank),
-            r"engram\.wkv": ("Engram's keys and value", (config.hc_mult + 1) * config.hidden_size),
-        }
-        names = "\n".join(name for name in self.tensors if name.endswith(".trellis"))
-        widths = dict(cut for pattern, cut in cuts.items() if re.search(rf"{pattern}\.trellis$", names, re.MULTILINE))
-        try:
-            check_ranks(widths, ranks, wholes={"the output groups": config.o_groups})
-        except ValueError as error:
-            raise Refusal(error) from None
-
-    def _layer_name(self, index: int) -> str:
-        """vLLM numbers the drafter's layers on from the model's."""
-        stage = index - self.config.num_hidden_layers
-        return f"layers.{index}" if stage < 0 else f"mtp.{stage}"

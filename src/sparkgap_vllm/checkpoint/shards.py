@@ -2,9 +2,7 @@
 
 import json
 import math
-import mmap
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +26,7 @@ DTYPES = {
     "I16": torch.int16,
     "I8": torch.int8,
     "U8": torch.uint8,
+    "BOOL": torch.bool,
 }
 
 
@@ -50,9 +49,12 @@ class Stored:
         return Stored(self.file, offset, self.dtype, (last - first, *self.shape[1:]))
 
     def read(self) -> torch.Tensor:
+        """Into ordinary memory. On GB10 a copy to the GPU from a mapped file crawls, or never ends."""
         if not self.nbytes:
             return torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        return self._typed(torch.from_numpy(self.file.read(self.offset, self.nbytes)))
+        raw = torch.from_numpy(self.file.read(self.offset, self.nbytes))
+        aligned = raw.clone() if self.offset % self.dtype.itemsize else raw
+        return aligned.view(self.dtype).view(self.shape)
 
     def read_columns(self, columns: slice) -> torch.Tensor:
         """A slice of the second axis. The disk is quicker with whole rows, so those are read a band at a time."""
@@ -64,22 +66,6 @@ class Stored:
         for band in (slice(first, first + step) for first in range(0, height, step)):
             out.numpy()[band] = self.rows(band).read().numpy()[:, columns]  # torch would start threads for each copy
         return out
-
-    @contextmanager
-    def mapped(self) -> Iterator[torch.Tensor]:
-        """The tensor unread, so that only the pages that are used come in. They go again at the end."""
-        lead = self.offset % mmap.ALLOCATIONGRANULARITY
-        pages = mmap.mmap(self.file.descriptor, lead + self.nbytes, access=mmap.ACCESS_COPY, offset=self.offset - lead)
-        pages.madvise(mmap.MADV_SEQUENTIAL)
-        try:
-            yield self._typed(torch.frombuffer(pages, dtype=torch.uint8, offset=lead))
-        finally:
-            pages.madvise(mmap.MADV_DONTNEED)
-            self.file.drop_cache()
-
-    def _typed(self, raw: torch.Tensor) -> torch.Tensor:
-        aligned = raw.clone() if self.offset % self.dtype.itemsize else raw
-        return aligned.view(self.dtype).view(self.shape)
 
 
 def checkpoint_in(folder: Path) -> dict[str, Stored]:

@@ -1,6 +1,5 @@
 """What loading leaves in a model, and what it costs."""
 
-import contextlib
 import gc
 from unittest import mock
 
@@ -32,6 +31,12 @@ def parameters(argv, meeting):
         return {name: hash(value.flatten().view(torch.uint8).numpy().tobytes()) for name, value in named}
 
 
+def biases_for_images(argv, meeting):
+    with engine.worker(argv, meeting) as worker:
+        named = [*worker.model.named_parameters(), *worker.drafter.named_parameters()]
+        return [value.data for name, value in named if name.endswith("bias_vl")]
+
+
 def routed_experts(argv, meeting):
     with mock.patch.object(base_loader, "process_weights_after_loading"), engine.worker(argv, meeting) as worker:
         layer = worker.backbone.layers[4]
@@ -54,7 +59,7 @@ def tensors_used(argv, meeting):
         storages.add(storage)
 
     standins.install()
-    unread = {"read": read, "read_columns": read, "mapped": lambda stored: contextlib.nullcontext(read(stored))}
+    unread = {"read": read, "read_columns": read}
     with mock.patch.multiple(Stored, **unread), mock.patch.object(Storage, "load", place):
         load(argv, meeting, device="meta")
     assert not any(storage.unloaded for storage in storages)

@@ -1,6 +1,7 @@
 """Plain torch in the place of the kernels that need a GPU. Everything around them is the real code."""
 
 import functools
+import gc
 from unittest import mock
 
 import torch
@@ -41,7 +42,7 @@ def exl3_experts(experts, x, ids, weights):
 
 def bf16_experts(method, layer, x, topk_weights, topk_ids, **_):
     gate, up = torch.einsum("rkoi,ri->rko", layer.w13_weight[topk_ids].float(), x.float()).chunk(2, -1)
-    limit = layer.swiglu_limit
+    limit = layer.swiglu_limit or torch.inf
     hidden = torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
     return torch.einsum("rkoi,rki,rk->ro", layer.w2_weight[topk_ids].float(), hidden, topk_weights).bfloat16()
 
@@ -62,3 +63,4 @@ def install():
     GateLinear.forward = lambda gate, x: (x.float() @ gate.weight.float().T, None)
     model_state.UvaBufferPool = model_state.DecoderReplayCudaGraphManager = mock.Mock()
     mm_preprocess.IMAGE_SENTINEL_BASE_ID = IMAGE_TOKEN  # vLLM's constant lies outside the tiny vocabulary
+    gc.freeze()  # vLLM collects several times a load, and would walk all that its import made

@@ -1,0 +1,87 @@
+"""DeepSeek-V4.1 or its drafter: its own names, native layers beside EXL3 ones, and Engram on disk."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm.models.deepseek_v41.quant_config import DeepseekV4FP8Config
+
+from sparkgap_vllm.adapter.family import Family
+from sparkgap_vllm.adapter.options import Options
+from sparkgap_vllm.adapter.quantization import Exl3Config
+from sparkgap_vllm.adapter.v41 import names, rebinding, staging
+from sparkgap_vllm.checkpoint import shards
+from sparkgap_vllm.checkpoint.shards import Stored
+from sparkgap_vllm.engram import tables
+from sparkgap_vllm.errors import Refusal
+
+DRAFTER = "DSparkV41DraftModel"
+
+
+class V41(Family):
+    def __init__(self, stored: Mapping[str, Stored], vllm_config: Any, model_config: Any, options: Options) -> None:
+        self._config, self._is_exl3 = model_config.hf_config, isinstance(vllm_config.quant_config, Exl3Config)
+        is_drafter = DRAFTER in model_config.architectures
+        own = {n: t for n, t in stored.items() if n.startswith("mtp.") == is_drafter and not tables.is_table(n)}
+        self._on_disk: list[tables.Table] = []
+        if not is_drafter:
+            engram = options.engram
+            found = tables.find(
+                shards.tensors_in(engram) if engram else stored, engram or Path(model_config.model), self._config
+            )
+            if options.engram_in_memory:
+                own |= {name: tensor for table in found for name, tensor in table.tensors.items()}
+            else:
+                self._on_disk = found
+        super().__init__(own)
+        if self._is_exl3:
+            names.check_ranks(self.pack, self._config, vllm_config.parallel_config.tensor_parallel_size)
+        if (lacking := list(self.supplied_tensors())) and _takes_images(vllm_config.model_config):
+            raise Refusal(
+                f"the checkpoint lacks {len(lacking)} of the biases that route an image's tokens, such as "
+                f"{lacking[0]}. Add --language-model-only to serve text, or use a pack that has them."
+            )
+
+    def building(self) -> AbstractContextManager[None]:
+        return rebinding.layers(exl3=self._is_exl3, engram_on_disk=bool(self._on_disk))
+
+    def built(self, model: Any) -> None:
+        if self._on_disk:
+            rebinding.before_each_step(model, staging.Staging(model.language_model.model, self._on_disk).stage)
+
+    def supplied_tensors(self) -> dict[str, torch.Tensor]:
+        """vLLM makes each router's bias for images even to serve only text, which never uses it."""
+        if not getattr(self._config, "vision_n_layers", 0):
+            return {}
+        tensors = self.pack.tensors
+        routers = (name.removesuffix(".weight") for name in tensors if name.endswith(".ffn.gate.weight"))
+        lacking = (router for router in routers if f"{router}.bias_vl" not in tensors)
+        return {
+            f"{router}.bias_vl": torch.zeros(tensors[f"{router}.weight"].shape[0], dtype=torch.float32, device="cpu")
+            for router in lacking
+        }
+
+    def add_mapper(self, mapper: Any) -> None:
+        """`names` knows them all, and mapping 47,000 matrices would take seconds."""
+
+    def other_method(self, layer: Any, prefix: str, matrices: Sequence[str]) -> Any:
+        if packed := next(filter(self.pack.is_exl3, matrices), None):
+            raise Refusal(f"{packed} shares a layer with a native matrix. A layer must be wholly EXL3 or not at all.")
+        if f"{matrices[0]}.scale" in self.pack.tensors:
+            native = DeepseekV4FP8Config(weight_block_size=Exl3Config.weight_block_size)
+            return native.get_quant_method(layer, prefix)
+        if not any(map(self.pack.is_plain, matrices)):
+            raise Refusal(f"the checkpoint lacks {matrices[0]}. Use a complete one; DSpark needs its `mtp` tensors.")
+        return super().other_method(layer, prefix, matrices)
+
+    def matrices_of(self, prefix: str) -> list[str]:
+        return names.matrices_of(prefix, self.pack, self._config)
+
+    def experts_of(self, layer: Any, prefix: str) -> list[list[str]]:
+        return names.experts_of(prefix, layer.moe_config.num_logical_experts, self._config)
+
+
+def _takes_images(model_config: Any) -> bool:
+    return bool(model_config.multimodal_config and model_config.multimodal_config.get_limit_per_prompt("image"))
