@@ -56,7 +56,9 @@ class ScriptedRig:
 def tune(tmp_path):
     def run(rig, space=SPACE, budget_s=10**6, running=START, subject="recipe"):
         path = tmp_path / "journal.json"
-        search = Search(rig, open_journal(path, subject, running), path, print, lambda: LAUNCH_S * len(rig.launches))
+        search = Search(
+            rig, open_journal(path, subject, running, print), path, print, lambda: LAUNCH_S * len(rig.launches)
+        )
         return search.run(space, budget_s)
 
     return run

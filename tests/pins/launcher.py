@@ -9,13 +9,12 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from sparkgap import cli
-from sparkgap.cli import tune
 from sparkgap.config.request import Request
 from sparkgap.config.spec import LaunchSpec
 from sparkgap.deploy import target as deployed
+from sparkgap.deploy import tuning
 from sparkgap.deploy.survey import survey_stock_sparks
 from sparkgap.measure.bench.workloads import TUNING
-from sparkgap.measure.tune import Search
 from sparkgap.plan import derived
 from sparkgap.plan.planner import make_plan
 from sparkgap.recipes import recipe_file
@@ -57,8 +56,4 @@ def result_setup(plan):
 
 def tune_subject(plan):
     """The digest by which `tune` knows its unfinished search again."""
-    rig = SimpleNamespace(
-        plan=plan, workload=TUNING, checks=[None] * 5, deployment=Deployment(), ui=SimpleNamespace(note=print)
-    )
-    with patch.object(Search, "run", lambda search, *_: search._journal.subject):
-        return tune._search(rig, {"stall_s": ["30", "90"]}, 0, False)
+    return tuning._subject(SimpleNamespace(plan=plan, workload=TUNING, checks=[None] * 5), {"stall_s": ["30", "90"]})

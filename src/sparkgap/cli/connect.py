@@ -141,7 +141,7 @@ def connect(
     plan, status = serving(Deployment())
     access = Access.of(plan, status)
     if not usable_context(plan, status):
-        typer.echo(f"The engine does not tell its context; {ASSUMED_CONTEXT} tokens is a guess.", err=True)
+        typer.echo(f"The engine does not report its context length; {ASSUMED_CONTEXT} tokens is a guess.", err=True)
     text = CLIENTS.get(client or "", _any_client)(access)
     if as_json:
         options.print_json(**asdict(access) | {"url": f"{access.url}/v1"}, configuration=text)

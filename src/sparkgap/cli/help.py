@@ -2,12 +2,15 @@
 
 from typing import Any
 
-from typer.core import TyperCommand, TyperGroup, TyperOption
+from typer.core import TyperCommand, TyperGroup
 
 
 def _plain(params: list[Any]) -> list[Any]:
-    for option in (param for param in params if isinstance(param, TyperOption) and param.metavar is None):
-        option.metavar = "" if option.is_flag else "N"
+    for param in params:
+        if param.param_type_name == "argument":
+            param.display_type_rich = lambda ctx: None
+        elif param.metavar is None:
+            param.metavar = "" if param.is_flag else "N"
     return params
 
 

@@ -20,9 +20,7 @@ from sparkgap.core.errors import SparkgapError
 from sparkgap.core.value import gib
 from sparkgap.deploy.survey import connect_to, read_cluster
 from sparkgap.node.facts import Facts
-from sparkgap.recipes.common import CommonSettings
 from sparkgap.recipes.setting import Scalar
-from sparkgap.recipes.words import render
 from sparkgap.state.deployment import Deployment
 
 FOR_ONE_RECIPE = ("image", "dockerfile", "pack", "overlay")
@@ -37,16 +35,18 @@ def init(
 ) -> None:
     """Check this machine and its workers, find the link between them, and save them with any settings."""
     imported = dotenv.read(env_file.expanduser()) if env_file else dotenv.Imported()
-    given = [*(f"{name}={render(value)}" for name, value in imported.shared.items()), *(assignments or [])]
-    shared, own = _sorted_settings([*given, *([f"workers={','.join(workers)}"] if workers else [])])
-    settings = resolve_settings(loading.load(loading.DEFAULT), Request.of(loading.DEFAULT, shared))
-    saved = {name: settings[name].value for name in [*parse_assignments(shared), "workers"]}
-    hosts = [HEAD, *filter(None, str(saved["workers"]).split(","))]
+    given = [*imported.assignments, *(assignments or [])]
+    shared, own = _sort_by_scope([*given, *([f"workers={','.join(workers)}"] if workers else [])])
+    resolved = resolve_settings(starter := loading.load(loading.DEFAULT), Request.of(loading.DEFAULT, shared))
+    common = starter.recipe.common({name: setting.value for name, setting in resolved.items()})
+    hosts = [HEAD, *common.worker_list]
     facts = options.run(_read_facts(hosts))
-    fabric = _fabric(
-        hosts, facts, CommonSettings.model_validate({key: settings[key].value for key in ("fabric", "max_rails")})
-    )
-    save(saved)
+    try:
+        fabric = derive(facts, common.fabric, common.max_rails)
+    except SparkgapError as error:
+        error.detail = f"{error.detail}\n{_netplan_advice(hosts, netplan.files(facts))}".strip()
+        raise
+    save({name: resolved[name].value for name in [*parse_assignments(shared), "workers"]})
     for recipe, values in [(dotenv.RECIPE, imported.own), *own.items()]:
         if values:
             save(values, recipe)
@@ -65,12 +65,12 @@ def init(
         )
         return
     parts = [_table(hosts, facts, fabric), *(f"Warning: {finding.as_error()}" for finding in findings)]
-    parts += [_netplan_advice(hosts, files), _import_report(imported.shared | imported.own, imported.ignored)]
+    parts += [_netplan_advice(hosts, files), imported.summary]
     say("\n\n".join([*filter(None, parts), f"Saved in {config_path()}. Next: sparkgap up"]))
 
 
-def _sorted_settings(assignments: list[str]) -> tuple[list[str], dict[str, dict[str, Scalar]]]:
-    """Those that every recipe can take, and those that belong to the catalog's Spark recipes, by recipe."""
+def _sort_by_scope(assignments: list[str]) -> tuple[list[str], dict[str, dict[str, Scalar]]]:
+    """The assignments to save for every recipe, and the values to save for single catalog recipes, by recipe."""
     shared, own = [], {name: dict[str, Scalar]() for name in loading.catalog_names()}
     for name, text in parse_assignments(assignments).items():
         general = name in loading.load(loading.DEFAULT).recipe.all_settings
@@ -94,14 +94,6 @@ async def _read_facts(hosts: list[str]) -> list[Facts]:
         return await read_cluster(nodes, Deployment())
 
 
-def _fabric(hosts: list[str], facts: list[Facts], common: CommonSettings) -> Fabric:
-    try:
-        return derive(facts, common.fabric, common.max_rails)
-    except SparkgapError as error:
-        error.detail = f"{error.detail}\n{_netplan_advice(hosts, netplan.files(facts))}".strip()
-        raise
-
-
 def _node(rank: int, host: str, facts: Facts, end: NodePorts) -> dict[str, Any]:
     about = {name: getattr(facts, name) for name in ("hostname", "gpus", "total_bytes", "available_bytes")}
     return {"rank": rank, "host": host, "link": end.interface, "rails": end.rails} | about
@@ -121,12 +113,6 @@ def _netplan_advice(hosts: list[str], files: list[str]) -> str:
     if not files:
         return ""
     texts = [f"# {netplan.PATH} on the {describe(rank, hosts[rank])}\n{text}" for rank, text in enumerate(files)]
-    first = "To set up the link, save these as root with mode 600, in place of any others for the same ports."
-    return "\n".join(
-        [f"{first}\nThen run `sudo netplan apply` on each node, and `sparkgap init` again.\n", *texts]
-    ).strip()
-
-
-def _import_report(taken: dict[str, Scalar], ignored: dict[str, str]) -> str:
-    lines = [f"Imported: {', '.join(f'{name}={render(value)}' for name, value in taken.items())}"] if taken else []
-    return "\n".join([*lines, *(f"Not imported: {name}: {reason}" for name, reason in ignored.items())])
+    save_them = "To set up the link, save these as root with mode 600, in place of any others for the same ports."
+    apply_them = "Then run `sudo netplan apply` on each node, and `sparkgap init` again."
+    return "\n".join([save_them, apply_them, "", *texts]).strip()

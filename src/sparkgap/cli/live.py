@@ -10,39 +10,38 @@ from rich.text import Text
 
 from sparkgap.core.text import printable
 
-TRANSFER = [progress.DownloadColumn(), progress.TransferSpeedColumn(), progress.TimeRemainingColumn()]
+TRANSFER = progress.DownloadColumn(), progress.TransferSpeedColumn(), progress.TimeRemainingColumn()
+ELAPSED = progress.TimeElapsedColumn()
 
 
 class _Summary(progress.ProgressColumn):
     def render(self, task: progress.Task) -> Text:
-        figures = [column.render(task) for column in (TRANSFER if task.total else [progress.TimeElapsedColumn()])]
+        figures = [column.render(task) for column in TRANSFER] if task.total else [ELAPSED.render(task)]
         parts = [Text(task.description), *figures, Text(task.fields["line"], "dim")]
         return Text("  ", no_wrap=True, overflow="ellipsis").join(parts)
 
 
+_rows = progress.Progress(progress.SpinnerColumn(), _Summary(), console=Console(stderr=True), transient=True)
+
+
 @dataclass
 class _Row:
-    rows: progress.Progress
     task: progress.TaskID
 
     def advance(self, size: int) -> None:
-        self.rows.advance(self.task, size)
+        _rows.advance(self.task, size)
 
     def say(self, line: str) -> None:
-        self.rows.update(self.task, line=printable(line).strip())
+        _rows.update(self.task, line=printable(line).strip())
 
 
-class LiveRows(progress.Progress):
-    def __init__(self) -> None:
-        super().__init__(progress.SpinnerColumn(), _Summary(), console=Console(stderr=True), transient=True)
-
-    @contextlib.contextmanager
-    def row(self, title: str, total_bytes: int | None) -> Iterator[_Row]:
-        task = self.add_task(printable(title), total=total_bytes, line="")
-        self.start()
-        try:
-            yield _Row(self, task)
-        finally:
-            self.remove_task(task)
-            if not self.tasks:
-                self.stop()
+@contextlib.contextmanager
+def row(title: str, total_bytes: int | None) -> Iterator[_Row]:
+    task = _rows.add_task(printable(title), total=total_bytes, line="")
+    _rows.start()
+    try:
+        yield _Row(task)
+    finally:
+        _rows.remove_task(task)
+        if not _rows.tasks:
+            _rows.stop()

@@ -1,6 +1,5 @@
 """`verify` and `bench`."""
 
-import os
 from dataclasses import replace
 from typing import Annotated
 
@@ -9,14 +8,14 @@ import typer
 from sparkgap.cli import measure_options as options
 from sparkgap.cli.options import Json, run
 from sparkgap.cli.terminal import TerminalUi
-from sparkgap.core.errors import UsageError
 from sparkgap.deploy.target import find_target
 from sparkgap.measure.bench.run import bench as run_benchmark
 from sparkgap.measure.bench.workloads import FULL, QUICK, adjusted, count, words
+from sparkgap.measure.report.files import ReportFiles
 from sparkgap.measure.report.pages import page
 from sparkgap.measure.results import AnyRun
 from sparkgap.measure.store import Store
-from sparkgap.measure.target import Target, base_url
+from sparkgap.measure.target import Target, base_url, key_from_environment
 from sparkgap.measure.verify.catalog import select
 from sparkgap.measure.verify.run import verify as run_checks
 from sparkgap.state.deployment import Deployment
@@ -25,10 +24,8 @@ from sparkgap.state.deployment import Deployment
 def verify(
     url: options.Url = None,
     quick: Annotated[bool, typer.Option("--quick", help="Only the checks that take seconds")] = False,
-    only: Annotated[
-        list[str] | None, typer.Option(metavar="CHECKS", help="Run these checks, such as tools,needles")
-    ] = None,
-    skip: Annotated[list[str] | None, typer.Option(metavar="CHECKS", help="Leave these checks out")] = None,
+    only: Annotated[list[str] | None, typer.Option(metavar="LIST", help="Only these, such as tools,needles")] = None,
+    skip: Annotated[list[str] | None, typer.Option(metavar="LIST", help="Leave these checks out")] = None,
     model: options.Model = None,
     key_env: options.KeyEnv = None,
     context: options.Context = None,
@@ -38,11 +35,11 @@ def verify(
 ) -> None:
     """Check that the server's answers, tool calls, cache and long prompts are right."""
     checks = select(quick=quick, only=words(only or []), skip=words(skip or []))
-    output = options.Output(as_json, markdown, html)
+    files = ReportFiles(markdown, html)
     target = _target(url, model, key_env, context)
     with TerminalUi().step(f"Run {len(checks)} checks on {target.url}") as step:
         result = run(run_checks(target, checks, step.say, quick=quick))
-    _finish(result, output)
+    _finish(result, as_json, files)
     if result.failures:
         raise typer.Exit(1)
 
@@ -64,34 +61,25 @@ def bench(
 ) -> None:
     """Measure decode and prefill speed, and set it beside the published figures and the last run."""
     workload = adjusted(QUICK if quick else FULL, kinds, streams, prefill, tokens, repeats)
-    output = options.Output(as_json, markdown, html)
+    files = ReportFiles(markdown, html)
     target = _target(url, model, key_env, context)
     with TerminalUi().step(f"Measure {target.url}") as step:
         result = run(run_benchmark(target, workload, step.say))
-    _finish(Store.usual().beside_last(result), output)
+    _finish(Store.usual().beside_last(result), as_json, files)
     if result.failure:
         raise typer.Exit(1)
 
 
-def _finish(result: AnyRun, output: options.Output) -> None:
+def _finish(result: AnyRun, as_json: bool, files: ReportFiles) -> None:
     # Shown even if it cannot be stored: it may have taken half an hour.
     try:
         TerminalUi().note(f"Stored as {Store.usual().save(result)}")
     finally:
-        output.emit(result.model_dump(mode="json"), page([result]))
+        options.show(result.model_dump(mode="json"), page([result]), as_json, files)
 
 
 def _target(url: str | None, model: str | None, key_env: str | None, context: str | None) -> Target:
     longest = None if context is None else count(context, "--context", 512, 2**24)
-    key = None if key_env is None else _key(key_env)
+    key = None if key_env is None else key_from_environment(key_env)
     found = find_target(Deployment(), None if url is None else base_url(url))
     return replace(found, model=model or found.model, key=key or found.key, context=longest or found.context)
-
-
-def _key(variable: str) -> str:
-    key = os.environ.get(variable, "").strip()
-    # The name is not repeated, in case it is the key itself.
-    if not key or not key.isascii() or not key.isprintable():
-        fix = "export the key in a variable, and give that variable's name."
-        raise UsageError("--key-env does not name a variable that holds a key.", fix=fix)
-    return key

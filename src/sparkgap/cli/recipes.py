@@ -7,7 +7,7 @@ from sparkgap.cli.options import say, table
 from sparkgap.config import loading
 from sparkgap.config.request import Request
 from sparkgap.config.settings import resolve_settings
-from sparkgap.config.swaps import swapped
+from sparkgap.config.spec import LaunchSpec
 from sparkgap.recipes.recipe_file import RecipeFile
 from sparkgap.recipes.words import render
 
@@ -26,14 +26,11 @@ def recipes(recipe: options.Recipe = None, assignments: options.Set = None, as_j
 
 
 def _entry(recipe_file: RecipeFile, assignments: list[str], *, shown: bool) -> dict[str, Any]:
-    recipe, chosen = (
-        recipe_file.recipe,
-        resolve_settings(recipe_file, Request.of(recipe_file.source, assignments)),
-    )
-    recipe = swapped(recipe, recipe.common({name: each.value for name, each in chosen.items()})) if shown else recipe
+    resolved = resolve_settings(recipe_file, request := Request.of(recipe_file.source, assignments))
+    recipe = LaunchSpec.of(request, recipe_file).recipe if shown else recipe_file.recipe
     settings = {
         name: {"type": setting.kind, "default": setting.default, "choices": setting.choices, "help": setting.help}
-        | chosen[name].model_dump()
+        | resolved[name]._asdict()
         for name, setting in recipe.all_settings.items()
     }
     return {

@@ -11,21 +11,20 @@ from sparkgap.cli import check_output, options
 from sparkgap.cli.logs import Back, earlier_launch
 from sparkgap.cli.terminal import TerminalUi
 from sparkgap.config.default import new_request
-from sparkgap.core.errors import SparkgapError
+from sparkgap.core.errors import SparkgapError, UsageError
 from sparkgap.core.text import printable
 from sparkgap.deploy.check import check
 from sparkgap.deploy.report import bug_report
 from sparkgap.node.disk import write_whole
 from sparkgap.state.deployment import Deployment
 
+OUTPUT_HELP = "Default: sparkgap-report-TIME.md, here"
+
 
 def report(
     recipe: options.Recipe = None,
     assignments: options.Set = None,
-    output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", dir_okay=False, metavar="FILE", help="Default: sparkgap-report-TIME.md, here"),
-    ] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help=OUTPUT_HELP)] = None,
     back: Back = 0,
     yes: options.Yes = False,
     as_json: options.Json = False,
@@ -33,7 +32,7 @@ def report(
     """Write facts, plan, findings and logs into one file for a bug report, with secrets removed."""
     path = (output or Path(time.strftime("sparkgap-report-%Y%m%d-%H%M%S.md"))).absolute()
     if path.exists() and not path.is_file():
-        raise SparkgapError(f"{path} is not a plain file.", fix="name a file with --output.")
+        raise UsageError(f"{path} is not a plain file.", fix="name a file with --output.")
     if path.exists() and not TerminalUi(yes=yes).confirm(f"Replace {path}?"):
         raise SparkgapError(f"{path} exists.", fix="name another file with --output, or add --yes to replace it.")
     deployment, request = Deployment(), new_request(recipe, assignments)

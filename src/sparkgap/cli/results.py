@@ -10,6 +10,7 @@ from sparkgap.cli.options import Json
 from sparkgap.core.errors import UsageError
 from sparkgap.measure.compare import compare as compare_runs
 from sparkgap.measure.report.changes import comparison_page
+from sparkgap.measure.report.files import ReportFiles
 from sparkgap.measure.report.pages import index, page
 from sparkgap.measure.results import AnyRun
 from sparkgap.measure.store import Store
@@ -25,11 +26,11 @@ def results(
     html: options.Html = None,
 ) -> None:
     """Show stored runs again; by default the newest bench and verify, as one report."""
-    output, store = options.Output(as_json, markdown, html), Store.usual()
+    files, store = ReportFiles(markdown, html), Store.usual()
     runs: Sequence[AnyRun] = [store.find(name) for name in names] if names else store.stored(every=list_runs)
     if not runs and not list_runs:
         raise UsageError("No run is stored yet.", fix="run `sparkgap bench` or `sparkgap verify`.")
-    output.emit({"runs": [each.model_dump(mode="json") for each in runs]}, index(runs) if list_runs else page(runs))
+    options.show({"runs": runs}, index(runs) if list_runs else page(runs), as_json, files)
 
 
 def compare(
@@ -40,6 +41,6 @@ def compare(
     html: options.Html = None,
 ) -> None:
     """Say what changed between two runs, and whether it is more than noise."""
-    output, store = options.Output(as_json, markdown, html), Store.usual()
+    files, store = ReportFiles(markdown, html), Store.usual()
     comparison = compare_runs(store.find(before), store.find(after))
-    output.emit(comparison.model_dump(mode="json"), list(comparison_page(comparison)))
+    options.show(comparison.model_dump(mode="json"), list(comparison_page(comparison)), as_json, files)

@@ -5,15 +5,11 @@ import signal
 import sys
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import typer
 
 from sparkgap.core.text import printable
 from sparkgap.core.ui import ProgressTask
-
-if TYPE_CHECKING:
-    from sparkgap.cli.live import LiveRows
 
 PLAIN_EVERY_S = 15
 
@@ -41,7 +37,6 @@ class _PlainTask:
 class TerminalUi:
     def __init__(self, *, yes: bool = False) -> None:
         self._yes = yes
-        self._live: LiveRows | None = None
 
     def note(self, message: str) -> None:
         with contextlib.suppress(OSError):  # A closed terminal must not end a launch.
@@ -62,10 +57,9 @@ class TerminalUi:
         plain, outcome = _PlainTask(title, total_bytes), "stop"  # by the user, or by another step's failure
         try:
             if sys.stderr.isatty():
-                from sparkgap.cli.live import LiveRows  # rich is slow to import, and a script has no use for it.
+                from sparkgap.cli import live  # rich is slow to import, and a script has no use for it.
 
-                self._live = self._live or LiveRows()
-                with self._live.row(title, total_bytes) as row:
+                with live.row(title, total_bytes) as row:
                     yield row
             else:
                 self.note(f"...  {title}")

@@ -28,7 +28,7 @@ def up(
 ) -> None:
     """Check, prepare and start a recipe; return once it has generated a token."""
     if sparks and not dry_run:
-        raise UsageError("--sparks plans for imagined machines, which cannot be started.", fix="add --dry-run.")
+        raise UsageError("--sparks contacts no node, so it cannot start anything.", fix="add --dry-run.")
     if foreground and (dry_run or as_json):
         raise UsageError("--foreground prints a running server's logs.", fix="leave out --dry-run and --json.")
     spec = LaunchSpec.of(new_request(recipe, assignments, sparks))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from sparkgap.config import loading
 from sparkgap.config.request import PREFIX, Request
@@ -24,7 +25,7 @@ class Config(Value):
 CONFIG = Format("a configuration", Config.model_validate)
 
 
-class ResolvedSetting(Value):
+class ResolvedSetting(NamedTuple):
     value: Scalar
     origin: str  # `default`, `saved`, `--set` or a variable's name
 
@@ -36,54 +37,44 @@ def config_path() -> Path:
 def resolve_settings(recipe_file: RecipeFile, request: Request) -> dict[str, ResolvedSetting]:
     """Every setting's value for this recipe, and where it came from."""
     declared = recipe_file.recipe.all_settings
-    resolved = {
-        name: ResolvedSetting(value=setting.parse(setting.default), origin="default")
-        for name, setting in declared.items()
-    }
-    for name, given, origin in _saved(recipe_file, declared):
-        resolved[name] = ResolvedSetting(value=given, origin=origin)
+    resolved = {name: ResolvedSetting(each.parse(each.default), "default") for name, each in declared.items()}
+    resolved |= {name: ResolvedSetting(value, "saved") for name, value in _saved(recipe_file, declared)}
     for name, text in request.environment.items():
         origin = PREFIX + name.upper()
         # A variable may be meant for another recipe, so only one that looks like a slip is refused.
         if name in declared or (nearest(name, declared, 0.75) and name not in _catalog_settings()):
-            resolved[name] = ResolvedSetting(value=_parse(declared, name, text, origin), origin=origin)
+            resolved[name] = ResolvedSetting(_parse(declared, name, text, origin), origin)
     for name, text in request.given.items():
-        try:
-            resolved[name] = ResolvedSetting(value=_parse(declared, name, text, "--set"), origin="--set")
-        except SparkgapError as error:
-            raise UsageError(error.cause, fix=error.fix) from error
+        resolved[name] = ResolvedSetting(_parse(declared, name, text, "--set"), "--set")
     return resolved
 
 
 def _parse(declared: Mapping[str, Setting], name: str, given: Scalar, origin: str) -> Scalar:
+    refusal = UsageError if origin == "--set" else SparkgapError
     if name not in declared:
-        raise SparkgapError(f"{origin}: unknown setting `{name}`.", fix=suggest(name, declared))
+        raise refusal(f"{origin}: unknown setting `{name}`.", fix=suggest(name, declared))
     try:
         return declared[name].parse(given)
     except ValueError as error:
         # Someone may take `api_key` for the place to put a key.
         shown = "that" if name == "api_key" else repr(render(given)[:80])
-        raise SparkgapError(f"{origin}: `{name}` cannot be {shown}.", fix=f"{error}.") from error
+        raise refusal(f"{origin}: `{name}` cannot be {shown}.", fix=f"{error}.") from error
 
 
 def _catalog_settings() -> set[str]:
     return {name for each in loading.catalog_names() for name in loading.load(each).recipe.all_settings}
 
 
-def _saved(recipe_file: RecipeFile, declared: Mapping[str, Setting]) -> Iterator[tuple[str, Scalar, str]]:
+def _saved(recipe_file: RecipeFile, declared: Mapping[str, Setting]) -> Iterator[tuple[str, Scalar]]:
     if not config_path().exists():
         return
     file = TomlFile.read(config_path(), CONFIG)
     config = file.validate(Config)
-    shared = {
-        name: value for name, value in config.settings.items() if name in declared or name not in _catalog_settings()
-    }
-    for table, values in (
-        (["settings"], shared),
-        (["recipes", recipe_file.name], config.recipes.get(recipe_file.name, {})),
-    ):
-        for name, given in values.items():
-            yield name, _parse(declared, name, given, file.locate([*table, name])), "saved"
+    for name, given in config.settings.items():
+        if name in declared or name not in _catalog_settings():
+            yield name, _parse(declared, name, given, file.locate(["settings", name]))
+    for name, given in config.recipes.get(recipe_file.name, {}).items():
+        yield name, _parse(declared, name, given, file.locate(["recipes", recipe_file.name, name]))
 
 
 def save(values: Mapping[str, Scalar], recipe: str | None = None) -> None:

@@ -1,5 +1,6 @@
 """The server under test, and what sparkgap knows about it when it started it."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
@@ -59,3 +60,12 @@ def base_url(text: str) -> str:
     if not path.endswith("/v1"):
         raise UsageError("--url must end in /v1.", fix=example)
     return f"{parts.scheme}://{parts.netloc}{path}"
+
+
+def key_from_environment(variable: str) -> str:
+    key = os.environ.get(variable, "").strip()
+    # The name is not repeated, in case it is the key itself.
+    if not key or not key.isascii() or not key.isprintable():
+        fix = "export the key in a variable, and give that variable's name."
+        raise UsageError("--key-env does not name a variable that holds a key.", fix=fix)
+    return key

@@ -76,11 +76,12 @@ def spelled(settings: Settings) -> str:
 JOURNAL = Format("an unfinished search", Journal.model_validate)
 
 
-def open_journal(path: Path, subject: str, running: Settings) -> Journal:
+def open_journal(path: Path, subject: str, running: Settings, say: Callable[[str], None]) -> Journal:
     """The unfinished search, if it was for this subject and nobody has changed the settings since."""
     if path.exists():
         journal = read_record(path, JOURNAL, "start anew with --fresh.")
         if journal.subject == subject and running in (journal.baseline, *(t.settings for t in journal.trials)):
+            say(f"Resuming an unfinished search at trial {len(journal.trials) + 1}.")
             return journal
     return Journal(subject=subject, baseline=running)
 

@@ -9,6 +9,7 @@ from sparkgap.core.errors import SparkgapError
 from sparkgap.core.text import nearest, read_text
 from sparkgap.recipes.recipe import Recipe
 from sparkgap.recipes.setting import TRUTHS, Scalar
+from sparkgap.recipes.words import render
 
 RECIPE = "deepseek-v4.1-flash"
 SHARED = {"WORKER": "workers", "FABRIC_PEER": "fabric", "NCCL_RAILS": "max_rails", "PORT": "port"}
@@ -53,6 +54,17 @@ class Imported:
     shared: dict[str, Scalar] = field(default_factory=dict)  # settings of every recipe
     own: dict[str, Scalar] = field(default_factory=dict)  # settings of RECIPE
     ignored: dict[str, str] = field(default_factory=dict)  # a name, or a line's number, and why; never a value
+
+    @property
+    def assignments(self) -> list[str]:
+        """The settings of every recipe, as `--set` takes them."""
+        return [f"{name}={render(value)}" for name, value in self.shared.items()]
+
+    @property
+    def summary(self) -> str:
+        taken = ", ".join(f"{name}={render(value)}" for name, value in (self.shared | self.own).items())
+        lines = [f"Imported: {taken}"] if taken else []
+        return "\n".join([*lines, *(f"Not imported: {name}: {reason}" for name, reason in self.ignored.items())])
 
 
 def read(path: Path) -> Imported:

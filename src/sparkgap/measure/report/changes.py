@@ -28,7 +28,7 @@ def comparison_page(comparison: Comparison) -> Iterator[Block]:
             for change in comparison.speeds
         ]
         yield table(rows, text=["Speed", "Verdict"])
-        method = f"The intervals hold together with 95% confidence. Under {LEAST_DIFFERENCE:.0%} counts as drift."
+        method = f"With 95% confidence, every interval is right. A change under {LEAST_DIFFERENCE:.0%} is ignored."
         yield Line(method, "dim")
     yield from _changed("Check", comparison.checks)
     yield from _changed("Changed reply", [_where_they_part(change) for change in comparison.replies])

@@ -71,7 +71,7 @@ def _check_row(check: CheckResult) -> Row:
 
 
 def _memory(low_water_gib: dict[str, float]) -> Row:
-    return {f"{host} least free": f"{low:.1f} GiB" for host, low in low_water_gib.items()}
+    return {f"least free on {host}": f"{low:.1f} GiB" for host, low in low_water_gib.items()}
 
 
 def _bench(run: BenchRun) -> Iterator[Block]:

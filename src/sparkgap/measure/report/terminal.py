@@ -12,6 +12,11 @@ from sparkgap.measure.report.blocks import Block, Heading, Line, Table, one_line
 
 STYLES = {"": "", "good": "green", "bad": "bold red", "warn": "yellow", "dim": "dim"}
 SHORT_CELL = 20
+PIPED_WIDTH = 160
+
+
+def standard_output() -> Console:
+    return Console() if Console().is_terminal else Console(width=PIPED_WIDTH)
 
 
 def show(blocks: Iterable[Block], console: Console) -> None:

@@ -1,0 +1,95 @@
+"""Runs the search of `measure/tune.py` on the deployment, and saves the settings that won."""
+
+import asyncio
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from sparkgap.config.settings import config_path, save
+from sparkgap.core.errors import SparkgapError, UsageError
+from sparkgap.core.text import suggest
+from sparkgap.core.ui import Ui
+from sparkgap.deploy.history import spec_of
+from sparkgap.deploy.target import find_target
+from sparkgap.deploy.up import up
+from sparkgap.measure.bench.run import bench
+from sparkgap.measure.results import BenchRun, VerifyRun, Workload
+from sparkgap.measure.sole_search import sole_search
+from sparkgap.measure.tune import Search, Settings, Tuning, open_journal
+from sparkgap.measure.verify.catalog import Check
+from sparkgap.measure.verify.run import verify
+from sparkgap.plan.launch import Plan
+from sparkgap.recipes.words import render
+from sparkgap.state.deployment import Deployment
+
+
+@dataclass(frozen=True)
+class DeploymentRig:
+    """Relaunches `plan` with other settings, whatever has become of its recipe file meanwhile."""
+
+    deployment: Deployment
+    plan: Plan
+    workload: Workload
+    checks: Sequence[Check]
+    ui: Ui  # It must agree to replacing the server.
+
+    def launch(self, settings: Settings) -> None:
+        plan, declared = self.plan, self.plan.recipe.all_settings
+        changed = {name: text for name, text in settings.items() if text != render(plan.settings[name])}
+        request = plan.request.model_copy(update={"given": plan.request.given | changed})
+        values = plan.settings | {name: declared[name].parse(text) for name, text in changed.items()}
+        asyncio.run(up(replace(spec_of(plan), request=request, settings=values), self.deployment, self.ui))
+
+    def bench(self) -> BenchRun:
+        with self.ui.step("Measure") as step:
+            return asyncio.run(bench(find_target(self.deployment), self.workload, step.say))
+
+    def verify(self) -> VerifyRun:
+        with self.ui.step("Verify") as step:
+            return asyncio.run(verify(find_target(self.deployment), self.checks, step.say, quick=True))
+
+
+def candidates(plan: Plan, wanted: list[str]) -> dict[str, list[str]]:
+    """The values to try for each setting. `wanted` holds NAME or NAME=A,B; if it is empty, the recipe decides."""
+    declared, space = plan.recipe.all_settings, {}
+    tunable = [name for name, setting in declared.items() if setting.tune]
+    if not tunable:
+        raise SparkgapError(f"{plan.name} marks no setting as tunable.", fix="give one `tune = [...]` in the recipe.")
+    for name, _, given in (text.partition("=") for text in wanted or tunable):
+        if name not in tunable:
+            raise UsageError(f"--try: `{name}` is not tunable in {plan.name}.", fix=suggest(name, tunable))
+        setting = declared[name]
+        try:
+            space[name] = [render(setting.parse(value)) for value in (given.split(",") if given else setting.tune)]
+        except ValueError as error:
+            raise UsageError(f"--try: `{name}` cannot be {given}.", fix=f"{error}.") from None
+    return space
+
+
+def search(rig: DeploymentRig, space: dict[str, list[str]], budget_s: float, fresh: bool) -> Tuning:
+    """Resumes an unfinished search of the same subject, unless `fresh`."""
+    plan, deployment, path = rig.plan, rig.deployment, rig.deployment.folder / "tune.json"
+    with sole_search(path):
+        if fresh:
+            path.unlink(missing_ok=True)
+        baseline = {name: render(plan.settings[name]) for name in space}
+        journal = open_journal(path, _subject(rig, space), baseline, rig.ui.note)
+        running, earlier = Search(rig, journal, path, rig.ui.note), deployment.plans_that_worked()
+        try:
+            return running.run(space, budget_s)
+        finally:
+            # `rollback` must lead to a launch from before the search, never to a rejected candidate.
+            for newest in deployment.plans_that_worked()[:1]:
+                deployment.remember_working(newest, earlier)
+            if won := {name: text for name, text in running.best.items() if text != journal.baseline[name]}:
+                save({name: plan.recipe.all_settings[name].parse(text) for name, text in won.items()}, plan.name)
+                rig.ui.note(f"Saved {', '.join(won)} for {plan.name} in {config_path()}")
+
+
+def _subject(rig: DeploymentRig, space: dict[str, list[str]]) -> str:
+    """A digest of all that must be the same for earlier trials to count."""
+    recipe, workload = rig.plan.recipe.model_dump(by_alias=True), rig.workload.model_dump(by_alias=True)
+    fixed = {name: value for name, value in rig.plan.settings.items() if name not in space}
+    subject = [recipe, rig.plan.revision, fixed, space, workload, len(rig.checks)]
+    return hashlib.sha256(json.dumps(subject).encode()).hexdigest()
