@@ -32,7 +32,7 @@ def recipe(head, **keys):
 def deployed(tmp_path_factory, warm):
     """With a key, a fault that the recipe declares, and a stand-in for nvidia-smi."""
     folder = tmp_path_factory.mktemp("deployed")
-    (folder / "nvidia-smi").write_text("#!/bin/sh\necho 2200\n")
+    (folder / "nvidia-smi").write_text("#!/bin/sh\necho 2200, 3003, 0\n")
     (folder / "nvidia-smi").chmod(0o755)
     head = Head(folder, env={"PATH": f"{folder}:{os.environ['PATH']}"}, warm=warm)
     claims = {

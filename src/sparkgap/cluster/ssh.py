@@ -5,11 +5,11 @@ import hashlib
 import os
 import shlex
 import stat
-import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
 from sparkgap.core.errors import Unreachable
+from sparkgap.node import programs
 from sparkgap.node.disk import own_folder
 
 OPTIONS = ["BatchMode=yes", "ConnectTimeout=5", "ServerAliveInterval=3", "ServerAliveCountMax=3"]
@@ -57,24 +57,19 @@ def command(target: str, remote: list[str], route: Sequence[str] = ()) -> list[s
 
 async def route(target: str, address: str) -> list[str]:
     """Options that reach the same account and host key at another of its addresses; none if nothing answers there."""
-    _, listed = await _outcome(["ssh", "-G", "--", target])
+    _, listed = await asyncio.to_thread(programs.run, "ssh", "-G", "--", target)
     known = {name: value for name, _, value in (line.partition(" ") for line in listed.splitlines())}
     host, port = known.get("hostname", target), known.get("port", "22")
     alias = known.get("hostkeyalias") or (host if port == "22" else f"[{host}]:{port}")
     wanted = [f"HostName={address}", f"HostKeyAlias={alias}", "ProxyCommand=none", "CheckHostIP=no"]
     options = [*OWN_CONNECTION, *(word for option in wanted for word in ("-o", option))]
-    return options if (await _outcome(command(target, ["true"], options)))[0] else []
-
-
-async def _outcome(argv: list[str]) -> tuple[bool, str]:
-    done = await asyncio.to_thread(subprocess.run, argv, stdin=subprocess.DEVNULL, capture_output=True)
-    return done.returncode == 0, done.stdout.decode(errors="replace")
+    return options if (await asyncio.to_thread(programs.run, *command(target, ["true"], options)))[0] else []
 
 
 def disconnect(targets: Sequence[str]) -> None:
     """End each shared connection once its last user has left, instead of letting it linger."""
     for target in targets:
-        subprocess.run([*_ssh("-O", "stop"), "--", target], stdin=subprocess.DEVNULL, capture_output=True, timeout=5)
+        programs.run(*_ssh("-O", "stop"), "--", target, timeout_s=5)
 
 
 def explain(target: str, complaint: str) -> Unreachable:

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from sparkgap.config.request import PREFIX, Request
-from sparkgap.node.containers import ask
+from sparkgap.node import programs
 from sparkgap.node.disk import write_whole
 
 UNIT = "sparkgap.service"
@@ -79,6 +79,6 @@ def remove() -> bool:
 
 def _systemctl(*steps: list[str]) -> list[str]:
     commands = [["systemctl", "--user", *step] for step in steps]
-    while commands and ask(*commands[0], timeout_s=340)[0]:
+    while commands and programs.run(*commands[0], timeout_s=340)[0]:
         commands.pop(0)
     return [shlex.join(command) for command in commands]

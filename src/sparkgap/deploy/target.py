@@ -12,8 +12,8 @@ from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.measure.results import Reference, Setup, decode_label, prefill_label
 from sparkgap.measure.target import NodeMemory, ServerInfo, Target
 from sparkgap.measure.verify.smoke import smoke_problem
-from sparkgap.node import facts
 from sparkgap.node.guard import GIB
+from sparkgap.node.host import read_gpus
 from sparkgap.plan.launch import Plan
 from sparkgap.recipes.common import reserved_settings
 from sparkgap.recipes.recipe import PublishedSpeed
@@ -93,7 +93,8 @@ async def _clocks(hosts: Sequence[str]) -> dict[str, int]:
     """A node that does not tell its clock is no reason to lose a result."""
     try:
         async with connect(hosts) as nodes:
-            clocks = await gather_or_cancel(node.run(facts.clocks) for node in nodes)
+            gpus = await gather_or_cancel(node.run(read_gpus) for node in nodes)
     except NodeError:
         return {}
+    clocks = [[gpu.clock_mhz for gpu in each if gpu.clock_mhz is not None] for each in gpus]
     return {node.name: min(mhz) for node, mhz in zip(nodes, clocks, strict=True) if mhz}

@@ -18,6 +18,15 @@ def write_whole(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
+def read_text(path: str | Path) -> str:
+    """The text of a file in /proc, /sys or /etc, stripped. It is empty if the file cannot be read."""
+    try:
+        with open(path, errors="replace") as file:
+            return file.read().strip()
+    except OSError:
+        return ""
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """A file that is absent, or that a power cut left empty, holds nothing."""
     try:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sparkgap.node import containers, guard, images, network, processes, runs, software
+from sparkgap.node import guard, images, network, processes, programs, runs, software
 from sparkgap.node.calls import call
 from sparkgap.node.disk import hub_cache, nearest_existing, own_folder
 from sparkgap.node.images import Image
@@ -109,7 +109,7 @@ def _container_runtime(needs: EngineNeeds) -> tuple[str, dict[str, Image], str]:
     complaints = []
     for runtime in filter(shutil.which, needs.runtimes):
         found = {name: image for name in needs.images if (image := images.inspect(runtime, name))}
-        works, complaint = (True, "") if found else containers.ask(runtime, "ps", "--quiet")
+        works, complaint = (True, "") if found else programs.run(runtime, "ps", "--quiet")
         if works:
             return runtime, found, ""
         complaints.append(f"{runtime}: {complaint}")
@@ -123,16 +123,8 @@ def _disk(folder: Path) -> Disk:
 
 def gpus() -> list[str]:
     # nvidia-smi can block for minutes on a machine that is short of memory.
-    answered, names = containers.ask("nvidia-smi", "--query-gpu=name", "--format=csv,noheader", timeout_s=10)
+    answered, names = programs.run("nvidia-smi", "--query-gpu=name", "--format=csv,noheader", timeout_s=10)
     return names.splitlines() if answered else []
-
-
-@call()
-def clocks() -> list[int]:
-    """Each GPU's clock in MHz. One stuck low is a common cause of a slow cluster."""
-    query = "--query-gpu=clocks.sm", "--format=csv,noheader,nounits"
-    answered, lines = containers.ask("nvidia-smi", *query, timeout_s=10)
-    return [int(word) for word in lines.split() if answered and word.isdecimal()]
 
 
 def _bind_error(host: str, port: int) -> str:

@@ -1,8 +1,9 @@
 """The memory guard's rule. A Spark that runs out of memory freezes, so the rank must die first."""
 
-import contextlib
 import os
 from typing import TypedDict
+
+from sparkgap.node.disk import read_text
 
 GIB = 2**30
 SAMPLE_S = 0.25
@@ -16,10 +17,9 @@ def meminfo() -> dict[str, int]:
 
 def parked_bytes() -> int:
     """Freed pages that wait on per-CPU lists. `MemAvailable` leaves them out, and on a Spark they can be gigabytes."""
-    with contextlib.suppress(OSError), open("/proc/zoneinfo") as file:
-        pages = sum(int(line.split()[1]) for line in file if line.lstrip().startswith("count:"))
-        return pages * os.sysconf("SC_PAGE_SIZE")
-    return 0
+    lines = read_text("/proc/zoneinfo").splitlines()
+    pages = sum(int(line.split()[1]) for line in lines if line.lstrip().startswith("count:"))
+    return pages * os.sysconf("SC_PAGE_SIZE")
 
 
 class Limits(TypedDict):

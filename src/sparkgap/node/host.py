@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sparkgap.node import containers, guard, processes, runs
+from sparkgap.node import guard, processes, programs, runs
 from sparkgap.node.calls import call
-from sparkgap.node.disk import nearest_existing, own_folder
+from sparkgap.node.disk import nearest_existing, own_folder, read_text
 
 NVIDIA_HOOKS = ("nvidia-container-runtime-hook", "nvidia-container-runtime", "nvidia-ctk")
 CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
@@ -54,11 +54,11 @@ def read(owner: str, has_gpu: bool, runtime: str, local: list[str], written: lis
     """`local` are folders that should be on a local disk, and `written` those that the launch may have to fill."""
     with ThreadPoolExecutor() as pool:  # Each of these waits for another program.
         running = pool.submit(_running_containers, runtime)
-        gpus, gpu_users = pool.submit(_gpus if has_gpu else list), pool.submit(_gpu_users if has_gpu else list)
-        mounts = _text("/proc/self/mounts")
+        gpus, gpu_users = pool.submit(read_gpus if has_gpu else list), pool.submit(_gpu_users if has_gpu else list)
+        mounts = read_text("/proc/self/mounts")
         return HostState(
             kernel=os.uname().release,
-            boot_options=[word for word in _text("/proc/cmdline").split() if word.startswith("kho=")],
+            boot_options=[word for word in read_text("/proc/cmdline").split() if word.startswith("kho=")],
             driver=driver(),
             meminfo=guard.meminfo(),
             earlyoom=any(process.name == "earlyoom" for process in processes.everything()),
@@ -75,18 +75,11 @@ def read(owner: str, has_gpu: bool, runtime: str, local: list[str], written: lis
 
 @call()
 def driver() -> str:
-    return _text("/sys/module/nvidia/version").strip()
-
-
-def _text(path: str) -> str:
-    try:
-        return Path(path).read_text(errors="replace")
-    except OSError:
-        return ""
+    return read_text("/sys/module/nvidia/version")
 
 
 def _table(*command: str) -> list[list[str]]:
-    answered, lines = containers.ask(*command, timeout_s=10)
+    answered, lines = programs.run(*command, timeout_s=10)
     return [[cell.strip() for cell in line.split(",")] for line in lines.splitlines()] if answered else []
 
 
@@ -94,7 +87,8 @@ def _number(cell: str) -> int | None:
     return int(cell) if cell.isdecimal() else None  # A GB10 gives `[N/A]` for many fields.
 
 
-def _gpus() -> list[Gpu]:
+@call()
+def read_gpus() -> list[Gpu]:
     rows = _table("nvidia-smi", "--query-gpu=clocks.sm,clocks.max.sm,utilization.gpu", "--format=csv,noheader,nounits")
     return [Gpu(*map(_number, row)) for row in rows if len(row) == 3]
 
@@ -115,7 +109,7 @@ def _running_containers(runtime: str) -> dict[str, str]:
 
 def _has_gpu_toolkit(runtime: str) -> bool:
     """Podman reaches a GPU only through a CDI file; Docker also through NVIDIA's hook."""
-    described = any("nvidia.com/gpu" in _text(str(path)) for each in CDI_FOLDERS for path in Path(each).glob("*"))
+    described = any("nvidia.com/gpu" in read_text(path) for each in CDI_FOLDERS for path in Path(each).glob("*"))
     return described or (runtime == "docker" and any(map(shutil.which, NVIDIA_HOOKS)))
 
 

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sparkgap.node import children, containers
+from sparkgap.node import programs
 from sparkgap.node.calls import CallError, call
 
 STORE_FOLDER = {"docker": "{{.DockerRootDir}}\n{{.DriverStatus}}", "podman": "{{.Store.GraphRoot}}"}
@@ -21,7 +21,7 @@ class Image:
 @call()
 def inspect(runtime: str, image: str) -> Image | None:
     """An image's id differs between stores, so it is known by its layers and by how it starts."""
-    found, text = containers.ask(runtime, "image", "inspect", image)
+    found, text = programs.run(runtime, "image", "inspect", image)
     if not found:
         return None
     about = json.loads(text)[0]
@@ -32,7 +32,7 @@ def inspect(runtime: str, image: str) -> Image | None:
 
 
 def store_folder(runtime: str) -> str:
-    answered, folder = containers.ask(runtime, "info", "--format", STORE_FOLDER[runtime])
+    answered, folder = programs.run(runtime, "info", "--format", STORE_FOLDER[runtime])
     folder, _, driver = folder.partition("\n")
     if "containerd.snapshotter" in driver:  # From Docker 29 on, a new installation leaves its images to containerd.
         return "/var/lib/containerd"
@@ -42,17 +42,17 @@ def store_folder(runtime: str) -> str:
 @call(timeout_s=None)
 def pull(runtime: str, image: str) -> None:
     fix = f"check `docker_image` in the recipe, and `{runtime} login` if the image is private."
-    children.run([runtime, "pull", image], CallError(f"could not pull {image}.", fix=fix))
+    programs.follow([runtime, "pull", image], CallError(f"could not pull {image}.", fix=fix))
 
 
 @call(timeout_s=None)
 def build(runtime: str, image: str, dockerfile: str) -> None:
     command = [runtime, "build", "--tag", image, "--file", dockerfile, str(Path(dockerfile).parent)]
-    children.run(command, CallError(f"could not build {dockerfile}.", fix="correct it, and try again."))
+    programs.follow(command, CallError(f"could not build {dockerfile}.", fix="correct it, and try again."))
 
 
 @call()
 def tag(runtime: str, image: str, name: str) -> None:
-    done, complaint = containers.ask(runtime, "tag", image, name)
+    done, complaint = programs.run(runtime, "tag", image, name)
     if not done:
         raise CallError(f"could not name {image} {name}.", detail=complaint)

@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from ipaddress import IPv4Address, IPv4Interface
 from pathlib import Path
 
-from sparkgap.node import containers
+from sparkgap.node import programs
 from sparkgap.node.calls import call
+from sparkgap.node.disk import read_text
 
 SIOCGIFFLAGS, SIOCGIFADDR, SIOCGIFNETMASK, SIOCGIFMTU = 0x8913, 0x8915, 0x891B, 0x8921
 IFF_RUNNING = 0x40
@@ -39,13 +40,6 @@ class RdmaPort:
     up: bool
 
 
-def _text(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:  # An unused slot of the GID table cannot be read.
-        return ""
-
-
 def rdma_ports() -> list[RdmaPort]:
     """Every interface that has an RDMA device, with or without a cable or an address."""
     return [
@@ -54,7 +48,7 @@ def rdma_ports() -> list[RdmaPort]:
             device=interface.parents[2].name,
             # One socket appears in two PCI domains, with the rest of its address alike. Names do not always tell.
             socket=interface.parents[1].resolve().name.partition(":")[2],
-            up=_text(interface.parents[2] / "ports/1/state").endswith(" ACTIVE"),
+            up=read_text(interface.parents[2] / "ports/1/state").endswith(" ACTIVE"),
         )
         for interface in sorted(RDMA_DEVICES.glob("*/device/net/*"))
     ]
@@ -66,7 +60,7 @@ def gid_index(device: str, address: str) -> int | None:
     port, packed = RDMA_DEVICES / device / "ports/1", IPv4Address(address).packed
     wanted = f"{'0000:' * 5}ffff:{packed.hex(':', 2)}"
     for index in sorted(int(path.name) for path in port.glob("gids/*")):
-        if "v2" in _text(port / f"gid_attrs/types/{index}") and _text(port / f"gids/{index}") == wanted:
+        if "v2" in read_text(port / f"gid_attrs/types/{index}") and read_text(port / f"gids/{index}") == wanted:
             return index
     return None
 
@@ -102,7 +96,7 @@ def reaches(paths: list[tuple[str, str, int]]) -> list[bool]:
     def answers(interface: str, address: str, mtu: int) -> bool:
         size = str(mtu - IP_AND_ICMP_HEADERS)
         # It ends at the first answer, and tries again until its time is up.
-        return containers.ask("ping", "-c1", "-i0.3", "-w2", "-M", "do", "-s", size, "-I", interface, address)[0]
+        return programs.run("ping", "-c1", "-i0.3", "-w2", "-M", "do", "-s", size, "-I", interface, address)[0]
 
     if not shutil.which("ping"):
         return [True] * len(paths)

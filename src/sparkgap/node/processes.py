@@ -5,8 +5,9 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
+
+from sparkgap.node.disk import read_text
 
 
 class Process(NamedTuple):
@@ -21,11 +22,7 @@ class Process(NamedTuple):
 
 def find(pid: int) -> Process | None:
     """The live process of that id. A zombie is not one, unless other threads of it still hold its memory."""
-    try:
-        with open(f"/proc/{pid}/stat", errors="replace") as file:
-            before, _, after = file.read().rpartition(")")
-    except OSError:
-        return None
+    before, _, after = read_text(f"/proc/{pid}/stat").rpartition(")")
     field = after.split()
     if not field or (field[0] in "ZX" and int(field[17]) <= 1):
         return None
@@ -50,7 +47,7 @@ def alive(identity: str) -> int | None:
 
 
 def boot_id() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return read_text("/proc/sys/kernel/random/boot_id")
 
 
 def descendants(root: int) -> list[Process]:
@@ -64,10 +61,8 @@ def descendants(root: int) -> list[Process]:
 
 
 def private_bytes(pid: int) -> int:
-    try:
-        _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_text().split())
-    except (OSError, ValueError):
-        return 0
+    """The process's resident memory, less what it shares. It is 0 if the process has ended."""
+    _, resident, shared, *_ = map(int, (read_text(f"/proc/{pid}/statm") or "0 0 0").split())
     return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
 
 

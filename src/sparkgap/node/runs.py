@@ -15,7 +15,7 @@ from pathlib import Path
 
 from sparkgap.node import containers, guard, processes
 from sparkgap.node.calls import CallError, call
-from sparkgap.node.disk import own_folder, read_json, write_whole
+from sparkgap.node.disk import own_folder, read_json, read_text, write_whole
 from sparkgap.node.logfile import Log
 
 MARK = "_SPARKGAP_RUN"
@@ -163,10 +163,7 @@ def _strays(folder: Path) -> list[processes.Process]:
 
 
 def _is_marked(process: processes.Process, run: str) -> bool:
-    try:
-        return f"{MARK}={run}".encode() in Path(f"/proc/{process.pid}/environ").read_bytes().split(b"\0")
-    except OSError:
-        return False
+    return f"{MARK}={run}" in read_text(f"/proc/{process.pid}/environ").split("\0")
 
 
 @call(timeout_s=240)

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from sparkgap.node import programs
 from sparkgap.node.calls import CallError, call
-from sparkgap.node.children import run
 
 BUILT = "sparkgap-requirements.txt"
 
@@ -28,11 +28,11 @@ def build_environment(folder: str, requirements: list[str]) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if is_built(target):
             return
-        run(
+        programs.follow(
             [sys.executable, "-I", "-m", "venv", "--clear", folder],
             CallError("could not make a virtual environment.", fix="sudo apt install python3-venv"),
         )
-        run(
+        programs.follow(
             [f"{folder}/bin/python", "-I", "-m", "pip", "install", "--no-input", "--", *requirements],
             CallError("could not install the engine.", fix="check the network, and `requirements` in the recipe."),
         )

@@ -9,7 +9,7 @@ import subprocess
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from sparkgap.node import containers, inside
+from sparkgap.node import inside, programs
 from sparkgap.node.calls import call
 from sparkgap.node.disk import own_folder, read_json, write_whole
 
@@ -41,7 +41,7 @@ def probe(runtime: str, image: str, question: dict[str, Any], scanner: str, use:
     """`question` goes to `stack_scan.answer`, and `scanner` names that code."""
     found = Probe(node_processor=os.uname().machine)
     if image:
-        answered, text = containers.ask(runtime, "image", "inspect", image)
+        answered, text = programs.run(runtime, "image", "inspect", image)
         if not answered:
             return replace(found, why_not=text[:400])
         subject, build = _described(json.loads(text)[0])

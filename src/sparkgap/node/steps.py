@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from sparkgap.node import children, containers, derived, files
+from sparkgap.node import containers, derived, files, programs
 from sparkgap.node.calls import CallError, call
 
 
@@ -54,10 +54,10 @@ def _in_container(step: StepSpec, argv: list[str], partial: Path) -> None:
     for variable, value in ({"HOME": "/tmp"} | step.env).items():
         command += ["--env", f"{variable}={value}"]
     failure = CallError(f"the step `{step.title}` failed in {argv[0]}.", fix="mend what it reports, and try again.")
-    if containers.ask(runtime, "container", "inspect", name)[0]:  # left by a run that lost its power
+    if programs.run(runtime, "container", "inspect", name)[0]:  # left by a run that lost its power
         containers.remove(runtime, name)
     try:
-        children.run([*command, "--entrypoint", argv[0], step.image, *argv[1:]], failure)
+        programs.follow([*command, "--entrypoint", argv[0], step.image, *argv[1:]], failure)
     except BaseException:
         containers.remove(runtime, name)
         raise

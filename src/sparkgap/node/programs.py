@@ -1,4 +1,4 @@
-"""Runs a long command, and ends it if the head disconnects."""
+"""Runs other programs on this machine."""
 
 import os
 import select
@@ -10,8 +10,21 @@ from collections import deque
 from sparkgap.node.calls import CallError, progress
 
 
-def run(command: list[str], failure: CallError) -> None:
-    """Sends its output as progress. If it fails, raises `failure` with the last lines."""
+def run(*command: str, timeout_s: float = 20) -> tuple[bool, str]:
+    """Runs a short command. Returns True and its output, or False and its error message."""
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=timeout_s
+        )
+    except subprocess.TimeoutExpired:
+        return False, f"no answer in {timeout_s:g} s"
+    except OSError as error:
+        return False, str(error.strerror)
+    return done.returncode == 0, (done.stderr if done.returncode else done.stdout).strip()
+
+
+def follow(command: list[str], failure: CallError) -> None:
+    """Runs a long command, sends its output as progress, and kills it if the head disconnects. Raises `failure`."""
     tail: deque[str] = deque(maxlen=8)
     with subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
