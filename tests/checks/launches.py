@@ -5,6 +5,7 @@ import textwrap
 
 import tomlkit
 
+from sparkgap.checkpoint.contents import Contents, Group
 from sparkgap.checks.rules import stack
 from sparkgap.config.request import Request
 from sparkgap.config.spec import LaunchSpec
@@ -40,8 +41,12 @@ def launch(folder, **keys):
     return survey, make_plan(survey)
 
 
+def contents(config=None, parts=()):
+    return Contents(config=config or {}, groups=[Group(f"{part}.weight", "BF16", (1,), 1) for part in parts])
+
+
 def probe_folder(launched, site_packages, **checkpoint):
-    return asyncio.run(stack.findings(*launched, [], site_packages=site_packages, **checkpoint))
+    return asyncio.run(stack.findings(*launched, [], contents(**checkpoint), site_packages=site_packages))
 
 
 def severities(findings):

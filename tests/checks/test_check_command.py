@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from sparkgap.core.errors import SparkgapError
 from sparkgap.deploy.secrets import Scrubber, named_secrets
-from tests.bed.head import CHECKOUT
 from tests.checks.inventory import write_llama
 
 SECRET = "correct-horse-battery"
@@ -216,25 +215,3 @@ def test_what_only_sounds_secret_stays():
     line += " PWD=/home/me http://host:5000/image@sha256:00"
     data = {"api_key": "auto", "args": ["--tokenizer-mode", "deepseek_v4", line], "max_tokens": 5}
     assert Scrubber([]).data(data) == data
-
-
-def test_the_manual_lists_every_finding():
-    modules = [
-        "rules/recipe",
-        "rules/model",
-        "rules/drafts",
-        "rules/memory",
-        "../deploy/assess",
-        "../deploy/check",
-        "run",
-    ]
-    modules += ["rules/fabric", "rules/preparation", "rules/plugin"]
-    source = "".join((CHECKOUT / f"src/sparkgap/checks/{name}.py").read_text() for name in modules)
-    given_ids = set(
-        re.findall(
-            r'(?:id=|LIVE_SERVER = |Finding\.of\(|_failed\(|"(?:missing|damaged|config)": )"([a-z0-9-]+)"', source
-        )
-    )
-    assert given_ids == set(
-        re.findall(r"(?m)^\| `([a-z0-9]+-[a-z0-9-]+)` \|", (CHECKOUT / "docs/checks.md").read_text())
-    )

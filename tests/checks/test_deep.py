@@ -73,5 +73,5 @@ def test_nothing_is_measured_beside_a_running_server(tmp_path):
 )
 def test_a_slow_link_a_slow_gpu_and_a_failure_are_warnings(tmp_path, head, worker, warned):
     answers = [gauges.Measurement(**SPARK | each) for each in (head, worker)]
-    findings = deep.judge_collective(launch(tmp_path)[0], ["head", "worker b"], answers)
+    findings = deep.collective_outcomes(launch(tmp_path)[0], ["head", "worker b"], answers)
     assert [finding.id for finding in findings if finding.severity == "warning"] == warned

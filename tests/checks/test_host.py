@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
-from sparkgap.checks.host_state import Host, read_host
 from sparkgap.checks.rules import host
+from sparkgap.checks.rules.host_state import Host, read_host
 from sparkgap.cluster.node import HEAD, connect
 from sparkgap.deploy.survey import survey_nodes
 from sparkgap.node import host as node_host
@@ -52,7 +52,7 @@ def judged(tmp_path):
         worker = replace(worker, facts=replace(worker.facts, **facts or {}), sources={"model": model})
         found, states = replace(found, nodes=[head, worker]), [HEALTHY, HEALTHY | (state or {})]
         ranks = [rank.model_copy(update={"local_folders": ["/engram"]}) for rank in plan.ranks]
-        return host.judge(
+        return host.check_hosts(
             [Host(found, rank, TypeAdapter(HostState).validate_python(states[rank.rank])) for rank in ranks]
         )
 
@@ -155,7 +155,7 @@ def test_this_machine_is_read(tmp_path, monkeypatch):
         finally:
             standin.kill()
     assert (seen.state.kernel, seen.state.filesystems) == (os.uname().release, {"/proc/x": "proc"})
-    assert list(severities(host.judge([seen]))) == ["gpu-in-use", "earlyoom", "gpu-clock-stuck"]
+    assert list(severities(host.check_hosts([seen]))) == ["gpu-in-use", "earlyoom", "gpu-clock-stuck"]
 
 
 @given(st.text("ab \t\\é", min_size=1))

@@ -8,9 +8,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from sparkgap.checkpoint.contents import Contents, Group
-from sparkgap.checks.options import QUANTITIES
 from sparkgap.checks.run import check_recipe, run_checks
 from sparkgap.config.loading import catalog_names
+from sparkgap.engines.options import QUANTITIES, spellings
 from sparkgap.plan.jobs import find_jobs
 from tests.bed.head import CHECKOUT
 from tests.checks import inventory
@@ -201,7 +201,7 @@ def test_no_public_recipe_gives_a_false_error(desk, shared):
         case = desk.case(path)
         case = replace(case, contents=checkpoint_of(case.recipe.model) or Contents())
         errors = (
-            asyncio.run(run_checks(case.survey, case.plan, find_jobs(case.survey, case.plan), [])).errors
+            asyncio.run(run_checks(case.survey, case.plan, find_jobs(case.survey, case.plan), [], False, None)).errors
             + check_recipe(case).errors
         )
         # Those that need a mod or a build of their launcher's truly cannot start.
@@ -218,9 +218,7 @@ def test_a_recipe_that_says_it_is_blocked_is_a_warning(desk, shared):
 SOURCES = "".join(path.read_text() for path in (CHECKOUT / "src/sparkgap/checkpoint").glob("s*.py"))
 ODD = st.sampled_from([0, -1, 1, 3, 64, 10**30, 0.5, 1e308, True, None, "", "x", [], [1], {}, {"factor": 1e308}])
 KEYS = st.sampled_from(sorted(set(re.findall(r'"([a-z]+_[a-z_]+)"', SOURCES)) | {"layer_types", "kv_lora_rank"}))
-SPELLINGS = st.sampled_from(
-    [word for each in QUANTITIES.values() for word in each.spellings.split() if "." in word or "max" in word]
-)
+SPELLINGS = st.sampled_from([word for each in QUANTITIES for word in spellings(each) if "." in word or "max" in word])
 
 
 @settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])

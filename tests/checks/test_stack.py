@@ -11,16 +11,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sparkgap.checks.rules import stack
-from sparkgap.checks.rules.stack.case import StackContext
+from sparkgap.checks.rules.stack.context import StackContext, stack_rule
 from sparkgap.cluster.node import HEAD, connect
 from sparkgap.core.errors import UsageError
 from sparkgap.deploy.survey import survey_nodes
-from sparkgap.node import stack_binaries
+from sparkgap.node import stack_binaries, stack_scan
 from sparkgap.node.stack import ImageBuild, Probe
 from sparkgap.plan.planner import make_plan
 from sparkgap.state.deployment import Deployment
 from tests.bed import containers
-from tests.checks.launches import VISION, VISION_PARTS, dspark, launch, lay, probe_folder, severities, spec
+from tests.checks.launches import VISION, VISION_PARTS, contents, dspark, launch, lay, probe_folder, severities, spec
 
 FLAGS = "host port served-model-name trust-remote-code tensor-parallel-size pipeline-parallel-size nnodes node-rank"
 FLAGS += " master-addr master-port distributed-executor-backend speculative-config hf-overrides moe-backend"
@@ -160,8 +160,8 @@ def test_a_folder_with_no_engine_is_not_called_sound(tmp_path):
 
 def of_image(tmp_path, processor="aarch64", drivers=("580.142",) * 2, env=None, **variables):
     probe = Probe(node_processor="aarch64", image=ImageBuild(processor=processor, variables=variables))
-    case = StackContext(*launch(tmp_path, docker_image="a/b:1", env=env or {}), probe, {}, "", drivers)
-    return [finding for rule in stack.RULES for finding in rule(case)]
+    ctx = StackContext(*launch(tmp_path, docker_image="a/b:1", env=env or {}), probe, {}, "", drivers)
+    return list(stack_rule.run("vllm", ctx))
 
 
 def test_an_image_for_rtx_cards_on_x86_shows_both_gaps(tmp_path):
@@ -177,12 +177,36 @@ def test_a_driver_behind_the_images_cuda_is_named_with_its_node(tmp_path):
     assert "worker spark-2 has 580.142" in finding.message
 
 
+@pytest.mark.parametrize(
+    ("programs", "cubin", "keys", "severity"),
+    [
+        (["cuda/bin/nvcc", "bin/ninja"], False, {"plugin": True}, None),
+        (["bin/nvcc"], True, {"plugin": True}, None),
+        (["bin/nvcc"], False, {"plugin": True}, "error"),
+        (["bin/ninja"], True, {"plugin": True}, "error"),
+        (["bin/ninja"], True, {}, "warning"),
+    ],
+)
+def test_v41_on_vllm_needs_compilers_in_its_image(tmp_path, monkeypatch, programs, cubin, keys, severity):
+    for program in ["bin/vllm", *programs]:
+        lay(tmp_path, {program: f"#!{sys.executable}\n"}).joinpath(program).chmod(0o755)
+    site = lay(tmp_path / "site", ENGINE | ({"flashinfer_cubin/__init__.py": ""} if cubin else {}))
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin")
+    monkeypatch.setenv("CUDA_HOME", f"{tmp_path}/cuda")
+    seen = stack_scan.answer("", [], "vllm", program="vllm", env={"PYTHONPATH": str(site)})
+    probe = Probe("aarch64", ImageBuild("aarch64", {}), seen)
+    launched = launch(tmp_path, docker_image="a/b:1", **keys)
+    for model_type, expected in (("deepseek_v41", severity), ("deepseek_v4", None)):
+        found = stack_rule.run("vllm", StackContext(*launched, probe, {"model_type": model_type}, ""))
+        assert severities(found).get("kernel-compiler-missing") == expected
+
+
 def on_this_machine(folder, cached_only=False, **keys):
     async def probe():
         async with connect([HEAD]) as nodes:
             found = await survey_nodes(spec(folder, required_nodes=1, **keys), Deployment(), nodes, dry=True)
             plan = make_plan(found)
-            return await stack.findings(found, plan, nodes, config=VISION, parts=["aligner"], cached_only=cached_only)
+            return await stack.findings(found, plan, nodes, contents(VISION, ["aligner"]), cached_only=cached_only)
 
     findings, unchecked = asyncio.run(probe())
     return severities(findings), unchecked

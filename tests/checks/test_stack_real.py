@@ -25,6 +25,11 @@ def joined(folder, *others):
     return lay(folder, {"others.pth": "\n".join(map(str, others))})
 
 
+def code_of(engine, folders, parts):
+    packages = Packages(map(str, folders))
+    return stack_scan.describe(packages, "DeepseekV41ForCausalLM", parts, [engine])["engines"][engine]
+
+
 def glue(folder, name, release):
     """The fork of SGLang that calls b12x is not on PyPI, so one import of it stands in."""
     source = f"def process_weights_after_loading(layer):\n    from {PREPARE} import {name}\n"
@@ -54,7 +59,7 @@ def test_the_working_environment_of_the_test_bed_has_no_finding(tmp_path):
 
 def test_vllm_lacks_no_name_of_the_libraries_it_came_out_with_and_no_flag_is_overlooked():
     folders = vllm_source.installed()[0], unpacked("flashinfer-python==0.7.6.post1"), unpacked("b12x==1.5.1")
-    engine = stack_scan.describe(Packages(map(str, folders)), "DeepseekV41ForCausalLM", VISION_PARTS)["engines"]["vllm"]
+    engine = code_of("vllm", folders, VISION_PARTS)
     assert (engine["missing_names"], engine["model"]["absent_parts"], engine["model"]["known"]) == ([], [], True)
 
     process = vllm_source.VllmProcess()
@@ -71,9 +76,7 @@ def overlooked(flags, seen):
 
 
 def test_no_flag_of_sglang_is_overlooked_and_it_has_no_b12x_backend():
-    engine = stack_scan.describe(Packages([str(sglang_source.source())]), "DeepseekV41ForCausalLM", [])["engines"][
-        "sglang"
-    ]
+    engine = code_of("sglang", [sglang_source.source()], [])
     assert engine["model"]["known"]
     assert overlooked([*sglang_source.flags(), "--model-type"], engine["flags"]) == []
     assert set(engine["backends"]["moerunnerbackend"]) == set(sglang_source.flags()["--moe-runner-backend"]["choices"])

@@ -6,9 +6,9 @@ import tomllib
 
 import pytest
 
-from sparkgap.checks.options import Options
-from sparkgap.checks.rules.drafts import streams_with_a_graph, vllm_graph_sizes
+from sparkgap.checks.rules.recipe.drafts import streams_with_a_graph, vllm_graph_sizes
 from sparkgap.config import loading
+from sparkgap.engines.options import Options
 from tests.bed import sglang_source, vllm_source
 from tests.data import DATA
 from tests.recipes.offline import flags_of, plan_of

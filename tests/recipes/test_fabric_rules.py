@@ -3,7 +3,7 @@ from ipaddress import IPv4Interface
 
 import pytest
 
-from sparkgap.checks.rules.fabric import judge
+from sparkgap.checks.rules.fabric import check_fabric
 from sparkgap.cluster.fabric import derive
 from sparkgap.cluster.stock import stock_spark
 from sparkgap.core.errors import SparkgapError
@@ -30,7 +30,7 @@ def outcome(nodes, **settings):
     return (
         fabric.shape,
         [len(end.rails) for end in fabric.ports_by_rank],
-        [f.id for f in judge(fabric, nodes, stock_nccl=True)],
+        [f.id for f in check_fabric(fabric, nodes, stock_nccl=True)],
     )
 
 

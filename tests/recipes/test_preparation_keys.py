@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
+from sparkgap.checks.report import CheckReport
 from sparkgap.checks.rules import preparation
-from sparkgap.checks.run import CheckReport
 from sparkgap.cli.terminal import TerminalUi
 from sparkgap.config.request import Request
 from sparkgap.config.spec import LaunchSpec

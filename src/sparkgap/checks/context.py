@@ -4,30 +4,33 @@ import functools
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from sparkgap.checkpoint.contents import Contents
 from sparkgap.checkpoint.shape import Shape, merged
 from sparkgap.checkpoint.split import Layout, Part, bytes_per_rank
-from sparkgap.checks.options import Options
-from sparkgap.core.finding import Finding, Severity
 from sparkgap.core.value import Value
+from sparkgap.engines import ENGINES
+from sparkgap.engines.base import Engine
+from sparkgap.engines.options import Options
 from sparkgap.plan.launch import Plan
 from sparkgap.plan.survey import Survey
 from sparkgap.recipes.recipe import Recipe
 
 
 class Family(Value):
+    """A table of families.toml, which explains the keys."""
+
     title: str = ""
     hub_name: str = ""
     parsers: dict[str, dict[str, str]] = {}
     kv_bytes: dict[str, int] = {}
-    indexer_bytes: int = 0
-    window_bytes: int = 0
-    b12x_bytes: int = 0
+    indexer_bytes: dict[str, int] = {}
+    window_bytes: dict[str, int] = {}
+    b12x_bytes: dict[str, int] = {}
     smaller: str = ""
 
 
@@ -42,31 +45,14 @@ class RecipeContext:
     survey: Survey
     plan: Plan
     contents: Contents  # empty if the model's files could not be read
-    _weighed: dict[Layout, Counter[Part]] = field(default_factory=dict, init=False)
 
     @property
     def recipe(self) -> Recipe:
         return self.survey.recipe
 
     @property
-    def engine(self) -> str:
-        return self.recipe.engine
-
-    @property
-    def splits_weights(self) -> bool:
-        """Whether the engine is one whose flags, split and refusals sparkgap knows."""
-        return self.engine in ("vllm", "sglang")
-
-    @property
-    def if_known(self) -> Severity:
-        """The severity of what the known engines refuse, and another program may not."""
-        return "warning" if self.engine in ("command", "transformers") else "error"
-
-    @property
-    def if_config_is_sure(self) -> Severity:
-        """The same for what rests on config.json, which these flags may replace or amend unseen."""
-        detour = self.options.has("--config", "--hf-config-path", "--decrypted-config-file")
-        return "warning" if detour or self.options.text("--config-format") == "mistral" else self.if_known
+    def engine(self) -> Engine:
+        return ENGINES[self.recipe.engine]
 
     @property
     def on_sparks(self) -> bool:
@@ -81,11 +67,10 @@ class RecipeContext:
         overrides = self.options.table("--hf-overrides") | self.options.table("--json-model-override-args")
         return Shape(merged(self.contents.config, overrides))
 
-    def weights(self, layout: Layout) -> Counter[Part]:
-        """Of one rank. The search for what would fit asks again and again."""
-        if layout not in self._weighed:
-            self._weighed[layout] = bytes_per_rank(self.contents.groups, self.shape, layout)
-        return self._weighed[layout].copy()
+    @cached_property
+    def weights(self) -> Callable[[Layout], Counter[Part]]:
+        """The bytes of one rank under a layout. They are cached, since the search for what would fit asks often."""
+        return functools.cache(functools.partial(bytes_per_rank, self.contents.groups, self.shape))
 
     @cached_property
     def family(self) -> Family:
@@ -98,7 +83,7 @@ class RecipeContext:
     def draft_method(self) -> str:
         """Empty if the launch does not draft with layers of the checkpoint's own."""
         options, config = self.options, self.options.table("--speculative-config")
-        if not self.splits_weights:
+        if not self.engine.splits_weights:
             off = options.has("--no-drafts") or self.survey.settings.get("drafts") in (0, False)
             return "dspark" if self.shape.draft_block and not off else ""
         if config.get("model") or options.has("--spec-model", "--speculative-draft-model-path"):
@@ -121,20 +106,8 @@ class RecipeContext:
         return self.options.text("--attention-backend").lower().startswith("b12x")
 
     @property
-    def expert_ranks(self) -> int:
-        """Ranks that hold whole experts, each a share of them."""
-        everywhere = self.options.has("--enable-expert-parallel")
-        return self.recipe.tensor_ranks if everywhere else self.options.count("expert_ranks") or 1
-
-    @property
     def uses_plugin(self) -> bool:
         return self.options.text("--load-format") == "sparkgap"
-
-    @property
-    def plugin_engram(self) -> str:
-        """The folder in which the plugin is told to look for the tables."""
-        folder = self.options.table("--model-loader-extra-config").get("engram")
-        return folder.strip() if self.uses_plugin and isinstance(folder, str) else ""
 
     @property
     def engram_on_disk(self) -> bool:
@@ -142,15 +115,12 @@ class RecipeContext:
         options = self.options
         if options.table("--model-loader-extra-config").get("engram_in_memory") is True:
             return False
-        names = [name.lower() for name in (*options.env, *(given.where for given in options.flags))]
+        names = [name.lower() for name in (*options.env, *(given.name for given in options.flags))]
         return (
-            not self.splits_weights
+            not self.engine.splits_weights
             or self.uses_plugin
             or "disk" in options.table("--engram-config").values()
             or options.env.get("OFFLOAD_MODE") == "nvme"
             or "DSV41_PACKED_DIR" in options.env
             or any("engram" in name and not re.search("^--engram-config|host", name) for name in names)
         )
-
-
-Rule = Callable[[RecipeContext], Iterator[Finding]]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from sparkgap.core.finding import Finding
+from sparkgap.core.finding import Finding, Severity
 from sparkgap.core.value import Value
 
 # What journald, Compose and a container's runtime put before a line; then the process and the logger of an engine.
@@ -29,13 +29,13 @@ COMPLAINT = re.compile(
     r"|\S+: error while loading shared libraries"
 )
 # What introduces a traceback that the program then lives with.
-SHRUG = re.compile(r"but failed to import|^Exception ignored|^(?P<warning>(\S+ )?WARNING\b)")
+TOLERATED = re.compile(r"but failed to import|^Exception ignored|^(?P<warning>(\S+ )?WARNING\b)")
 SUPERSEDED = "During handling of the above exception"
 MORE_LINES = 3
 MOST_PROCESSES = 1000
 
 
-class Known(Value):
+class KnownError(Value):
     role: Literal["cause", "echo", "warning"] = "cause"
     signs: list[str]
     only_raised: bool = False
@@ -51,9 +51,9 @@ class Explanation(Value):
 
 
 @functools.cache
-def known_errors() -> dict[str, Known]:
+def known_errors() -> dict[str, KnownError]:
     table = tomllib.loads(Path(__file__).with_name("known_errors.toml").read_text(encoding="utf-8"))
-    return {name: Known.model_validate(entry) for name, entry in table.items()}
+    return {name: KnownError.model_validate(entry) for name, entry in table.items()}
 
 
 @functools.cache
@@ -88,13 +88,15 @@ class _Error:
 class _Process:
     """Processes write into one log at once, so each has its own place in a traceback."""
 
-    excuse: re.Match[str] | None = None
+    tolerated: re.Match[str] | None = None
     in_traceback: bool = False
     last: _Error | None = None
 
 
 @dataclass
-class _Scan:
+class _LogReader:
+    """Takes a log line by line, and keeps the errors that may have come first."""
+
     processes: dict[tuple[int | None, str], _Process] = field(default_factory=dict)
     suspects: list[_Error] = field(default_factory=list)
     warnings: dict[str, str] = field(default_factory=dict)
@@ -130,10 +132,10 @@ class _Scan:
         elif not text.startswith((" ", "During handling", "The above exception")):
             # What an engine logs at these levels it lives with, and it may be quoting a prompt.
             if prefix["level"] not in ("DEBUG", "INFO", "WARNING"):
-                process.last = self._judge(rank, line, text, known, process)
-            process.excuse, process.in_traceback = SHRUG.search(text), False
+                process.last = self._error(rank, line, text, known, process)
+            process.tolerated, process.in_traceback = TOLERATED.search(text), False
 
-    def _judge(self, rank: int | None, line: str, text: str, known: str | None, process: _Process) -> _Error | None:
+    def _error(self, rank: int | None, line: str, text: str, known: str | None, process: _Process) -> _Error | None:
         raised = EXCEPTION.match(text) or (ANY_CLASS.match(text) if process.in_traceback else None)
         fatal = known and known_errors()[known].role != "warning"
         if not (raised or fatal or COMPLAINT.match(text)):
@@ -141,8 +143,8 @@ class _Scan:
         goes_on = text.rstrip().endswith(":") or bool(re.search(r"validation errors? for", text))
         has_words = not raised or bool(raised["words"]) or text.startswith(TELLING_ALONE)
         error = _Error(rank, [line], known, has_words, goes_on)
-        if raised and process.excuse:
-            if process.excuse["warning"]:
+        if raised and process.tolerated:
+            if process.tolerated["warning"]:
                 self.doubted, self.lines_since = error, 0
             return None
         # The newest few may yet turn out weaker; of the rest, only the strongest can be blamed.
@@ -154,19 +156,19 @@ class _Scan:
 
 def explain(lines: Iterable[tuple[int | None, str]]) -> Explanation:
     """`lines` are ranks and their text, in order of time. Memory does not grow with their number."""
-    scan = _Scan()
+    reader = _LogReader()
     for rank, line in lines:
-        scan.read(rank, line)
-    if (first := scan.first) is None:
-        return Explanation(findings=[_finding(name, line) for name, line in scan.warnings.items()])
+        reader.read(rank, line)
+    if (first := reader.first) is None:
+        return Explanation(findings=[_finding(name, line) for name, line in reader.warnings.items()])
     # A validation error's own line is only a heading.
     telling = first.lines[1] if "validation error" in first.lines[0] and first.lines[1:] else first.lines[0]
-    evidence = ({first.known: telling} if first.known else {}) | scan.warnings
+    evidence = ({first.known: telling} if first.known else {}) | reader.warnings
     findings = [_finding(name, line) for name, line in evidence.items()]
     return Explanation(first_error=telling, rank=first.rank, lines=first.lines, findings=findings)
 
 
 def _finding(name: str, line: str) -> Finding:
     known = known_errors()[name]
-    severity: Literal["error", "warning"] = "warning" if known.role == "warning" else "error"
+    severity: Severity = "warning" if known.role == "warning" else "error"
     return Finding(id=name, severity=severity, message=known.message, fix=known.fix, evidence=line)

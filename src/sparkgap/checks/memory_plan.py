@@ -16,7 +16,7 @@ SPARK_SYSTEM_BYTES = 3 * GIB
 # Beyond weights and cache: activations and graphs, which an engine's fraction covers, then its processes and NCCL.
 GPU_WORKSPACE_BYTES, GPU_PROCESS_BYTES = 3 * GIB, 5 * GIB
 CPU_WORKSPACE_BYTES = GIB
-VLLM_FRACTION, VLLM_BATCH_TOKENS = 0.92, 8192
+VLLM_BATCH_TOKENS = 8192
 # A server that cannot take a prompt this long does not fit, whatever the gateway turns away.
 SHORT_PROMPT_TOKENS = 32768
 FLOAT_BITS = {"float32": 32, "float": 32, "bfloat16": 16, "float16": 16, "half": 16}
@@ -66,68 +66,53 @@ class Choice:
     engram_on_disk: bool
 
     @classmethod
-    def of(cls, case: RecipeContext) -> "Choice":
-        given = case.options.first("context")
-        context = (
-            case.options.count("context")
-            if given
-            else positive(case.plan.settings.get("context")) or case.shape.context
-        )
-        return cls(case.recipe.tensor_ranks, context, case.engram_on_disk)
+    def of(cls, ctx: RecipeContext) -> "Choice":
+        default = positive(ctx.plan.settings.get("context")) or ctx.shape.context
+        context = ctx.options.count("context") if ctx.options.first("context") else default
+        return cls(ctx.recipe.tensor_ranks, context, ctx.engram_on_disk)
 
 
-def ranks_per_node(case: RecipeContext) -> int:
-    return max(1, case.recipe.tensor_ranks * case.recipe.pipeline_parallel_size // case.recipe.nodes)
+def ranks_per_node(ctx: RecipeContext) -> int:
+    return max(1, ctx.recipe.tensor_ranks * ctx.recipe.pipeline_parallel_size // ctx.recipe.nodes)
 
 
-def shares_host_memory(case: RecipeContext) -> bool:
-    return case.on_sparks or not any(node.facts.gpus for node in case.survey.nodes)
-
-
-def available_bytes(case: RecipeContext) -> int:
+def available_bytes(ctx: RecipeContext) -> int:
     """Our own ranks are about to give their memory back."""
-    nodes = [surveyed.facts for surveyed in case.survey.nodes]
-    idle = SPARK_SYSTEM_BYTES if case.on_sparks else 0
+    nodes = [surveyed.facts for surveyed in ctx.survey.nodes]
+    idle = SPARK_SYSTEM_BYTES if ctx.on_sparks else 0
     least = min(node.total_bytes - idle if node.has_ranks else node.available_bytes for node in nodes)
-    return least // ranks_per_node(case)
+    return least // ranks_per_node(ctx)
 
 
-def most_bytes(case: RecipeContext) -> int:
-    """What a rank could have if nothing else ran."""
-    total = min(node.facts.total_bytes for node in case.survey.nodes)
-    return max(available_bytes(case), (total - SPARK_SYSTEM_BYTES * case.on_sparks) // ranks_per_node(case))
-
-
-def fraction_bytes(case: RecipeContext) -> int:
+def fraction_bytes(ctx: RecipeContext) -> int:
     """The share of a Spark that the engine fills, with a KV pool of whatever the weights leave; else 0."""
-    if not (case.on_sparks and case.splits_weights) or case.options.count("pool_bytes"):
+    if not (ctx.on_sparks and ctx.engine.splits_weights) or ctx.options.count("pool_bytes"):
         return 0
-    if share_gib := case.options.number("share_gib"):
+    if share_gib := ctx.options.number("share_gib"):
         return int(share_gib * GIB)
-    fraction = case.options.number("fraction") or (VLLM_FRACTION if case.engine == "vllm" else 0)
-    return int(fraction * min(node.facts.total_bytes for node in case.survey.nodes))
+    fraction = ctx.options.number("fraction") or ctx.engine.default_memory_fraction
+    return int(fraction * min(node.facts.total_bytes for node in ctx.survey.nodes))
 
 
-def _float_bits(case: RecipeContext) -> int:
-    if case.shape.quantization or case.family.title:
+def _float_bits(ctx: RecipeContext) -> int:
+    if ctx.shape.quantization or ctx.family.title:
         return 0
     # With `auto`, vLLM and SGLang halve float32.
-    return FLOAT_BITS.get(case.options.text("--dtype"), 16 if case.splits_weights else 0)
+    return FLOAT_BITS.get(ctx.options.text("--dtype"), 16 if ctx.engine.splits_weights else 0)
 
 
-def _weights(case: RecipeContext, choice: Choice) -> Counter[Part]:
-    text_only = case.options.has("--language-model-only") or case.options.table("--limit-mm-per-prompt") == {"image": 0}
-    stages, drafts = case.recipe.pipeline_parallel_size, bool(case.draft_method)
-    layout = Layout(choice.tensor_ranks, stages, drafts, not text_only, _float_bits(case))
-    return case.weights(layout)
+def _weights(ctx: RecipeContext, choice: Choice) -> Counter[Part]:
+    text_only = ctx.options.has("--language-model-only") or ctx.options.table("--limit-mm-per-prompt") == {"image": 0}
+    stages, drafts = ctx.recipe.pipeline_parallel_size, bool(ctx.draft_method)
+    return ctx.weights(Layout(choice.tensor_ranks, stages, drafts, not text_only, _float_bits(ctx))).copy()
 
 
-def kv_token_bytes(case: RecipeContext, tensor_ranks: int) -> tuple[int, int]:
+def kv_token_bytes(ctx: RecipeContext, tensor_ranks: int) -> tuple[int, int]:
     """What a token of the pool costs a rank: as a rule, and at the least. 0 is unknown."""
-    shape, stages = case.shape, case.recipe.pipeline_parallel_size
-    if known := case.family.kv_bytes:
-        packed = case.uses_b12x and shape.model_type == "deepseek_v41"
-        return known.get("least" if packed else case.engine, known["least"]) // stages, known["least"] // stages
+    shape, stages = ctx.shape, ctx.recipe.pipeline_parallel_size
+    if known := ctx.family.kv_bytes:
+        packed = ctx.uses_b12x and shape.model_type == "deepseek_v41"
+        return known.get("least" if packed else ctx.engine.name, known["least"]) // stages, known["least"] // stages
     layers = kinds.count("full_attention") if isinstance(kinds := shape.text.get("layer_types"), list) else shape.layers
     if isinstance(pattern := shape.text.get("hybrid_override_pattern"), str):
         layers = pattern.count("*")
@@ -135,98 +120,97 @@ def kv_token_bytes(case: RecipeContext, tensor_ranks: int) -> tuple[int, int]:
         values = latent + shape.number("qk_rope_head_dim")
     else:
         values = 2 * max(1, shape.kv_heads // tensor_ranks) * shape.head_size
-    cache_type = case.options.text("--kv-cache-dtype") or "auto"
-    usual = layers * values * (max(16, _float_bits(case)) if cache_type == "auto" else 8) // 8 // stages
+    cache_type = ctx.options.text("--kv-cache-dtype") or "auto"
+    usual = layers * values * (max(16, _float_bits(ctx)) if cache_type == "auto" else 8) // 8 // stages
     plain = shape.model_type in PLAIN_ATTENTION and not (shape.number("sliding_window") or shape.quantization)
     return usual, usual if plain and cache_type == "auto" else 0
 
 
-def window_bytes(case: RecipeContext) -> int:
+def window_bytes(ctx: RecipeContext) -> int:
     """What vLLM wants of the pool for a request of any length."""
-    batch = min(case.options.count("batch_tokens") or VLLM_BATCH_TOKENS, VLLM_BATCH_TOKENS)
-    reserve = case.family.window_bytes * batch // VLLM_BATCH_TOKENS // case.recipe.pipeline_parallel_size
-    return reserve if case.engine == "vllm" else 0
+    batch = min(ctx.options.count("batch_tokens") or VLLM_BATCH_TOKENS, VLLM_BATCH_TOKENS)
+    reserve = ctx.family.window_bytes.get(ctx.engine.name, 0)
+    return reserve * batch // VLLM_BATCH_TOKENS // ctx.recipe.pipeline_parallel_size
 
 
-def request_bytes(case: RecipeContext, choice: Choice) -> int:
+def request_bytes(ctx: RecipeContext, choice: Choice) -> int:
     """What one request of the whole context takes of the pool."""
-    return window_bytes(case) + kv_token_bytes(case, choice.tensor_ranks)[0] * choice.context
+    return window_bytes(ctx) + kv_token_bytes(ctx, choice.tensor_ranks)[0] * choice.context
 
 
-def longest_request(case: RecipeContext, pool: int, token_bytes: int) -> int:
-    return max(0, pool - window_bytes(case)) // token_bytes if token_bytes else 0
+def longest_request(ctx: RecipeContext, pool: int, token_bytes: int) -> int:
+    return max(0, pool - window_bytes(ctx)) // token_bytes if token_bytes else 0
 
 
-def _pool_tokens(case: RecipeContext, context: int, pool: int, token_bytes: int) -> int:
+def _pool_tokens(ctx: RecipeContext, context: int, pool: int, token_bytes: int) -> int:
     """As vLLM counts them: the context, times the requests of that length that fit."""
-    longest = longest_request(case, pool, token_bytes)
-    context = context or min(longest, case.shape.context or longest)
-    if not (window_bytes(case) and 0 < context <= longest):
+    longest = longest_request(ctx, pool, token_bytes)
+    context = context or min(longest, ctx.shape.context or longest)
+    if not (window_bytes(ctx) and 0 < context <= longest):
         return longest
-    return context * pool // (window_bytes(case) + context * token_bytes)
+    return context * pool // (window_bytes(ctx) + context * token_bytes)
 
 
-def _prompt_tokens(case: RecipeContext, context: int, spare: int | None) -> int:
+def _prompt_tokens(ctx: RecipeContext, context: int, spare: int | None) -> int:
     """The longest prompt that reaches the engine: the gateway refuses one that would cross the guard's floor."""
-    common = case.plan.common
+    common = ctx.plan.common
     if spare is None or not (common.prompt_kib and common.admission and common.memguard_gib):
         return context
-    return min(
-        context, max(SHORT_PROMPT_TOKENS, int(min(context, spare / (common.prompt_kib * 1024 * ADMISSION_MARGIN))))
-    )
+    affordable = int(min(context, spare / (common.prompt_kib * 1024 * ADMISSION_MARGIN)))
+    return min(context, max(SHORT_PROMPT_TOKENS, affordable))
 
 
-def _pool_bytes(case: RecipeContext, choice: Choice, token_bytes: int, taken: int) -> int:
-    if fixed := case.options.count("pool_bytes"):
+def _pool_bytes(ctx: RecipeContext, choice: Choice, token_bytes: int, taken: int) -> int:
+    if fixed := ctx.options.count("pool_bytes"):
         return fixed
-    capped = case.options.count("pool_tokens") * token_bytes
-    if share := fraction_bytes(case):
+    capped = ctx.options.count("pool_tokens") * token_bytes
+    if share := fraction_bytes(ctx):
         left = max(0, share - taken)
         return min(left, capped or left)
     # Another program's `--pool` usually follows its context.
-    follows = case.options.count("pool_tokens") == Choice.of(case).context
-    return request_bytes(case, choice) if follows or not capped else capped
+    follows = ctx.options.count("pool_tokens") == Choice.of(ctx).context
+    return request_bytes(ctx, choice) if follows or not capped else capped
 
 
-def make_memory_plan(case: RecipeContext, choice: Choice | None = None) -> MemoryPlan:
-    choice, common = choice or Choice.of(case), case.plan.common
-    parts = _weights(case, choice)
+def make_memory_plan(ctx: RecipeContext, choice: Choice | None = None) -> MemoryPlan:
+    choice, common = choice or Choice.of(ctx), ctx.plan.common
+    parts = _weights(ctx, choice)
     engram = parts.pop("engram", 0)
     weights = parts.total()
 
-    on_gpu = any(node.facts.gpus for node in case.survey.nodes)
-    token_bytes, _ = kv_token_bytes(case, choice.tensor_ranks)
-    indexer = case.family.indexer_bytes * choice.context if case.engine == "vllm" else 0
+    on_gpu = any(node.facts.gpus for node in ctx.survey.nodes)
+    token_bytes, _ = kv_token_bytes(ctx, choice.tensor_ranks)
+    indexer = ctx.family.indexer_bytes.get(ctx.engine.name, 0) * choice.context
     inside = indexer + (GPU_WORKSPACE_BYTES if on_gpu else CPU_WORKSPACE_BYTES)
-    inside += case.family.b12x_bytes if case.engine == "vllm" and case.uses_b12x else 0
-    pool = _pool_bytes(case, choice, token_bytes, weights + inside)
+    inside += ctx.family.b12x_bytes.get(ctx.engine.name, 0) if ctx.uses_b12x else 0
+    pool = _pool_bytes(ctx, choice, token_bytes, weights + inside)
     workspace = inside + GPU_PROCESS_BYTES * on_gpu
 
-    floor = int(common.memguard_gib * GIB) // ranks_per_node(case)
-    available = available_bytes(case) if shares_host_memory(case) else None
+    floor = int(common.memguard_gib * GIB) // ranks_per_node(ctx)
+    available = available_bytes(ctx) if ctx.on_sparks or not on_gpu else None
     needed = weights + (0 if choice.engram_on_disk else engram) + pool + workspace + floor
-    prompt = _prompt_tokens(case, choice.context, None if available is None else available - needed)
+    prompt = _prompt_tokens(ctx, choice.context, None if available is None else available - needed)
     for_prompts = int(common.prompt_kib * 1024 * prompt)
 
-    step, verify_step = (bytes_per_step(parts, case.shape, rows) for rows in (1, case.drafts + 1))
+    step, verify_step = (bytes_per_step(parts, ctx.shape, rows) for rows in (1, ctx.drafts + 1))
     # The stages of a pipeline read one after another.
-    bandwidth = SPARK_BANDWIDTH / case.recipe.pipeline_parallel_size if case.on_sparks and step else None
+    bandwidth = SPARK_BANDWIDTH / ctx.recipe.pipeline_parallel_size if ctx.on_sparks and step else None
     return MemoryPlan(
-        ranks=choice.tensor_ranks * case.recipe.pipeline_parallel_size,
+        ranks=choice.tensor_ranks * ctx.recipe.pipeline_parallel_size,
         weights_bytes_per_rank=weights,
         weights_by_part={part: size for part, size in parts.most_common() if size},
         engram_bytes=engram,
-        engram_on_disk=choice.engram_on_disk and bool(engram or case.shape.text.get("engram_layer_ids")),
+        engram_on_disk=choice.engram_on_disk and bool(engram or ctx.shape.text.get("engram_layer_ids")),
         context=choice.context,
         kv_bytes=pool,
-        kv_tokens=_pool_tokens(case, choice.context, pool, token_bytes) if token_bytes else None,
+        kv_tokens=_pool_tokens(ctx, choice.context, pool, token_bytes) if token_bytes else None,
         workspace_bytes=workspace + for_prompts,
         prompt_tokens=prompt if prompt < choice.context else None,
         floor_bytes=floor,
         available_bytes=available,
         headroom_bytes=None if available is None else available - needed - for_prompts,
         step_bytes=step,
-        step_rows=case.drafts + 1,
+        step_rows=ctx.drafts + 1,
         verify_step_bytes=verify_step,
         bound_tok_s=bandwidth and round(bandwidth / step, 1),
         bound_steps_s=bandwidth and round(bandwidth / verify_step, 1),

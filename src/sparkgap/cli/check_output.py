@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from sparkgap.checks.memory_plan import SPARK_BANDWIDTH, MemoryPlan
-from sparkgap.checks.run import CheckReport
+from sparkgap.checks.report import CheckReport
 from sparkgap.cli.options import table
 from sparkgap.config.request import Request
 from sparkgap.core.value import gib

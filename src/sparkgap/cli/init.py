@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sparkgap.checks.rules.fabric import judge
+from sparkgap.checks.rules.fabric import check_fabric
 from sparkgap.cli import options
 from sparkgap.cli.options import say, table
 from sparkgap.cluster import netplan
@@ -50,7 +50,7 @@ def init(
     for recipe, values in [(dotenv.RECIPE, imported.own), *own.items()]:
         if values:
             save(values, recipe)
-    findings = list(judge(fabric, facts, stock_nccl=False))
+    findings = check_fabric(fabric, facts, stock_nccl=False)
     files = netplan.files(facts) if findings else []
     if as_json:
         nodes = [_node(rank, host, facts[rank], fabric.ports_by_rank[rank]) for rank, host in enumerate(hosts)]

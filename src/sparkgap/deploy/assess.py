@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from sparkgap.checks.run import CheckReport, check_engine_code, run_checks
+from sparkgap.checks.report import CheckReport
+from sparkgap.checks.rules.failures import NO_PLAN
+from sparkgap.checks.run import check_engine_code, run_checks
 from sparkgap.cluster.node import Node
 from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import SparkgapError
@@ -13,6 +15,7 @@ from sparkgap.core.finding import Finding, Severity
 from sparkgap.core.ui import Ui
 from sparkgap.deploy.survey import survey_nodes, survey_stock_sparks
 from sparkgap.engines import ENGINES
+from sparkgap.engines.command import Command
 from sparkgap.plan.jobs import Job, find_jobs
 from sparkgap.plan.launch import Plan
 from sparkgap.plan.planner import make_plan
@@ -47,7 +50,7 @@ async def assess(
     except SparkgapError as error:
         if purpose != "check":
             raise
-        plan, report = _plan_as_written(survey, error), CheckReport([Finding.of("no-plan", error)])
+        plan, report = _plan_as_written(survey, error), CheckReport([Finding.of(NO_PLAN, error)])
     jobs = find_jobs(survey, plan)
     report += await run_checks(survey, plan, jobs, nodes, dry=purpose == "dry run", site_packages=site_packages)
     return Assessment(nodes, survey, plan, jobs, report)
@@ -57,7 +60,7 @@ def _plan_as_written(survey: Survey, error: SparkgapError) -> Plan:
     """A plan to check, never to run: it lacks the flags that sparkgap adds, so none can contradict the recipe's."""
     entrypoint = survey.recipe.entrypoint or [ENGINES[survey.recipe.engine].program(survey.recipe)]
     try:
-        plan = make_plan(survey.with_recipe_keys(engine="command", entrypoint=entrypoint))
+        plan = make_plan(survey.with_recipe_keys(engine=Command.name, entrypoint=entrypoint))
     except SparkgapError:
         raise error from None
     return plan.model_copy(update={"recipe": survey.recipe})

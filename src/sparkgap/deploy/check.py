@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from sparkgap.checkpoint.files import from_file, from_folder
-from sparkgap.checks.rules import preflight
+from sparkgap.checks.report import CheckReport, apply_waivers
+from sparkgap.checks.rules import failures, preflight
 from sparkgap.checks.rules.deep import measure
-from sparkgap.checks.run import CheckReport, apply_waivers
 from sparkgap.cluster.node import Node
 from sparkgap.config import loading
 from sparkgap.config.request import Request
@@ -20,7 +20,6 @@ from sparkgap.deploy.assess import Assessment, assess
 from sparkgap.deploy.survey import connect_to, read_facts, require_sparks
 from sparkgap.engines import ENGINES
 from sparkgap.node import agent
-from sparkgap.plan.survey import Survey
 from sparkgap.state.deployment import Deployment
 
 STOCK = CheckReport(unchecked=["the nodes: stock Sparks stand in for them."])
@@ -42,14 +41,14 @@ async def check(
         require_sparks(spec, sparks)
         hosts = [] if sparks else spec.hosts
     except SparkgapError as error:
-        report += _failed("too-few-nodes", error) + (CheckReport() if sparks else STOCK)
+        report += _failed(failures.TOO_FEW_NODES, error) + (CheckReport() if sparks else STOCK)
     async with connect_to(hosts, deployment) as connected:
         nodes, unreachable = await _reach(spec, deployment, connected)
         found, unplanned = await _assess_or_stock(spec, deployment, nodes, site_packages)
         report += unreachable + unplanned
         if not found:
             return report + CheckReport(unchecked=["the rest: it needs a plan."]), None
-        report += found.report + apply_waivers(spec, _refusals(found.survey))
+        report += found.report + apply_waivers(spec, failures.listing_rule.run(spec.recipe.engine, found.survey))
         if deep:
             report += apply_waivers(spec, *await measure(found.survey, found.plan, found.nodes))
     return report, found
@@ -60,17 +59,17 @@ def _failed(finding_id: str, *errors: SparkgapError) -> CheckReport:
 
 
 def _read_spec(request: Request) -> tuple[LaunchSpec | None, CheckReport]:
-    """A recipe that its engine refuses, or whose claims are misspelt, can still be judged."""
+    """A recipe that its engine refuses, or whose claims are misspelt, can still be checked."""
     faults: list[SparkgapError] = []
     try:
         spec = LaunchSpec.of(request, loading.load(request.recipe, faults))
         if ENGINES[spec.recipe.engine].program(spec.recipe):
-            return _without_absent_files(spec, _failed("recipe-invalid", *faults))
+            return _without_absent_files(spec, _failed(failures.RECIPE_INVALID, *faults))
     except UsageError:
         raise
     except SparkgapError as error:
         faults.append(error)
-    return None, _failed("recipe-invalid", *faults) + CheckReport(unchecked=["the rest: it needs the recipe."])
+    return None, _failed(failures.RECIPE_INVALID, *faults) + CheckReport(unchecked=["the rest: it needs the recipe."])
 
 
 def _without_absent_files(spec: LaunchSpec, report: CheckReport) -> tuple[LaunchSpec | None, CheckReport]:
@@ -80,12 +79,12 @@ def _without_absent_files(spec: LaunchSpec, report: CheckReport) -> tuple[Launch
         if spec.common.overlay.startswith("/"):
             from_file(Path(spec.common.overlay))
     except SparkgapError as error:
-        spec, report = no_overlay, report + _failed("no-plan", error)
+        spec, report = no_overlay, report + _failed(failures.NO_PLAN, error)
     try:
         if spec.recipe.model.startswith("/"):
             from_folder(spec.recipe.model, spec.recipe.model_files)
     except SparkgapError as error:
-        report += _failed("model-unavailable", error)
+        report += _failed(failures.MODEL_UNAVAILABLE, error)
         if spec.recipe.steps:  # What they make is named after the model's files.
             return None, report + CheckReport(unchecked=["the rest: it needs the model."])
         spec = no_overlay.with_recipe_keys(model="")
@@ -98,14 +97,14 @@ async def _reach(spec: LaunchSpec, deployment: Deployment, nodes: list[Node]) ->
     async def first_look(node: Node) -> CheckReport:
         with contextlib.suppress(NodeError):
             facts = await read_facts(node, deployment, spec)
-            return apply_waivers(spec, preflight.of_node(spec, node.name, facts))
+            return apply_waivers(spec, preflight.node_rule.run(spec.recipe.engine, spec, node.name, facts))
         return CheckReport()
 
     errors = await asyncio.gather(*map(_ping, nodes))
     if not any(errors):
         return nodes, CheckReport()
     others = await asyncio.gather(*(first_look(node) for node, error in zip(nodes, errors, strict=True) if not error))
-    return [], sum(others, _failed("node-unreachable", *filter(None, errors))) + STOCK
+    return [], sum(others, _failed(failures.NODE_UNREACHABLE, *filter(None, errors))) + STOCK
 
 
 async def _ping(node: Node) -> NodeError | None:
@@ -124,14 +123,7 @@ async def _assess_or_stock(
     for attempt in [nodes, []] if nodes else [nodes]:
         try:
             found = await assess(spec, deployment, attempt, "check", site_packages)
-            return found, _failed("no-plan", *errors.values()) + (STOCK if errors else CheckReport())
+            return found, _failed(failures.NO_PLAN, *errors.values()) + (STOCK if errors else CheckReport())
         except SparkgapError as error:
             errors[str(error)] = error
-    return None, _failed("no-plan", *errors.values())
-
-
-def _refusals(survey: Survey) -> list[Finding]:
-    """`up` would stop at these. They are no errors, since a proxy that refuses looks like a hub that does."""
-    fix = "correct its name or revision; if it is private or gated, run `hf auth login`."
-    refusals = [source.refusal for source in survey.unlisted if source.refusal]
-    return [Finding(id="model-not-listed", severity="warning", message=refusal, fix=fix) for refusal in refusals]
+    return None, _failed(failures.NO_PLAN, *errors.values())

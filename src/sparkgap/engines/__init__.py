@@ -1,16 +1,4 @@
-"""The engines that sparkgap drives."""
+"""The engines that sparkgap drives. To add one, subclass `Engine` in a new module and import that module here."""
 
-from sparkgap.engines.base import Engine
-from sparkgap.engines.command import Command
-from sparkgap.engines.sglang import Sglang
-from sparkgap.engines.tensorfold import TensorFold
-from sparkgap.engines.transformers import Transformers
-from sparkgap.engines.vllm import Vllm
-
-ENGINES: dict[str, Engine] = {
-    "vllm": Vllm(),
-    "sglang": Sglang(),
-    "tensorfold": TensorFold(),
-    "transformers": Transformers(),
-    "command": Command(),
-}
+from sparkgap.engines import vllm, sglang, tensorfold, transformers, command  # noqa: F401, I001 - in order of precedence
+from sparkgap.engines.base import ENGINES as ENGINES

@@ -6,10 +6,9 @@ The recipe describes rank 0. Rank 1's command line is worked out from that, so n
 from collections.abc import Iterator
 
 from sparkgap.core.errors import SparkgapError
-from sparkgap.engines.base import RankContext, RecipeFault, flag_values, need_model, owned_flags, private_address
+from sparkgap.engines.base import Engine, RankContext, RecipeFault, flag_values, owned_flags, private_address
 from sparkgap.recipes.recipe import Recipe
 
-SERVER = ["tensorfold-native", "serve"]
 FOLLOWER = "tf-dsv41-lanes"
 FOLDERS = ("TF_DS_RANK_CACHE", "TF_DS_KIT", "TF_DS_ENGRAM", "TF_DS_TOKEN_MAP")
 # Rank 0's variable, and the flag that tells rank 1 the same.
@@ -27,9 +26,21 @@ HEAD_ONLY = {*FOLDERS, *PAIRED, "TENSORFOLD_CUDA_KERNELS"} - {"TF_DS_ROUND_ROWS"
 SWITCH_WORDS = {"true": "1", "false": "0"}
 
 
-class TensorFold:
+class TensorFold(Engine, name="tensorfold"):
+    entrypoint = ["tensorfold-native", "serve"]
+    spellings = {
+        "context": "--context",
+        "streams": "--parallel --streams TF_DS_STREAMS",
+        "pool_tokens": "--pool TF_DS_POOL",
+        "tensor_ranks": "TF_TP_WORLD",
+        "temperature": "--temperature",
+        "top_p": "--top-p",
+    }
+    multi_node = True
+    refuses_bad_values = True
+
     def validate(self, recipe: Recipe) -> Iterator[RecipeFault]:
-        yield from need_model(recipe)
+        yield from super().validate(recipe)
         if recipe.nodes != 2 or recipe.tensor_ranks != 2:
             yield "required_nodes", "the tensorfold engine runs on two nodes.", "set `required_nodes = 2`."
         if absent := [name for name in FOLDERS if name not in recipe.env]:
@@ -37,16 +48,13 @@ class TensorFold:
         if "TF_DS_STREAMS" in recipe.env:
             yield "env", "TF_DS_STREAMS could disagree with --parallel.", "remove it; sparkgap sets it."
 
-    def program(self, recipe: Recipe) -> str:
-        return (recipe.entrypoint or SERVER)[0]
-
     def argv(self, recipe: Recipe, context: RankContext) -> list[str]:
         if context.rank:
             return _follower(context)
         named = context.args[:1] if context.args and not context.args[0].startswith("-") else []
         owned = private_address(context) | {("--name",): (context.served_name, "the `served_name` setting")}
         flags = [*owned_flags(context.args, owned), *context.args[len(named) :]]
-        return [*(recipe.entrypoint or SERVER), *(named or [context.model_folder]), *flags]
+        return [*(recipe.entrypoint or self.entrypoint), *(named or [context.model_folder]), *flags]
 
     def env(self, context: RankContext) -> dict[str, str]:
         own = {"NCCL_SOCKET_IFNAME": context.interface, "TF_DS_STREAMS": _once(context, "--parallel")}
@@ -72,9 +80,8 @@ def _variables(context: RankContext) -> dict[str, str]:
 
 def _once(context: RankContext, flag: str) -> str:
     if len(values := set(flag_values(context.args, flag))) != 1:
-        raise SparkgapError(
-            f"The recipe's args must give {flag} one value, which both ranks get.", fix=f"write {flag} exactly once."
-        )
+        cause = f"The recipe's args must give {flag} one value, which both ranks get."
+        raise SparkgapError(cause, fix=f"write {flag} exactly once.")
     return values.pop()
 
 

@@ -2,40 +2,42 @@
 
 from collections.abc import Iterator
 
-from sparkgap.engines.base import (
-    RankContext,
-    RecipeFault,
-    flag_values,
-    need_even_spread,
-    need_model,
-    owned_flags,
-    private_address,
-)
+from sparkgap.engines.base import Engine, RankContext, RecipeFault, flag_values, owned_flags, private_address
 from sparkgap.recipes.recipe import Recipe
 
-ENTRYPOINT = ["vllm", "serve"]
-MOST_GRAPH_ROWS = 2**16  # far past any real batch; it keeps the list short whatever a setting says
 
+class Vllm(Engine, name="vllm"):
+    entrypoint = ["vllm", "serve"]
+    spellings = {
+        "context": "--max-model-len",
+        "streams": "--max-num-seqs",
+        "drafts": "--speculative-config.num_speculative_tokens --spec-tokens",
+        "fraction": "--gpu-memory-utilization",
+        "share_gib": "--gpu-memory-utilization-gb",  # of a patch for Sparks
+        "pool_bytes": "--kv-cache-memory-bytes --kv-cache-memory",
+        "batch_tokens": "--max-num-batched-tokens",
+        "block": "--block-size",
+        "graph_rows": "--max-cudagraph-capture-size --compilation-config.max_cudagraph_capture_size",
+        "tensor_ranks": "--tensor-parallel-size -tp",
+        "nodes": "--nnodes",
+        "temperature": "--override-generation-config.temperature",
+        "top_p": "--override-generation-config.top_p",
+    }
+    key_flags = ("--api-key",)
+    package = "vllm"
+    multi_node = True
+    splits_weights = True
+    refuses_bad_values = True
+    refuses_unknown_tensors = True
+    default_memory_fraction = 0.92
+    long_context_variable = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
 
-def graph_grid(most: int) -> list[int]:
-    """The CUDA graphs that vLLM captures, in rows, when it is told only the largest."""
-    most = min(most, MOST_GRAPH_ROWS)
-    return [size for size in (1, 2, 4, *range(8, 256, 8), *range(256, most + 1, 16)) if size <= most]
-
-
-class Vllm:
     def validate(self, recipe: Recipe) -> Iterator[RecipeFault]:
-        yield from need_model(recipe)
-        yield from need_even_spread(recipe)
-        if flag_values(recipe.args, "--api-key"):
-            yield "args", "--api-key would show a key to every user of the node.", "use the `api_key` setting."
+        yield from super().validate(recipe)
         if "--headless" in recipe.args:
             yield "args", "--headless would leave no rank to serve.", "remove it; sparkgap adds it for the workers."
 
-    def program(self, recipe: Recipe) -> str:
-        return (recipe.entrypoint or ENTRYPOINT)[0]
-
-    def argv(self, recipe: Recipe, context: RankContext) -> list[str]:
+    def arguments(self, recipe: Recipe, context: RankContext) -> list[str]:
         owned = private_address(context) if context.rank == 0 else {}
         owned["--tensor-parallel-size", "-tp"] = recipe.tensor_ranks, "the key `tensor_parallel_size`"
         owned["--pipeline-parallel-size", "-pp"] = recipe.pipeline_parallel_size, "the key `pipeline_parallel_size`"
@@ -48,7 +50,7 @@ class Vllm:
         flags = owned_flags(context.args, owned) + ["--headless"] * (context.rank > 0)
         if not flag_values(context.args, "--served-model-name"):
             flags = ["--served-model-name", context.served_name, *flags]
-        return [*(recipe.entrypoint or ENTRYPOINT), context.model_folder, *flags, *context.args]
+        return [context.model_folder, *flags, *context.args]
 
     def env(self, context: RankContext) -> dict[str, str]:
         return {
@@ -59,6 +61,3 @@ class Vllm:
             # A first boot compiles for longer than vLLM's own limit; the supervisor has `start_timeout_s`.
             "VLLM_ENGINE_READY_TIMEOUT_S": "3600",
         } | context.env
-
-    def model_id(self, context: RankContext) -> str:
-        return ""

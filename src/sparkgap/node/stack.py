@@ -13,7 +13,6 @@ from sparkgap.node import inside, programs
 from sparkgap.node.calls import call
 from sparkgap.node.disk import own_folder, read_json, write_whole
 
-FORMAT = 1
 TIMEOUT_S = 240
 SEALED = ["--network", "none", "--env", "NVIDIA_VISIBLE_DEVICES=void"]
 BUILD_VARIABLES = ("CUDA_VERSION", "TORCH_CUDA_ARCH_LIST", "FLASHINFER_CUDA_ARCH_LIST", "CUTE_DSL_ARCH")
@@ -38,7 +37,7 @@ class Probe:
 
 @call(timeout_s=TIMEOUT_S + 120)
 def probe(runtime: str, image: str, question: dict[str, Any], scanner: str, use: CacheUse) -> Probe:
-    """`question` goes to `stack_scan.answer`, and `scanner` names that code."""
+    """`question` goes to `stack_scan.answer`. `scanner`, a digest of this code, keeps releases apart in the cache."""
     found = Probe(node_processor=os.uname().machine)
     if image:
         answered, text = programs.run(runtime, "image", "inspect", image)
@@ -53,18 +52,21 @@ def probe(runtime: str, image: str, question: dict[str, Any], scanner: str, use:
     key = hashlib.sha256(json.dumps([subject, question, scanner], sort_keys=True).encode()).hexdigest()[:16]
     path = own_folder("cache") / "probes" / f"{key}.json"
     kept = read_json(path)
-    if use != "fresh" and kept.get("format") == FORMAT and kept["stamps"] == _stamps(list(kept["stamps"])):
+    if use != "fresh" and kept and kept["stamps"] == _stamps(list(kept["stamps"])):
         return replace(found, stack=kept["stack"], remembered=True)
     if use == "cache":
         return replace(found, why_not="a dry run does not start the probe; `sparkgap check` does")
     try:
-        stack = _scan(runtime, image, question)
+        if image:
+            stack = inside.in_image(runtime, image, SEALED, "stack_scan:answer", TIMEOUT_S, **question)
+        else:
+            stack = scan_here(question)
     except (inside.NoAnswer, OSError, subprocess.SubprocessError) as error:
         return replace(found, why_not=f"the probe did not run: {error}")
     # An image never changes. Installing into an environment changes the time of its folder.
     stamps = {} if image else _stamps(stack["folders"])
     with contextlib.suppress(OSError):
-        write_whole(path, json.dumps({"format": FORMAT, "stamps": stamps, "stack": stack}))
+        write_whole(path, json.dumps({"stamps": stamps, "stack": stack}))
     return replace(found, stack=stack)
 
 
@@ -79,9 +81,7 @@ def _stamps(folders: list[str]) -> dict[str, int]:
     return {folder: os.stat(folder).st_mtime_ns if os.path.exists(folder) else 0 for folder in folders}
 
 
-def _scan(runtime: str, image: str, question: dict[str, Any]) -> Any:
-    if image:
-        return inside.in_image(runtime, image, SEALED, "stack_scan:answer", TIMEOUT_S, **question)
+def scan_here(question: dict[str, Any]) -> dict[str, Any]:
     from sparkgap.node import stack_scan  # Most connections never need it, and each compiles what it imports.
 
     return stack_scan.answer(**question)

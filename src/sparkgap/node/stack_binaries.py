@@ -21,14 +21,9 @@ LONGEST_SCHEMA = 4096
 
 def _mapped(files: Iterable[Path]) -> Iterator[mmap.mmap]:
     for path in filter(Path.is_file, files):
-        with contextlib.ExitStack() as stack:
-            try:
-                data = stack.enter_context(
-                    mmap.mmap(stack.enter_context(path.open("rb")).fileno(), 0, prot=mmap.PROT_READ)
-                )
-            except (OSError, ValueError):
-                continue
-            yield data
+        # An empty file cannot be mapped, and has nothing to find.
+        with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
+            yield mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
 
 
 def _each(data: mmap.mmap, sign: bytes) -> Iterator[int]:
@@ -39,9 +34,7 @@ def _each(data: mmap.mmap, sign: bytes) -> Iterator[int]:
 
 def gpu_targets(files: Iterable[Path]) -> list[str]:
     """As nvcc names them: `sm_120a`, `sm_120f`, `compute_80`."""
-    return sorted(
-        {target for data in _mapped(files) for at in _each(data, FAT_BINARY) for target in _targets(data, at)}
-    )
+    return sorted({name for data in _mapped(files) for at in _each(data, FAT_BINARY) for name in _targets(data, at)})
 
 
 def _targets(data: mmap.mmap, start: int) -> Iterator[str]:
@@ -73,9 +66,8 @@ def overlong_calls(source: str, takes: dict[str, int]) -> Iterator[dict[str, Any
     fewest: dict[str, int] = {}
     for node in ast.walk(parse(source) or ast.Pass()):
         if isinstance(node, ast.Call) and (call := re.fullmatch(r"torch\.ops\._(?:moe_)?C\.(\w+)", dotted(node.func))):
-            given = sum(not isinstance(each, ast.Starred) for each in node.args) + sum(
-                bool(k.arg) for k in node.keywords
-            )
+            positional = sum(not isinstance(each, ast.Starred) for each in node.args)
+            given = positional + sum(bool(keyword.arg) for keyword in node.keywords)
             fewest[call[1]] = min(given, fewest.get(call[1], given))
     for name, given in fewest.items():
         if given > takes.get(name, given):

@@ -13,6 +13,7 @@ from sparkgap.node.stack_source import Packages, parse, read
 
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 MAKES_NAMES = re.compile(r"^def __getattr__|__getattr__\W.*=|\b(globals|vars|locals)\(\)|\bexec\(", re.M)
+GLOBAL = re.compile(r"^\s+global (.+)", re.M)
 MAKES_MODULES = re.compile(
     r"sys\.modules\[(__name__|.*\] *=)|sys\.modules\.(setdefault|update)|sys\.meta_path|^__path__", re.M
 )
@@ -50,8 +51,8 @@ class Library:
         """The same name in another module, or else the most alike in the same one."""
         parent, _, name = missing.rpartition(".")
         definition = re.compile(rf"^(def|class) {re.escape(name)}\b", re.M)
-        files = [path for path, text in self._sources.items() if name in text and definition.search(text)]
-        if files:
+        sources = self.packages.sources(self.name)
+        if files := [path for path, text in sources.items() if name in text and definition.search(text)]:
             modules = [self.packages.short(self.name, path)[:-3].removesuffix("/__init__") for path in files[:2]]
             return [f"{module.replace('/', '.')}.{name}" for module in modules]
         holder = self.module(parent) or Module()
@@ -92,9 +93,7 @@ class Library:
         if (tree := parse(text)) is None or MAKES_MODULES.search(text) or (not text and _has_bytes(file)):
             return Module(opaque=True)
         module = Module(lazy=bool(MAKES_NAMES.search(text)))
-        module.names = {
-            name for names in re.findall(r"^\s+global (.+)", text, re.M) for name in re.findall(r"\w+", names)
-        }
+        module.names = set(re.findall(r"\w+", " ".join(GLOBAL.findall(text))))
         for node in _outside_scopes(tree):
             if isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
                 self._take_all(module, _absolute(node, package))
@@ -112,15 +111,11 @@ class Library:
 
     def _may_make(self, name: str) -> bool:
         """A lazy module takes its names from somewhere in the library."""
-        return self._has_binaries or any(name in text for text in self._sources.values())
+        return self._has_binaries or any(name in text for text in self.packages.sources(self.name).values())
 
     @cached_property
     def _has_binaries(self) -> bool:
         return any(self.packages.files(self.name, ".so"))
-
-    @property
-    def _sources(self) -> dict[Path, str]:
-        return self.packages.sources(self.name)
 
 
 def alike(name: str, others: set[str]) -> list[str]:

@@ -45,13 +45,11 @@ def _with_their_imports(packages: Packages, engine: str, files: list[Path]) -> s
             continue
         found.add(path)
         for dots, module in IMPORT.findall(sources[path]):
+            names = module.split(".")
             if dots:
-                starts, names = list(path.parents)[len(dots) - 1 : len(dots)], module.split(".")
+                starts = list(path.parents)[len(dots) - 1 : len(dots)]
             else:
-                starts, names = (
-                    packages.places(engine) if module.startswith(f"{engine}.") else [],
-                    module.split(".")[1:],
-                )
+                starts = packages.places(engine) if names.pop(0) == engine and names else []
             for target in (start.joinpath(*names) for start in starts):
                 if "/models/" in packages.short(engine, path) and "models" in target.parts[-len(names) - 3 :]:
                     waiting += [target.parent / f"{target.name}.py", target / "__init__.py"]

@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,14 +27,21 @@ print("\\n" + json.dumps([sys.path, placed]))
 """
 
 
-def answer(program: str, env: dict[str, str], architecture: str, parts: list[str]) -> dict[str, Any]:
-    """Describes the installation that `program` would run in, here."""
+def answer(
+    architecture: str, parts: list[str], package: str, program: str, env: dict[str, str], folder: str = ""
+) -> dict[str, Any]:
+    """Describes the packages in `folder`, or else the installation that `program` would run in."""
+    engines = list(dict.fromkeys(filter(None, [*ENGINES, package])))
+    if folder:
+        return describe(Packages.in_folder(Path(folder)), architecture, parts, engines)
     env = plain_environment() | env
     found = shutil.which(program, path=env.get("PATH"))
-    python = interpreter(found, env)
-    described = describe(_packages_of(python, env), architecture, parts)
+    described = describe(_packages_of(interpreter(found, env), env, engines), architecture, parts, engines)
     if found and Path(found).name == "tensorfold-native":
         described["declared_flags"] = _declared_flags(found, env)
+    toolkit = env.get("CUDA_HOME") or env.get("CUDA_PATH") or "/usr/local/cuda"
+    path = f"{env.get('PATH', '')}:{os.environ.get('PATH', '')}:{toolkit}/bin"
+    described["compilers"] = [name for name in ("nvcc", "ninja") if shutil.which(name, path=path)]
     return described | {"has_program": bool(found), "wrapped": not (found and _own_python(found))}
 
 
@@ -63,8 +70,8 @@ def _own_python(program: str) -> str:
     return os.fsdecode(named[1]) if named else ""
 
 
-def _packages_of(python: str, env: dict[str, str]) -> Packages:
-    command = [python, "-c", WHERE, *ENGINES, *stack_imports.LIBRARIES]
+def _packages_of(python: str, env: dict[str, str], engines: Sequence[str]) -> Packages:
+    command = [python, "-c", WHERE, *engines, *stack_imports.LIBRARIES]
     done = subprocess.run(command, env=env, cwd="/", stdin=subprocess.DEVNULL, capture_output=True, timeout=60)
     if done.returncode:
         raise OSError(f"{python} did not start")
@@ -72,14 +79,15 @@ def _packages_of(python: str, env: dict[str, str]) -> Packages:
     return Packages(filter(os.path.isdir, folders), placed)
 
 
-def describe(packages: Packages, architecture: str, parts: list[str]) -> dict[str, Any]:
-    present = [name for name in (*ENGINES, *stack_imports.LIBRARIES) if any(packages.files(name, ".py"))]
+def describe(packages: Packages, architecture: str, parts: list[str], engines: Sequence[str]) -> dict[str, Any]:
+    known = (*engines, *stack_imports.LIBRARIES, "flashinfer_cubin")
+    present = [name for name in known if any(packages.files(name, ".py"))]
     torch = "".join(read(place / "version.py") for place in packages.places("torch"))
     return {
         "folders": [str(folder) for folder in packages.folders],
         "versions": {name: packages.version(name) for name in present},
         "torch_cuda": "".join(re.findall(r"""^cuda\b.*= ['"]([\d.]+)['"]""", torch, re.M)[:1]),
-        "engines": {name: _engine(packages, name, architecture, parts) for name in ENGINES if name in present},
+        "engines": {name: _engine(packages, name, architecture, parts) for name in present if name in engines},
     }
 
 

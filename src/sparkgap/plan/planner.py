@@ -8,7 +8,6 @@ from sparkgap.cluster.fabric import NodePorts
 from sparkgap.core.errors import SparkgapError
 from sparkgap.engines import ENGINES
 from sparkgap.engines.base import ENGINE_HOST, RankContext, flag_values
-from sparkgap.engines.vllm import graph_grid
 from sparkgap.node.runs import Container
 from sparkgap.node.software import environment_folder
 from sparkgap.plan import images
@@ -82,7 +81,8 @@ def _context(survey: Survey, rank: int, engine_port: int, rendezvous_port: int) 
 def _graph_sizes(survey: Survey) -> dict[str, Scalar]:
     streams, drafts = survey.settings.get("parallel"), survey.settings.get("drafts")
     rows = streams * (drafts + 1) if isinstance(streams, int) and isinstance(drafts, int) else 0
-    return {"decode_rows": rows, "graph_sizes": ",".join(map(str, [*graph_grid(rows - 1), rows]))}
+    sizes = [*ENGINES[survey.recipe.engine].graph_sizes(rows - 1), rows]
+    return {"decode_rows": rows, "graph_sizes": ",".join(map(str, sizes))}
 
 
 def _folders_read(survey: Survey, rank: Rank) -> list[str]:
@@ -91,7 +91,8 @@ def _folders_read(survey: Survey, rank: Rank) -> list[str]:
 
 def _own_name(recipe: Recipe, args: list[str]) -> str:
     by_model = Path(recipe.model).name if recipe.model.startswith("/") else recipe.model
-    return next(iter(flag_values(args, "--served-model-name")), "" if recipe.engine == "command" else by_model)
+    default = "" if ENGINES[recipe.engine].runs_any_program else by_model
+    return next(iter(flag_values(args, "--served-model-name")), default)
 
 
 def _identity(survey: Survey) -> str:

@@ -1,1 +1,1 @@
-"""The rules. Each reads what was found and yields findings."""
+"""The rules. Each is a function that yields findings, and that a decorator of registry.py declares and registers."""

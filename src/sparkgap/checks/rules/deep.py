@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
+from sparkgap.checks.rules.registry import RuleSet
 from sparkgap.checks.rules.stack import search_paths
 from sparkgap.cluster import link
 from sparkgap.cluster.node import Node
@@ -25,6 +26,8 @@ LINK_VARIABLES = ("NCCL_", "GLOO_")
 
 Outcome = Finding | str  # or what could not be measured
 
+deep_rule = RuleSet[[Survey, Plan, Sequence[Node]]]()  # These are coroutines, and run one after another.
+
 
 async def measure(survey: Survey, plan: Plan, nodes: Sequence[Node]) -> tuple[list[Finding], list[str]]:
     """Each figure is a finding, and a bad one is a warning. Also returns what could not be measured."""
@@ -32,19 +35,23 @@ async def measure(survey: Survey, plan: Plan, nodes: Sequence[Node]) -> tuple[li
         return [], ["the disks, links and collective: --deep needs the real nodes."]
     if any(surveyed.facts.has_ranks for surveyed in survey.nodes):
         return [], ["the disks, links and collective: measuring could bring the running server down. Run `down` first."]
-    outcomes: list[Outcome] = []
-    outcomes += await gather_or_cancel(_disk(node, plan.ranks[node.rank], survey) for node in nodes)
-    for pair in pairwise(nodes):
-        for ends in _links([survey.nodes[node.rank].facts for node in pair]):
-            outcomes.append(await _link(pair, ends))
-    outcomes += await _collective(survey, plan, nodes)
-    return [each for each in outcomes if isinstance(each, Finding)], [
-        each for each in outcomes if isinstance(each, str)
-    ]
+    found, unmeasured = [], []
+    for rule in deep_rule.for_engine(survey.recipe.engine):
+        for outcome in await rule.function(survey, plan, nodes):
+            if isinstance(outcome, str):
+                unmeasured.append(outcome)
+            else:
+                found.append(rule.checked(outcome))
+    return found, unmeasured
 
 
 def _figure(id: str, message: str, *, bad: bool = False, fix: str = "", evidence: str = "") -> Finding:
     return Finding(id=id, severity="warning" if bad else "info", message=message, fix=fix * bad, evidence=evidence)
+
+
+@deep_rule("disk-reads")
+async def _disks(survey: Survey, plan: Plan, nodes: Sequence[Node]) -> list[Outcome]:
+    return await gather_or_cancel(_disk(node, plan.ranks[node.rank], survey) for node in nodes)
 
 
 async def _disk(node: Node, rank: Rank, survey: Survey) -> Outcome:
@@ -59,6 +66,15 @@ async def _disk(node: Node, rank: Rank, survey: Survey) -> Outcome:
         bad=bool(rank.local_folders) and found.median_us > SLOW_READ_US,
         fix="put that folder on the node's own NVMe disk; prefill waits for these reads.",
     )
+
+
+@deep_rule("link-speed")
+async def _link_speeds(survey: Survey, plan: Plan, nodes: Sequence[Node]) -> list[Outcome]:
+    outcomes: list[Outcome] = []
+    for pair in pairwise(nodes):
+        for ends in _links([survey.nodes[node.rank].facts for node in pair]):
+            outcomes.append(await _link(pair, ends))
+    return outcomes
 
 
 def _links(pair: Sequence[Facts]) -> list[list[Interface]]:
@@ -85,6 +101,7 @@ async def _link(pair: tuple[Node, Node], ends: Sequence[Interface]) -> Finding:
     return _figure("link-speed", f"{way}: TCP carries {rates[0]:.1f} Gb/s out and {rates[1]:.1f} back.")
 
 
+@deep_rule("collective", "gpu-speed")
 async def _collective(survey: Survey, plan: Plan, nodes: Sequence[Node]) -> list[Outcome]:
     if len(nodes) == 1 and not survey.nodes[0].facts.gpus:
         return []
@@ -93,7 +110,7 @@ async def _collective(survey: Survey, plan: Plan, nodes: Sequence[Node]) -> list
     ends = [end.interface for end in survey.fabric.ports_by_rank]
     group = {"world": len(nodes), "head": str(ends[0].address.ip), "port": plan.rendezvous_port, "wait_s": MEET_S}
     answers = await gather_or_cancel(_take_part(node, plan.ranks[node.rank], ends[node.rank], group) for node in nodes)
-    return list(judge_collective(survey, [node.name for node in nodes], answers))
+    return list(collective_outcomes(survey, [node.name for node in nodes], answers))
 
 
 async def _take_part(node: Node, rank: Rank, end: Interface, group: Mapping[str, object]) -> Measurement:
@@ -106,7 +123,7 @@ async def _take_part(node: Node, rank: Rank, end: Interface, group: Mapping[str,
     return await node.run(gauges.collective, runtime, image, options, rank.argv[0], env, {**group, "rank": node.rank})
 
 
-def judge_collective(survey: Survey, names: Sequence[str], answers: Sequence[Measurement]) -> Iterator[Outcome]:
+def collective_outcomes(survey: Survey, names: Sequence[str], answers: Sequence[Measurement]) -> Iterator[Outcome]:
     failed = [f"{name}: {each.why_not}" for name, each in zip(names, answers, strict=True) if each.why_not]
     if any("No module named 'torch'" in line for line in failed):
         yield "a collective: the engine's Python has no PyTorch."

@@ -1,23 +1,42 @@
-"""What is wrong with the way between the ranks."""
+"""Rules about the network between the ranks."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
+from sparkgap.checks.rules.registry import RuleSet
 from sparkgap.cluster.fabric import Fabric
 from sparkgap.cluster.link import Link
 from sparkgap.core.finding import Finding, Severity
 from sparkgap.node.facts import Facts
-from sparkgap.plan.launch import Plan
 from sparkgap.plan.survey import Survey
 
 
-def findings(survey: Survey, plan: Plan) -> list[Finding]:
+@dataclass(frozen=True)
+class FabricContext:
+    fabric: Fabric
+    nodes: Sequence[Facts]
+    stock_nccl: bool  # The engine's NCCL is known not to be patched.
+
+
+fabric_rule = RuleSet[[FabricContext]]()
+rail_rule = RuleSet[[Link, Sequence[Facts]]]()
+
+
+def findings(survey: Survey) -> list[Finding]:
     # Someone's own recipe may bring the NCCL that a ring needs; the catalog's images have the stock one.
-    return list(judge(survey.fabric, [node.facts for node in survey.nodes], stock_nccl=survey.recipe_file.in_catalog))
+    nodes = [node.facts for node in survey.nodes]
+    return check_fabric(survey.fabric, nodes, stock_nccl=survey.recipe_file.in_catalog, engine=survey.recipe.engine)
 
 
-def judge(fabric: Fabric, nodes: Sequence[Facts], *, stock_nccl: bool) -> Iterator[Finding]:
-    if fabric.shape == "ring":
-        severity: Severity = "error" if stock_nccl else "warning"
+def check_fabric(fabric: Fabric, nodes: Sequence[Facts], *, stock_nccl: bool, engine: str = "") -> list[Finding]:
+    found = list(fabric_rule.run(engine, FabricContext(fabric, nodes, stock_nccl)))
+    return found + [finding for rail in fabric.rails for finding in rail_rule.run(engine, rail, nodes)]
+
+
+@fabric_rule("fabric-ring")
+def _ring(ctx: FabricContext) -> Iterator[Finding]:
+    if ctx.fabric.shape == "ring":
+        severity: Severity = "error" if ctx.stock_nccl else "warning"
         yield Finding(
             id="fabric-ring",
             severity=severity,
@@ -25,6 +44,11 @@ def judge(fabric: Fabric, nodes: Sequence[Facts], *, stock_nccl: bool) -> Iterat
             evidence="Each node shares an RDMA subnet with two neighbours, and none joins them all.",
             fix="join them through a switch, or use an image with an NCCL patched for rings and set its NCCL_IB_HCA.",
         )
+
+
+@fabric_rule("fabric-no-rdma")
+def _tcp(ctx: FabricContext) -> Iterator[Finding]:
+    fabric, nodes = ctx.fabric, ctx.nodes
     if fabric.shape == "tcp" and all(node.gpus for node in nodes):
         interface = fabric.ports_by_rank[0].interface.name
         cabled = all(any(port.up for port in node.rdma_ports) for node in nodes)
@@ -36,18 +60,21 @@ def judge(fabric: Fabric, nodes: Sequence[Facts], *, stock_nccl: bool) -> Iterat
             if cabled
             else "plug in the QSFP cable. With none at boot a Spark hides its card, so reboot if it stays absent.",
         )
-    if fabric.dropped:
+
+
+@fabric_rule("fabric-one-rail")
+def _dropped_rail(ctx: FabricContext) -> Iterator[Finding]:
+    if ctx.fabric.dropped:
         yield Finding(
             id="fabric-one-rail",
             severity="warning",
             message="Only one of the two rails can be used, which nearly halves the link's speed.",
-            evidence="\n".join(fabric.dropped),
+            evidence="\n".join(ctx.fabric.dropped),
             fix="`sparkgap init` prints netplan files that set up both; --set max_rails=1 settles for one.",
         )
-    for rail in fabric.rails:
-        yield from _rail(rail, nodes)
 
 
+@rail_rule("fabric-mtu", "fabric-silent", "fabric-gid")
 def _rail(rail: Link, nodes: Sequence[Facts]) -> Iterator[Finding]:
     ends = [(f"{node.hostname}: {end.name}", end) for node, end in zip(nodes, rail, strict=True)]
     if len({end.mtu for end in rail}) > 1:

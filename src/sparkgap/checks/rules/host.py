@@ -1,15 +1,17 @@
-"""Rules about the machines. To add one, write a function of a `Host` and name it in RULES."""
+"""Rules about the machines."""
 
 import re
 import shlex
 from collections.abc import Iterator, Sequence
 
-from sparkgap.checks.host_state import Host, read_host
 from sparkgap.checks.rules import preflight
+from sparkgap.checks.rules.host_state import Host, read_host
+from sparkgap.checks.rules.registry import RuleSet
 from sparkgap.cluster.node import Node
 from sparkgap.core.finding import Finding
 from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.core.value import gib
+from sparkgap.engines import ENGINES
 from sparkgap.engines.base import flag_values
 from sparkgap.node.host import HostState
 from sparkgap.plan.launch import Plan
@@ -28,17 +30,23 @@ REPORTED_BAD = [
 CLOCK_SPREAD, STUCK_MHZ = 1.08, 1500
 MUCH_MEMORY = 16 * 2**30
 
+host_rule = RuleSet[[Host]]()
+cluster_rule = RuleSet[[Sequence[Host]]]()  # These compare the hosts with each other.
+
 
 async def findings(survey: Survey, plan: Plan, nodes: Sequence[Node]) -> list[Finding]:
-    """With no nodes, only what the survey already holds is judged."""
+    """With no nodes, only what the survey already holds is checked."""
     hosts = await gather_or_cancel(read_host(survey, plan, node) for node in nodes)
-    return [*preflight.findings(survey), *judge(hosts or [Host(survey, rank, HostState()) for rank in plan.ranks])]
+    hosts = hosts or [Host(survey, rank, HostState()) for rank in plan.ranks]
+    return [*preflight.findings(survey), *check_hosts(hosts)]
 
 
-def judge(hosts: Sequence[Host]) -> list[Finding]:
-    return [*(finding for host in hosts for rule in RULES for finding in rule(host)), *_unequal_clocks(hosts)]
+def check_hosts(hosts: Sequence[Host]) -> list[Finding]:
+    engine = hosts[0].survey.recipe.engine
+    return [*(finding for host in hosts for finding in host_rule.run(engine, host)), *cluster_rule.run(engine, hosts)]
 
 
+@host_rule("nvidia-runtime")
 def _gpu_toolkit(host: Host) -> Iterator[Finding]:
     if host.node.facts.runtime and host.node.facts.gpus and not host.state.gpu_toolkit:
         podman = host.node.facts.runtime == "podman"
@@ -47,6 +55,7 @@ def _gpu_toolkit(host: Host) -> Iterator[Finding]:
         yield host.finding("nvidia-runtime", "warning", cause, fix=f"install nvidia-container-toolkit, then {then}")
 
 
+@host_rule("memory-fraction", "page-cache")
 def _memory_fraction(host: Host) -> Iterator[Finding]:
     facts, given = host.node.facts, flag_values(host.rank.argv, "--gpu-memory-utilization")
     if not (host.is_spark and given and re.fullmatch(r"0?\.[0-9]+", given[-1])) or facts.has_ranks:
@@ -69,6 +78,7 @@ def _memory_fraction(host: Host) -> Iterator[Finding]:
         )
 
 
+@host_rule("gpu-in-use", "memory-kept-by-driver")
 def _gpu_memory_held(host: Host) -> Iterator[Finding]:
     facts, memory = host.node.facts, host.state.meminfo
     if facts.has_ranks or not (host.is_spark and memory):
@@ -86,6 +96,7 @@ def _gpu_memory_held(host: Host) -> Iterator[Finding]:
         yield host.finding("memory-kept-by-driver", "warning", cause, fix="wait a minute; if it stays, reboot.")
 
 
+@host_rule("stale-rank")
 def _stale_ranks(host: Host) -> Iterator[Finding]:
     ours = f"sparkgap-{host.survey.owner}-"
     names = [
@@ -102,6 +113,7 @@ def _stale_ranks(host: Host) -> Iterator[Finding]:
         yield host.finding("stale-rank", "warning", "a rank of another sparkgap deployment still runs.", fix=fix)
 
 
+@host_rule("earlyoom")
 def _earlyoom(host: Host) -> Iterator[Finding]:
     if host.state.earlyoom and host.is_spark:
         cause = "earlyoom runs, and kills a healthy engine that leaves only a few GiB."
@@ -109,6 +121,7 @@ def _earlyoom(host: Host) -> Iterator[Finding]:
         yield host.finding("earlyoom", "warning", cause, fix=fix)
 
 
+@host_rule("rdma-kernel-regression")
 def _rdma_kernel(host: Host) -> Iterator[Finding]:
     state = host.state
     if not (host.in_cluster and host.is_spark) or "kho=off" in state.boot_options:
@@ -125,6 +138,7 @@ def _rdma_kernel(host: Host) -> Iterator[Finding]:
         )
 
 
+@host_rule("bad-kernel", "bad-driver")
 def _reported_versions(host: Host) -> Iterator[Finding]:
     state = host.state
     for id, pattern, trouble, fix in REPORTED_BAD if host.is_spark else []:
@@ -133,6 +147,7 @@ def _reported_versions(host: Host) -> Iterator[Finding]:
             yield host.finding(id, "warning", cause, evidence=f"Kernel {state.kernel}, driver {state.driver}.", fix=fix)
 
 
+@host_rule("gpu-clock-stuck")
 def _stuck_clock(host: Host) -> Iterator[Finding]:
     for gpu in host.state.gpus if host.is_spark else []:
         if (gpu.busy_percent or 0) >= 50 and gpu.clock_mhz and gpu.clock_mhz < STUCK_MHZ:
@@ -140,6 +155,7 @@ def _stuck_clock(host: Host) -> Iterator[Finding]:
             yield host.finding("gpu-clock-stuck", "warning", cause, fix="shut it down and unplug it for a minute.")
 
 
+@cluster_rule("gpu-clocks-differ")
 def _unequal_clocks(hosts: Sequence[Host]) -> Iterator[Finding]:
     gpus = {host.name: host.state.gpus[0] for host in hosts if host.is_spark and host.state.gpus}
     # No field is known to show a cap from `nvidia-smi -lgc`, so the clocks of GPUs that are awake are compared too.
@@ -157,6 +173,7 @@ def _unequal_clocks(hosts: Sequence[Host]) -> Iterator[Finding]:
             return
 
 
+@host_rule("data-on-network", "cache-on-network")
 def _network_filesystems(host: Host) -> Iterator[Finding]:
     for folder, kind in host.state.filesystems.items():
         if not NETWORK_FILESYSTEMS.fullmatch(kind):
@@ -170,6 +187,7 @@ def _network_filesystems(host: Host) -> Iterator[Finding]:
             yield host.finding("cache-on-network", "warning", cause, fix="set XDG_CACHE_HOME there to a local disk.")
 
 
+@host_rule("cache-not-writable")
 def _unwritable_cache(host: Host) -> Iterator[Finding]:
     if folders := host.state.unwritable:
         yield host.finding(
@@ -181,6 +199,7 @@ def _unwritable_cache(host: Host) -> Iterator[Finding]:
         )
 
 
+@host_rule("interface-missing")
 def _named_interfaces(host: Host) -> Iterator[Finding]:
     """Gloo takes whole names only; NCCL also takes prefixes and exclusions, and is left to itself."""
     named, present = host.rank.env.get("GLOO_SOCKET_IFNAME", ""), host.state.interface_names
@@ -188,23 +207,8 @@ def _named_interfaces(host: Host) -> Iterator[Finding]:
     if absent and present and host.in_cluster:
         yield host.finding(
             "interface-missing",
-            "error" if host.survey.recipe.engine in ("vllm", "sglang") else "warning",
+            "error" if ENGINES[host.survey.recipe.engine].splits_weights else "warning",
             f"GLOO_SOCKET_IFNAME names {absent[0]}, which is not an interface there.",
             evidence=f"It has: {', '.join(present)}.",
             fix="remove interface names from the recipe's [env]; sparkgap finds them on each node.",
         )
-
-
-RULES = [
-    _gpu_toolkit,
-    _memory_fraction,
-    _gpu_memory_held,
-    _stale_ranks,
-    _earlyoom,
-    _rdma_kernel,
-    _reported_versions,
-    _stuck_clock,
-    _network_filesystems,
-    _unwritable_cache,
-    _named_interfaces,
-]

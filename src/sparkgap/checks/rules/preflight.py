@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
+from sparkgap.checks.rules.registry import RuleSet
 from sparkgap.cluster.node import describe
 from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import SparkgapError
@@ -15,18 +16,46 @@ from sparkgap.node.facts import Facts, Memory
 from sparkgap.plan.survey import Survey
 from sparkgap.recipes.common import CommonSettings
 
+head_rule = RuleSet[[Survey]]()
+node_rule = RuleSet[[LaunchSpec, str, Facts]]()  # These need only one node's name and facts, and no plan.
+
 
 def findings(survey: Survey) -> list[Finding]:
-    common = survey.common
-    error = survey.nodes[0].facts.port_errors.get(common.port)
-    found = [Finding.of("cannot-listen", listen_problem(common.host, common.port, error))] if error else []
+    found = list(head_rule.run(survey.recipe.engine, survey))
     for rank, node in enumerate(survey.nodes):
-        found += of_node(survey, describe(rank, node.host), node.facts)
+        found += node_rule.run(survey.recipe.engine, survey, describe(rank, node.host), node.facts)
     return found
 
 
-def of_node(spec: LaunchSpec, name: str, facts: Facts) -> Iterator[Finding]:
-    yield from (Finding.of(id, problem) for id, problem in _engine(spec, name, facts))
+@head_rule("cannot-listen", waiver_helps=False)
+def _port(survey: Survey) -> Iterator[Finding]:
+    common = survey.common
+    if error := survey.nodes[0].facts.port_errors.get(common.port):
+        yield Finding.of("cannot-listen", listen_problem(common.host, common.port, error))
+
+
+@node_rule("docker-access", "engine-missing", waiver_helps=False)
+def _engine(spec: LaunchSpec, name: str, facts: Facts) -> Iterator[Finding]:
+    recipe = spec.recipe
+    if recipe.docker_image and not facts.runtime:
+        if "permission denied" in facts.runtime_complaint.lower():
+            cause, fix = "you may not use Docker there", "sudo usermod -aG docker $USER, then log in again."
+        elif facts.runtime_complaint:
+            cause, fix = "its container runtime does not answer", "sudo systemctl start docker"
+        else:
+            wanted = spec.common.container_runtime.replace("auto", "docker or podman")
+            cause, fix = f"{wanted} is not installed", "install it; this recipe runs in a container."
+        message, evidence = f"{name}: {cause}.", facts.runtime_complaint[:500]
+        yield Finding.of("docker-access", SparkgapError(message, detail=evidence, fix=fix))
+    elif not (recipe.docker_image or recipe.requirements or facts.engine_present):
+        program = shlex.quote(ENGINES[recipe.engine].program(recipe))
+        cause = f"{name}: the engine {program} is not installed, or not on its PATH."
+        fix = "install it there, or give the recipe `requirements`, a `docker_image`, or a PATH under [env]."
+        yield Finding.of("engine-missing", SparkgapError(cause, fix=fix))
+
+
+@node_rule("memory-available", waiver_helps=False)  # A setting does it better.
+def _memory(spec: LaunchSpec, name: str, facts: Facts) -> Iterator[Finding]:
     # Our own ranks are about to give their memory back; it is checked again once they have.
     emptied = replace(facts, available_bytes=facts.total_bytes)
     if short := memory_problem(spec.common, name, emptied if facts.has_ranks else facts):
@@ -46,21 +75,3 @@ def memory_problem(common: CommonSettings, name: str, memory: Memory) -> Sparkga
         else f"Held by: {', '.join(memory.largest_processes)}.",
         fix=f"{'use a smaller recipe' if hopeless else 'stop what holds it'}, or lower the `{setting}` setting.",
     )
-
-
-def _engine(spec: LaunchSpec, name: str, facts: Facts) -> Iterator[tuple[str, SparkgapError]]:
-    recipe = spec.recipe
-    if recipe.docker_image and not facts.runtime:
-        if "permission denied" in facts.runtime_complaint.lower():
-            cause, fix = "you may not use Docker there", "sudo usermod -aG docker $USER, then log in again."
-        elif facts.runtime_complaint:
-            cause, fix = "its container runtime does not answer", "sudo systemctl start docker"
-        else:
-            wanted = spec.common.container_runtime.replace("auto", "docker or podman")
-            cause, fix = f"{wanted} is not installed", "install it; this recipe runs in a container."
-        yield "docker-access", SparkgapError(f"{name}: {cause}.", detail=facts.runtime_complaint[:500], fix=fix)
-    elif not (recipe.docker_image or recipe.requirements or facts.engine_present):
-        program = shlex.quote(ENGINES[recipe.engine].program(recipe))
-        cause = f"{name}: the engine {program} is not installed, or not on its PATH."
-        fix = "install it there, or give the recipe `requirements`, a `docker_image`, or a PATH under [env]."
-        yield "engine-missing", SparkgapError(cause, fix=fix)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from sparkgap.checks.rules.registry import RuleSet
 from sparkgap.cluster.node import describe
 from sparkgap.core.finding import Finding
 from sparkgap.core.value import gib
@@ -10,23 +11,26 @@ from sparkgap.plan.launch import Plan
 from sparkgap.plan.survey import Survey
 from sparkgap.recipes.recipe import Recipe
 
-LIVE_SERVER = "live-server"
 HEAVY_BYTES = 2**30
 # A Spark that serves DeepSeek has under 7 GiB left.
 TIGHT_BYTES = 16 * 2**30
 MOVED_BY = {"cache": "XDG_CACHE_HOME", "hub": "HF_HOME", "images": "the container runtime's data folder"}
 
+job_rule = RuleSet[[Survey, int, Sequence[Job]]]()  # These get a node's number, and the jobs on that node.
+image_rule = RuleSet[[Recipe, Mapping[str, str]]]()  # These get the labels of the image on the head.
+
 
 def findings(survey: Survey, plan: Plan, work: Sequence[Job]) -> list[Finding]:
-    found = []
+    found: list[Finding] = []
     for node in range(len(survey.nodes)):
         own = [job for job in work if job.node == node]
-        found += [*_disks(survey, node, own), *_live_server(survey, node, own)]
+        found += job_rule.run(plan.recipe.engine, survey, node, own)
     if image := survey.nodes[0].facts.images.get(plan.recipe.docker_image):
-        found += wrong_labels(plan.recipe, image.labels)
+        found += image_rule.run(plan.recipe.engine, plan.recipe, image.labels)
     return found
 
 
+@job_rule("disk-space")
 def _disks(survey: Survey, node: int, work: Sequence[Job]) -> Iterator[Finding]:
     surveyed = survey.nodes[node]
     for disks, here in by_filesystem(surveyed.facts, work):
@@ -43,12 +47,13 @@ def _disks(survey: Survey, node: int, work: Sequence[Job]) -> Iterator[Finding]:
             )
 
 
+@job_rule("live-server")
 def _live_server(survey: Survey, node: int, work: Sequence[Job]) -> Iterator[Finding]:
     surveyed, runs_code = survey.nodes[node], any(job.runs_code for job in work)
     fetches_much = any(isinstance(job, EngineJob) for job in work) or sum(job.size for job in work) > HEAVY_BYTES
     if surveyed.facts.has_ranks and (runs_code or fetches_much):
         yield Finding(
-            id=LIVE_SERVER,
+            id="live-server",
             severity="error"
             if runs_code or (surveyed.is_spark and surveyed.facts.available_bytes < TIGHT_BYTES)
             else "warning",
@@ -59,6 +64,7 @@ def _live_server(survey: Survey, node: int, work: Sequence[Job]) -> Iterator[Fin
         )
 
 
+@image_rule("image-label")
 def wrong_labels(recipe: Recipe, labels: Mapping[str, str]) -> list[Finding]:
     return [
         Finding(

@@ -38,7 +38,8 @@ class UnsupportedFeatures:
         if document.mods:
             names = ", ".join(as_text(mod)[:80] for mod in document.mods[:20])
             message = f"the recipe changes its containers with mods, which sparkgap does not apply: {names}."
-            self.add("mod", "error", ["mods"], message, f"{BAKE_IN}; then, or to go without, add --set waive=mod.")
+            fix = f"{BAKE_IN}, and add --set waive=mod. To launch without the mods, add only --set waive=mod."
+            self.add("mod", "error", ["mods"], message, fix)
         for key, where in HOOKS.items():
             if getattr(document, key):
                 message = f"`{key}` runs commands {where}, which sparkgap does not do."

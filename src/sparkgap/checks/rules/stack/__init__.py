@@ -2,23 +2,23 @@
 
 import asyncio
 import hashlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sparkgap.checks.rules.stack import build, code, model
-from sparkgap.checks.rules.stack.case import StackContext
+from sparkgap.checkpoint.contents import Contents
+from sparkgap.checks.rules.stack import build, code, model  # noqa: F401 - they register their rules
+from sparkgap.checks.rules.stack.context import StackContext, stack_rule
 from sparkgap.cluster.node import Node
-from sparkgap.core.errors import UsageError
+from sparkgap.core.errors import NodeError, UsageError
 from sparkgap.core.finding import Finding
 from sparkgap.core.tasks import gather_or_cancel
+from sparkgap.engines import ENGINES
 from sparkgap.node import host, stack
 from sparkgap.node.stack import Probe
 from sparkgap.plan.launch import Plan, Rank
 from sparkgap.plan.survey import Survey
 
-RULES = [*build.RULES, *code.RULES, *model.RULES]
-SCANNED_ENGINES = ("vllm", "sglang")
 MOST_PARTS = 100
 
 
@@ -26,37 +26,41 @@ async def findings(
     survey: Survey,
     plan: Plan,
     nodes: Sequence[Node],
+    contents: Contents,
     *,
-    config: Mapping[str, Any] = {},
-    parts: Collection[str] = (),
     site_packages: Path | None = None,
     cached_only: bool = False,
 ) -> tuple[list[Finding], list[str]]:
-    """The findings, and what could not be checked. `parts` are the first components of the tensors' names."""
+    """The findings, and what could not be checked."""
+    config, package = contents.config, ENGINES[plan.recipe.engine].package
     named = config.get("architectures")
     architecture = str(named[0])[:200] if named and isinstance(named, list) else ""
-    asked: dict[str, Any] = {"architecture": architecture, "parts": sorted(p[:200] for p in parts)[:MOST_PARTS]}
+    parts = sorted(part[:200] for part in contents.parts)[:MOST_PARTS]
+    question = {"architecture": architecture, "parts": parts, "package": package}
     if site_packages:
-        probe = Probe(stack=await asyncio.to_thread(_describe_folder, site_packages, **asked))
-        return _judge(StackContext(survey, plan, probe, config, architecture, folder=site_packages))
-    if not (plan.ranks[0].container or plan.recipe.engine in SCANNED_ENGINES):
+        probe = Probe(stack=await asyncio.to_thread(_scan_folder, site_packages, question))
+        return _run_rules(StackContext(survey, plan, probe, config, architecture, folder=site_packages))
+    if not (plan.ranks[0].container or package):
         return [], []
-    drivers = await gather_or_cancel(node.run(host.driver) for node in nodes)
-    probe = await _ask(nodes[0], plan.ranks[0], asked, "cache" if cached_only else "either")
-    found, unchecked = _judge(StackContext(survey, plan, probe, config, architecture, drivers))
-    if probe.remembered and not (probe.image or cached_only) and any(each.severity == "error" for each in found):
-        # A source file may have been mended by hand, which nothing that the cache watches would show.
-        probe = await _ask(nodes[0], plan.ranks[0], asked, "fresh")
-        return _judge(StackContext(survey, plan, probe, config, architecture, drivers))
+    try:
+        drivers = await gather_or_cancel(node.run(host.driver) for node in nodes)
+        probe = await _ask(nodes[0], plan.ranks[0], question, "cache" if cached_only else "either")
+        found, unchecked = _run_rules(StackContext(survey, plan, probe, config, architecture, drivers))
+        if probe.remembered and not (probe.image or cached_only) and any(each.severity == "error" for each in found):
+            # A source file may have been mended by hand, which nothing that the cache watches would show.
+            probe = await _ask(nodes[0], plan.ranks[0], question, "fresh")
+            return _run_rules(StackContext(survey, plan, probe, config, architecture, drivers))
+    except NodeError as error:  # A probe that fails says nothing against the launch.
+        return [], [f"the engine's own code: {error.cause}"]
     return found, unchecked
 
 
-def _judge(case: StackContext) -> tuple[list[Finding], list[str]]:
-    found = [finding for rule in RULES for finding in rule(case)]
-    engine, why_not = case.plan.recipe.engine, case.probe.why_not
-    if not why_not and (engine in SCANNED_ENGINES or (case.folder and not case.stack.engines)) and not case.engine:
-        why_not = f"no {engine if engine in SCANNED_ENGINES else 'vllm or sglang'} package was found in it"
-    return found, [f"the contents of {case.subject}: {why_not.rstrip('.')}."] if why_not else []
+def _run_rules(ctx: StackContext) -> tuple[list[Finding], list[str]]:
+    found, why_not = list(stack_rule.run(ctx.engine.name, ctx)), ctx.probe.why_not
+    if not why_not and (ctx.engine.package or (ctx.folder and not ctx.stack.engines)) and not ctx.code:
+        any_package = " or ".join(engine.package for engine in ENGINES.values() if engine.package)
+        why_not = f"no {ctx.engine.package or any_package} package was found in it"
+    return found, [f"the contents of {ctx.subject}: {why_not.rstrip('.')}."] if why_not else []
 
 
 def search_paths(rank: Rank) -> dict[str, str]:
@@ -65,26 +69,23 @@ def search_paths(rank: Rank) -> dict[str, str]:
     return paths | ({"PATH": f"{rank.environment}/bin"} if rank.environment else {})
 
 
-async def _ask(head: Node, rank: Rank, asked: dict[str, Any], use: stack.CacheUse) -> Probe:
+async def _ask(head: Node, rank: Rank, question: dict[str, Any], use: stack.CacheUse) -> Probe:
     sources = sorted(Path(stack.__file__).parent.glob("stack*.py"))
     return await head.run(
         stack.probe,
         runtime=rank.container.runtime if rank.container else "",
         image=rank.local_image or "",
-        question=asked | {"program": rank.argv[0], "env": search_paths(rank)},
+        question=question | {"program": rank.argv[0], "env": search_paths(rank)},
         scanner=hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest(),
         use=use,
     )
 
 
-def _describe_folder(folder: Path, architecture: str, parts: list[str]) -> dict[str, Any]:
-    from sparkgap.node.stack_scan import describe
-    from sparkgap.node.stack_source import Packages
-
+def _scan_folder(folder: Path, question: dict[str, Any]) -> dict[str, Any]:
     try:
         folder = next(folder.glob("lib/python3*/site-packages"), folder)  # A virtual environment will do.
         next(folder.iterdir(), None)
-        return describe(Packages.in_folder(folder), architecture, parts)
+        return stack.scan_here(question | {"program": "", "env": {}, "folder": str(folder)})
     except OSError as error:
         fix = "name the site-packages folder that holds the engine."
         raise UsageError(f"--site-packages {folder}: {error.strerror}.", fix=fix) from error

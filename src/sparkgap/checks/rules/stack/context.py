@@ -1,4 +1,4 @@
-"""What the probe saw, beside the launch that it is judged for."""
+"""What a stack rule is given: what the probe saw, and the launch that it is checked for."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,9 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from sparkgap.checks.options import Options
+from sparkgap.checks.rules.registry import RuleSet
 from sparkgap.core.finding import Finding, Severity
 from sparkgap.core.value import Value
+from sparkgap.engines import ENGINES
+from sparkgap.engines.base import Engine
+from sparkgap.engines.options import Options
 from sparkgap.node.stack import Probe
 from sparkgap.plan.launch import Plan
 from sparkgap.plan.survey import Survey
@@ -61,6 +64,7 @@ class Stack(Value):
     torch_cuda: str = ""
     engines: dict[str, EngineCode] = {}
     declared_flags: dict[str, list[str]] = {}  # by a program that can list them, with the values that it takes
+    compilers: list[str] | None = None  # those of nvcc and ninja that it has; not known of a mere folder
     has_program: bool = True
     wrapped: bool = False  # The program is a shell script, which may lead to other packages.
 
@@ -80,8 +84,17 @@ class StackContext:
         return Stack.model_validate(self.probe.stack)
 
     @property
-    def engine(self) -> EngineCode | None:
-        return self.stack.engines.get(self.plan.recipe.engine)
+    def engine(self) -> Engine:
+        return ENGINES[self.plan.recipe.engine]
+
+    @property
+    def package(self) -> str:
+        return self.engine.package or self.engine.name
+
+    @property
+    def code(self) -> EngineCode | None:
+        """What the probe read of the recipe's engine, if it found that package."""
+        return self.stack.engines.get(self.package)
 
     @property
     def subject(self) -> str:
@@ -103,7 +116,7 @@ class StackContext:
 
     @property
     def starts_engine_itself(self) -> bool:
-        engine, (program, *words) = self.plan.recipe.engine, self.plan.ranks[0].argv
+        engine, (program, *words) = self.package, self.plan.ranks[0].argv
         as_module = words[:1] == ["-m"] and "".join(words[1:2]).startswith(f"{engine}.")
         return (Path(program).name == engine or as_module) and not self.stack.wrapped
 
@@ -122,3 +135,6 @@ class StackContext:
 
     def finding(self, id: str, severity: Severity, cause: str, *, fix: str, evidence: str = "") -> Finding:
         return Finding(id=id, severity=severity, message=f"In {self.subject}, {cause}", fix=fix, evidence=evidence)
+
+
+stack_rule = RuleSet[[StackContext]]()

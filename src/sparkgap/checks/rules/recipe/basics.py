@@ -1,33 +1,41 @@
-"""Rules that need only the recipe and the nodes. To add one, write a function and name it in RULES."""
+"""Rules that need only the recipe and the nodes."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from sparkgap.checks.context import RecipeContext, Rule
-from sparkgap.checks.options import QUANTITIES, Given, Options, Quantity
+from sparkgap.checks.context import RecipeContext
+from sparkgap.checks.rules.recipe.common import recipe_rule, refusal_severity
 from sparkgap.cluster.node import describe
 from sparkgap.core.finding import Finding
+from sparkgap.engines.options import QUANTITIES, Option, Options, Range
+from sparkgap.engines.vllm import Vllm
 
 MOVING_TAGS = re.compile(r"(latest|nightly|main|master|dev|edge|stable)(-[a-z][\w.-]*)?|")
 REPEATABLE = ("--middleware", "--lora-modules", "--lora-paths", "--api-key")
 FEW_IMAGES = 8
+# Beside `auto` and `none`, the values that leave a quantity to the engine.
+AUTOMATIC = {"context": ("-1",), "chunk": ("-1", "0")}
+# An engine starts with any value of these, and refuses only a request that relies on it.
+REQUEST_DEFAULTS = ("temperature", "top_p")
 
 
-def blocked(case: RecipeContext) -> Iterator[Finding]:
-    if "BLOCKED" in (comment := case.survey.recipe_file.opening_comment):
+@recipe_rule("recipe-blocked")
+def blocked(ctx: RecipeContext) -> Iterator[Finding]:
+    if "BLOCKED" in (comment := ctx.survey.recipe_file.opening_comment):
         fix = "see whether that still holds before the download."
         yield Finding(id="recipe-blocked", severity="warning", message=f"The recipe says: {comment}", fix=fix)
 
 
-def ranks_against_gpus(case: RecipeContext) -> Iterator[Finding]:
-    recipe = case.recipe
+@recipe_rule("ranks-exceed-gpus")
+def ranks_against_gpus(ctx: RecipeContext) -> Iterator[Finding]:
+    recipe = ctx.recipe
     each = recipe.tensor_ranks * recipe.pipeline_parallel_size // recipe.nodes
-    for rank, node in enumerate(case.survey.nodes):
-        if case.splits_weights and 0 < (gpus := len(node.facts.gpus)) < each:
+    for rank, node in enumerate(ctx.survey.nodes):
+        if ctx.engine.splits_weights and 0 < (gpus := len(node.facts.gpus)) < each:
             yield Finding(
                 id="ranks-exceed-gpus",
-                severity="error" if case.on_sparks else "warning",  # Elsewhere the engine may be a CPU build.
+                severity="error" if ctx.on_sparks else "warning",  # Elsewhere the engine may be a CPU build.
                 message=f"{describe(rank, node.host)}: {each} ranks would run on its {gpus} GPU{'s' * (gpus > 1)}.",
                 evidence=f"{recipe.tensor_ranks} tensor x {recipe.pipeline_parallel_size} pipeline ranks"
                 f" on {recipe.nodes} node{'s' * (recipe.nodes > 1)}",
@@ -36,40 +44,48 @@ def ranks_against_gpus(case: RecipeContext) -> Iterator[Finding]:
             return
 
 
-def _range(quantity: Quantity) -> str:
-    if quantity.whole:
-        return f"a whole number, {quantity.least:g} or more"
-    return f"a number {'over 0' if quantity.least else 'from 0'} and up to {quantity.most:g}"
+def _in_words(allowed: Range) -> str:
+    if allowed.whole:
+        return f"a whole number, {allowed.least:g} or more"
+    return f"a number {'over 0' if allowed.least else 'from 0'} and up to {allowed.most:g}"
 
 
-def values_in_range(case: RecipeContext) -> Iterator[Finding]:
-    for name, quantity in QUANTITIES.items():
-        for given in case.options.given(name):
-            if not (given.suits(quantity) or given.text.strip().lower() in (*quantity.automatic, "auto", "none")):
+@recipe_rule("value-out-of-range")
+def values_in_range(ctx: RecipeContext) -> Iterator[Finding]:
+    for quantity, allowed in QUANTITIES.items():
+        automatic = ("auto", "none", *AUTOMATIC.get(quantity, ()))
+        for given in ctx.options.find_all(quantity):
+            if not (given.is_within(allowed) or given.text.strip().lower() in automatic):
+                # A variable means what the image makes of it.
+                stops_start = given.name.startswith("-") and quantity not in REQUEST_DEFAULTS
                 yield Finding(
                     id="value-out-of-range",
-                    # A variable means what the image makes of it.
-                    severity=case.if_known if given.where.startswith("-") and quantity.at_start else "warning",
+                    severity=refusal_severity(ctx) if stops_start else "warning",
                     message=f"{given} is out of range.",
-                    fix=f"make it {_range(quantity)}.",
+                    fix=f"make it {_in_words(allowed)}.",
                 )
-    if case.engine == "vllm" and 0 < (tokens := case.options.count("batch_tokens")) < case.streams:
+
+
+@recipe_rule("value-out-of-range", engines=[Vllm])
+def batch_holds_streams(ctx: RecipeContext) -> Iterator[Finding]:
+    if 0 < (tokens := ctx.options.count("batch_tokens")) < ctx.streams:
         yield Finding(
             id="value-out-of-range",
             severity="error",
-            message=f"--max-num-batched-tokens {tokens} is less than --max-num-seqs {case.streams}.",
+            message=f"--max-num-batched-tokens {tokens} is less than --max-num-seqs {ctx.streams}.",
             fix="raise the first; a step takes a token from every stream.",
         )
 
 
-def values_agree(case: RecipeContext) -> Iterator[Finding]:
+@recipe_rule("values-disagree")
+def values_agree(ctx: RecipeContext) -> Iterator[Finding]:
     """A value may be a key, a flag and a variable at once, and on several ranks."""
-    keys = {"tensor_ranks": Given("tensor_parallel_size", str(case.recipe.tensor_ranks))}
-    keys["nodes"] = Given("required_nodes", str(case.recipe.nodes))
-    ranks = [Options(rank.argv, rank.env) for rank in case.plan.ranks]
+    keys = {"tensor_ranks": Option("tensor_parallel_size", str(ctx.recipe.tensor_ranks))}
+    keys["nodes"] = Option("required_nodes", str(ctx.recipe.nodes))
+    ranks = [Options(rank.argv, rank.env) for rank in ctx.plan.ranks]
     for name in QUANTITIES:
-        given = [each for options in ranks for each in options.given(name)]
-        given += [keys[name]] if name in keys and case.splits_weights else []
+        given = [each for options in ranks for each in options.find_all(name)]
+        given += [keys[name]] if name in keys and ctx.engine.splits_weights else []
         if len(values := {each.number: each for each in reversed(given) if each.number is not None}) > 1:
             yield Finding(
                 id="values-disagree",
@@ -79,13 +95,14 @@ def values_agree(case: RecipeContext) -> Iterator[Finding]:
             )
 
 
-def flags_given_once(case: RecipeContext) -> Iterator[Finding]:
-    if case.engine == "command":
+@recipe_rule("flag-repeated")
+def flags_given_once(ctx: RecipeContext) -> Iterator[Finding]:
+    if ctx.engine.runs_any_program:
         return
     uses = defaultdict(list)
-    for given in case.options.flags:
-        if given.where not in REPEATABLE and not given.where.endswith("+"):
-            uses[given.where.replace("--no-", "--", 1)].append(given)
+    for given in ctx.options.flags:
+        if given.name not in REPEATABLE and not given.name.endswith("+"):
+            uses[given.name.replace("--no-", "--", 1)].append(given)
     for flag, given_all in uses.items():
         if len(given_all) > 1:
             differ = len(set(given_all)) > 1
@@ -98,13 +115,14 @@ def flags_given_once(case: RecipeContext) -> Iterator[Finding]:
             )
 
 
-def tool_choice(case: RecipeContext) -> Iterator[Finding]:
-    options = case.options
+@recipe_rule("tool-parser-needed", "tool-choice-off", engines=[Vllm])
+def tool_choice(ctx: RecipeContext) -> Iterator[Finding]:
+    options = ctx.options
     # argparse takes the start of a flag.
-    parser = any(given.where.startswith("--tool-c") and given.text for given in options.flags)
-    switches = [given.where for given in options.flags if given.where.startswith(("--enable-auto", "--no-enable-auto"))]
+    parser = any(given.name.startswith("--tool-c") and given.text for given in options.flags)
+    switches = [given.name for given in options.flags if given.name.startswith(("--enable-auto", "--no-enable-auto"))]
     automatic = bool(switches) and not switches[-1].startswith("--no-")
-    if case.engine != "vllm" or options.has("--config"):
+    if options.has("--config"):
         return
     if automatic and not parser:
         message = "--enable-auto-tool-choice is given with no --tool-call-parser, which vLLM refuses."
@@ -114,8 +132,9 @@ def tool_choice(case: RecipeContext) -> Iterator[Finding]:
         yield Finding(id="tool-choice-off", severity="warning", message=message, fix="add --enable-auto-tool-choice.")
 
 
-def image_limit(case: RecipeContext) -> Iterator[Finding]:
-    if type(limit := case.options.table("--limit-mm-per-prompt").get("image")) is int and 0 < limit < FEW_IMAGES:
+@recipe_rule("few-images")
+def image_limit(ctx: RecipeContext) -> Iterator[Finding]:
+    if type(limit := ctx.options.table("--limit-mm-per-prompt").get("image")) is int and 0 < limit < FEW_IMAGES:
         yield Finding(
             id="few-images",
             severity="info",
@@ -124,8 +143,9 @@ def image_limit(case: RecipeContext) -> Iterator[Finding]:
         )
 
 
-def pins(case: RecipeContext) -> Iterator[Finding]:
-    recipe, image = case.recipe, case.recipe.docker_image
+@recipe_rule("moving-tag", "moving-revision")
+def pins(ctx: RecipeContext) -> Iterator[Finding]:
+    recipe, image = ctx.recipe, ctx.recipe.docker_image
     if image and "@" not in image and not image.startswith("sha256:"):
         moves = MOVING_TAGS.fullmatch(image.rpartition("/")[2].partition(":")[2])
         yield Finding(
@@ -135,22 +155,10 @@ def pins(case: RecipeContext) -> Iterator[Finding]:
             fix="add its digest to `docker_image`, as NAME:TAG@sha256:...",
         )
     if recipe.model[:1] not in ("", "/") and not re.fullmatch(r"[0-9a-f]{7,40}", recipe.model_revision):
-        commit = case.plan.revision if len(case.plan.revision) == 40 else "a commit id"
+        commit = ctx.plan.revision if len(ctx.plan.revision) == 40 else "a commit id"
         yield Finding(
             id="moving-revision",
             severity="info",
             message=f"{recipe.model} is not pinned, so another machine may get other weights.",
             fix=f"set `model_revision` to {commit}.",
         )
-
-
-RULES: list[Rule] = [
-    blocked,
-    ranks_against_gpus,
-    values_in_range,
-    values_agree,
-    flags_given_once,
-    tool_choice,
-    image_limit,
-    pins,
-]
