@@ -1,4 +1,4 @@
-"""The vLLM plugin: DeepSeek-V4.1 in EXL3, with Engram on disk. It imports nothing from the `sparkgap` package."""
+"""The vLLM plugin: EXL3 weights, and DeepSeek-V4.1's Engram on disk. It imports nothing from `sparkgap`."""
 
 
 def register() -> None:

@@ -18,7 +18,6 @@ SIZES = {"hidden_size": HIDDEN, "intermediate_size": WIDTH, "vocab_size": VOCABU
 SIZES |= {"num_attention_heads": HEADS, "num_key_value_heads": 2, "head_dim": HEAD, "num_experts_per_tok": 2}
 SIZES |= {"dtype": "bfloat16", "tie_word_embeddings": False, "eos_token_id": 1, "pad_token_id": 0, "bos_token_id": 2}
 LAYER = "model.layers.0"
-TWIN_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}  # Stock vLLM's Granite knows only these.
 
 
 @dataclass
@@ -40,9 +39,7 @@ class Dense:
         if self.bias:
             packed["bias"] = torch.randn(padded(self.outputs)).half()
             decoded["bias"] = packed["bias"][: self.outputs].bfloat16()
-        path, _, leaf = self.name.rpartition(".")
-        forms = (self.name, packed), (f"{path}.{TWIN_NAMES[leaf]}" if leaf in TWIN_NAMES else self.name, decoded)
-        return [{f"{name}.{suffix}": tensor for suffix, tensor in form.items()} for name, form in forms]
+        return [{f"{self.name}.{suffix}": tensor for suffix, tensor in form.items()} for form in (packed, decoded)]
 
 
 class Plain:
@@ -88,7 +85,7 @@ def experts(path, router="gate", **names):
 def granite():
     """Its head is the embedding."""
     config = {"architectures": ["GraniteMoeForCausalLM"], "model_type": "granitemoe", "tie_word_embeddings": True}
-    routed = experts(f"{LAYER}.block_sparse_moe", "router.layer", parts=("w1", "w3", "w2"))
+    routed = experts(f"{LAYER}.block_sparse_moe", "router.layer")
     return config | {"num_local_experts": EXPERTS, "attention_multiplier": 0.2}, [
         *ends(head=None),
         *attention(),
@@ -113,6 +110,14 @@ def qwen3_moe():
     config = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
     config |= {"num_experts": EXPERTS, "moe_intermediate_size": WIDTH}
     return config, [*ends(), *attention(head_norms=True), *experts(f"{LAYER}.mlp")]
+
+
+def minimax_m2():
+    """vLLM knows its experts by another name than the checkpoint does."""
+    config = {"architectures": ["MiniMaxM2ForCausalLM"], "model_type": "minimax_m2", "num_local_experts": EXPERTS}
+    config |= {"rotary_dim": HEAD // 2, "scoring_func": "sigmoid", "use_routing_bias": False}
+    parts = [Plain(f"{LAYER}.self_attn.{name}_norm.weight", heads * HEAD) for name, heads in (("q", HEADS), ("k", 2))]
+    return config, [*ends(), *attention(), *parts, *experts(f"{LAYER}.block_sparse_moe", parts=("w1", "w3", "w2"))]
 
 
 def mixtral():
@@ -151,7 +156,7 @@ def qwen3_5():
     ]
 
 
-ARCHITECTURES = [granite, llama, qwen2, qwen3_moe, mixtral, glm4_moe, qwen3_5]
+ARCHITECTURES = [granite, llama, qwen2, qwen3_moe, mixtral, minimax_m2, glm4_moe, qwen3_5]
 
 
 def write(folder, architecture):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import product
 from typing import Any
 
 import torch
@@ -85,9 +86,12 @@ class Family:
     def experts_of(self, layer: Any, prefix: str) -> list[list[str]]:
         """The checkpoint's names for the gate, up and down of each routed expert."""
         own = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
-        parts = next((parts for parts in (own, *EXPERT_PARTS) if self._is_stored(f"{prefix}.0.{parts[-1]}")), own)
+        paths = prefix, prefix.replace(".mlp.", ".block_sparse_moe.")  # as MiniMax-M2 stores what vLLM calls `mlp`
+        spellings = product(paths, (own, *EXPERT_PARTS))
+        found = ((path, parts) for path, parts in spellings if self._is_stored(f"{path}.0.{parts[-1]}"))
+        path, parts = next(found, (prefix, own))
         experts = range(layer.moe_config.num_logical_experts)
-        return [[self._stored_name(f"{prefix}.{expert}.{part}") for part in parts] for expert in experts]
+        return [[self._stored_name(f"{path}.{expert}.{part}") for part in parts] for expert in experts]
 
     def _is_stored(self, name: str) -> bool:
         return name.removeprefix(f"{self._root}.") in self._stored_as

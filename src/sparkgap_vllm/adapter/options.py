@@ -34,7 +34,7 @@ class Options:
 def check_served(vllm_config: Any, model_config: Any) -> None:
     parallel, is_exl3 = vllm_config.parallel_config, isinstance(vllm_config.quant_config, Exl3Config)
     if model_config.hf_config.model_type != MODEL_TYPE and model_config.runner_type != "draft":
-        _check_other_model(model_config)
+        _check_other_model(model_config, vllm_config.load_config.model_loader_extra_config)
     if is_exl3 and model_config.dtype != torch.bfloat16:
         raise Refusal(f"the EXL3 kernels take BF16 activations, not {model_config.dtype}. Add --dtype bfloat16.")
     unserved = {
@@ -49,7 +49,7 @@ def check_served(vllm_config: Any, model_config: Any) -> None:
         raise Refusal(f"the plugin does not support {' or '.join(used)}. Use tensor parallelism alone.")
 
 
-def _check_other_model(model_config: Any) -> None:
+def _check_other_model(model_config: Any, options: object) -> None:
     if model_config.quantization == "exl3":
         raise Refusal(f"another plugin has taken this EXL3 model. Add --quantization {Exl3Config.get_name()}.")
     if model_config.quantization != Exl3Config.get_name():
@@ -57,6 +57,8 @@ def _check_other_model(model_config: Any) -> None:
             f"`--load-format {LOAD_FORMAT}` is for DeepSeek-V4.1 and for models whose config.json has "
             '"quant_method": "exl3". Leave it out.'
         )
+    if options:
+        raise Refusal("--model-loader-extra-config is only for DeepSeek-V4.1. Leave it out.")
     if rescaled := RESCALED & {*model_config.architectures, model_config.hf_text_config.model_type}:
         raise Refusal(
             f"ExLlamaV3 rescales the weights of {min(rescaled)} in a way that its packs do not record, so vLLM would "

@@ -94,6 +94,11 @@ class Weights:
             yield name, self._unpadded(name, tensor)
 
     def _decode(self, piece: Piece) -> torch.Tensor:
+        if ".experts." in piece.name:  # In BF16 they would take several times the memory that was planned.
+            raise Refusal(
+                f"the model has no quantized layer for {piece.name}. "
+                "Use the config.json that came with it; if this is the one, serve the model in another format."
+            )
         self._decoded.append(piece.name)
         matrix = piece.read()
         moved = {name: getattr(matrix, name).to(self._device) for name in ("trellis", "suh", "svh")}

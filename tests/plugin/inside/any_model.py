@@ -1,6 +1,9 @@
 """Whole forward passes of models other than DeepSeek-V4.1, with plain torch for attention and for routing."""
 
 import contextlib
+import itertools
+import json
+import os
 import sys
 from unittest import mock
 
@@ -13,16 +16,16 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.models import registry
 from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
 
-from sparkgap_vllm.adapter import weights
-from tests.plugin.inside import engine
+from sparkgap_vllm.adapter import quantization, weights
+from sparkgap_vllm.checkpoint.pack import Piece
+from sparkgap_vllm.checkpoint.shards import Stored
+from sparkgap_vllm.errors import Refusal
+from sparkgap_vllm.exl3.storage import Storage
+from tests.plugin.inside import engine, standins
 
-FLAGS = ["--skip-tokenizer-init", "--kv-cache-dtype", "auto", "--attention-backend", "TRITON_ATTN", "--enforce-eager"]
-FLAGS += [
-    "-cc",
-    '{"custom_ops": ["none"]}',
-    "--ir-op-priority",
-    '{"rms_norm": ["native"], "fused_add_rms_norm": ["native"]}',
-]
+FLAGS = ["--skip-tokenizer-init", "--kv-cache-dtype", "auto", "--attention-backend", "TRITON_ATTN"]
+FLAGS += ["--ir-op-priority", '{"rms_norm": ["native"], "fused_add_rms_norm": ["native"]}']
+EAGER = {"mode": 0, "cudagraph_mode": "NONE", "custom_ops": ["none"]}
 NEED_TORCHVISION = [
     "qwen2_vl.image_processing_qwen2_vl",
     "qwen2_vl.video_processing_qwen2_vl",
@@ -30,6 +33,7 @@ NEED_TORCHVISION = [
 ]
 sys.modules |= {f"transformers.models.{name}": mock.MagicMock() for name in NEED_TORCHVISION}
 TOKENS = torch.arange(3, 300, 30)
+standins.install()
 
 
 def attend(attn, query, key, value, *_, **__):
@@ -53,7 +57,7 @@ def route(router, hidden_states, router_logits, **_):
 
 
 @contextlib.contextmanager
-def worker(argv, meeting, **where):
+def worker(argv, meeting, compilation=EAGER, **where):
     folder, *flags = argv
     with (
         mock.patch.object(registry, "_run_in_subprocess", lambda inspect: inspect()),  # or it imports vLLM anew
@@ -61,7 +65,7 @@ def worker(argv, meeting, **where):
         mock.patch.object(QwenGatedDeltaNetAttention, "forward_cuda", mix_by_head),
         mock.patch.object(BaseRouter, "select_experts", route),
         mock.patch.object(engine, "load_dspark_model", load_eagle_model),
-        engine.worker([folder, *FLAGS, *flags], meeting, **where) as loaded,
+        engine.worker([folder, *FLAGS, "-cc", json.dumps(compilation), *flags], meeting, **where) as loaded,
     ):
         for module in loaded.model.modules():
             if isinstance(module, VocabParallelEmbedding):
@@ -84,3 +88,44 @@ def describe(argv, meeting, **where):
         "logits": torch.cat(logits).float(),
         "decoded": sorted(call.args[1].name for call in decoded.call_args_list),
     }
+
+
+def compiled(argv, meeting):
+    """For two numbers of rows: the hidden states from vLLM's torch.compile of the model, and those without it."""
+    compilation = EAGER | {"mode": 3, "backend": "eager"}  # Inductor's passes name vLLM's compiled kernels.
+    with mock.patch.dict(os.environ, VLLM_DISABLE_COMPILE_CACHE="1"), worker(argv, meeting, compilation) as loaded:
+        results = []
+        for tokens in (TOKENS, TOKENS[3:]):
+            for skip in (False, True):
+                with set_forward_context(None, loaded.config, skip_compiled=skip):
+                    results.append(loaded.model(tokens.clone(), torch.arange(len(tokens))).float())
+        return results, loaded.model.model.compiled
+
+
+def order_of_work(argv, meeting):
+    """What the loader did, in order, and the kernels that it compiled."""
+    events = mock.Mock()
+    events.read.side_effect, events.allocate.side_effect = Stored.read, Storage.__init__
+    with (
+        mock.patch.object(weights, "compile_ahead", events.compile),
+        mock.patch.object(Stored, "read", lambda *args: events.read(*args)),
+        mock.patch.object(Storage, "__init__", lambda *args: events.allocate(*args)),
+        worker(argv, meeting),
+    ):
+        kernels, _ = events.compile.call_args.args
+        return [name for name, _ in itertools.groupby(call[0] for call in events.mock_calls)], kernels
+
+
+def refusal(argv, meeting):
+    """Why the model is refused, and how many EXL3 matrices were read before that."""
+    with mock.patch.object(Piece, "read", autospec=True, side_effect=Piece.read) as read:
+        try:
+            with worker(argv, meeting):
+                return "served", read.call_count
+        except Refusal as error:
+            return str(error), read.call_count
+
+
+def method_beside_another_plugin(asked_for):
+    with mock.patch.object(quantization, "QUANTIZATION_METHODS", ["exl3"]):
+        return quantization.Exl3Config.override_quantization_method({"quant_method": "exl3"}, asked_for)
