@@ -141,8 +141,13 @@ def test_a_library_at_the_engines_own_pin_is_trusted(judged):
     assert judged(STALE | {"b12x-1.0.0.dist-info/METADATA": ""}) == []
 
 
-def test_the_plugin_is_refused_on_another_vllm(judged):
-    assert severities(judged(plugin=True)) == {"plugin-needs-other-vllm": "error"}
+@pytest.mark.parametrize(("version", "severity"), [("0.30.0", "error"), ("0.36.0", None), ("0.37.1", "warning")])
+def test_the_plugin_is_refused_on_an_older_vllm_and_let_onto_a_later_one(tmp_path, version, severity):
+    files = {name.replace("vllm-0.30.0", f"vllm-{version}"): text for name, text in ENGINE.items()}
+    found, *_ = probe_folder(
+        launch(tmp_path, plugin=True), lay(tmp_path / "site", files), config=VISION, parts=VISION_PARTS
+    )
+    assert severities(found).get("plugin-needs-other-vllm") == severity
 
 
 @pytest.mark.parametrize(("version", "found"), [("0.5.19", ["cancel-ignored"]), ("1.0.1", []), ("0.0.0.dev1", [])])

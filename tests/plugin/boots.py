@@ -50,6 +50,7 @@ class Boots:
 
     def on_disk(self):
         runs = ["plain", "again", "trace", "after_long_prompt", "with_reversed_indexers", *FAULTS]
+        runs.append("with_changed_hash_arguments")
         return self._record("on-disk", runs, self._plugin(Form.EXL3))
 
     def in_memory(self):

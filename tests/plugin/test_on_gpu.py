@@ -1,11 +1,9 @@
 """Whole models with real widths on one GPU, with vLLM 0.36.0 beside pytest. `boots.py` says what they need."""
 
 import json
-import os
 import re
 import shlex
 import sys
-import tomllib
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -13,9 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sparkgap.measure.verify.images import with_picture
-from tests.bed.head import CHECKOUT, NO_PROXY
+from tests.bed.head import NO_PROXY
 from tests.plugin.boots import Boots
 from tests.plugin.comparison import FAULTS, TOLERANCE, differences, row_errors
+from tests.plugin.one_gpu import late_kernels, recipe_for_one_gpu
 
 pytestmark = [pytest.mark.gpu, pytest.mark.engine, pytest.mark.timeout(3600)]
 needs = pytest.mark.boots
@@ -47,28 +46,20 @@ def ask(head, path, **body):
         pytest.fail(error.read().decode())
 
 
-def recipe_for_one_gpu(folder):
-    """The catalog's recipe for two Sparks, with no container and with the generated model."""
-    recipe = tomllib.loads((CHECKOUT / "src/sparkgap/recipes/catalog/deepseek-v4.1-flash-vllm.toml").read_text())
-    for key in ("required_nodes", "model_revision", "docker_image", "image_gb", "inputs"):
-        del recipe[key]
-    recipe["settings"] |= {"host": "127.0.0.1", "served_name": "m", "min_avail_gib": 1}
-    recipe["settings"]["rdma"]["default"] = False
-    recipe["env"]["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
-    args = [word.replace("{engram}", str(folder / "engram")) for word in recipe["args"]]
-    args[args.index("--gpu-memory-utilization") + 1] = "0.05"  # Other boots share the GPU.
-    return recipe | {"model": str(folder / "exl3"), "args": args}
-
-
 def test_up_serves_four_streams_a_long_prompt_and_an_image(head, boots):
     try:
-        head.up(head.recipe(**recipe_for_one_gpu(boots.folder)))
+        flags = "--gpu-memory-utilization", "0.05", "--jit-monitor-verbose"  # Other boots share the GPU.
+        head.up(head.recipe(**recipe_for_one_gpu(boots.folder / "exl3", boots.folder / "engram", *flags)))
+        for length in (20, 50, 300, 3000):
+            ask(head, "/v1/completions", prompt=list(range(length, 2 * length)), temperature=1)
 
         def stream(number):
             return ask(head, "/v1/completions", prompt=[1000 + number] * 9, stream=True, max_tokens=128)
 
         with ThreadPoolExecutor(4) as pool:
             assert all('"length"' in text and "[DONE]" in text for text in pool.map(stream, range(4)))
+
+        late = late_kernels(head.run("logs").stdout)  # Each count of logprobs, as below, has a kernel of its own.
 
         long = json.loads(ask(head, "/v1/completions", prompt=list(range(1000, 1000 + 2**15)), logprobs=1))
         assert (long["usage"]["prompt_tokens"], long["usage"]["completion_tokens"]) == (2**15, 32)
@@ -87,6 +78,7 @@ def test_up_serves_four_streams_a_long_prompt_and_an_image(head, boots):
         (boots.folder / "up.log").write_text(log := head.spawn("logs").communicate()[0])
         print(re.sub(r".*GET /(metrics|health).*\n", "", log)[-6000:])
     assert "Graph capturing finished" in log and "sparkgap: Engram rows are read from" in log
+    assert "Kernel JIT monitor activated" in log and late == []
 
 
 @needs("twin", "on_disk")
@@ -102,6 +94,11 @@ def test_exl3_agrees_with_stock_vllm_on_the_decoded_weights(boots):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_planted_fault_fails_that_comparison(boots, fault):
     assert differences(boots["on_disk"][fault], boots["twin"]["plain"])["all"] > 2 * TOLERANCE
+
+
+@needs("on_disk")
+def test_changed_hash_arguments_stop_the_engine_from_inside_a_graph(boots):
+    assert "the model asked for other Engram rows" in boots["on_disk"]["with_changed_hash_arguments"]
 
 
 @needs("twin", "two_ranks")

@@ -1,4 +1,4 @@
-"""Engram, the rebound classes and the version check inside vLLM's real Python code, on a stand-in for a GPU."""
+"""Engram, the rebound names, the cache and the contract inside vLLM's real Python code, on a stand-in for a GPU."""
 
 import os
 import subprocess
@@ -6,10 +6,13 @@ import subprocess
 import pytest
 import torch
 
-from sparkgap_vllm.synthetic import SIX_LAYERS, Form, files
+from sparkgap_vllm.synthetic import FORTY_LAYERS, SIX_LAYERS, TINY, Form, files
 from tests.bed import engines
 from tests.bed.head import CHECKOUT
-from tests.plugin.ranks import TABLES_ON_DEVICE, TOLERANCE, each_worker, error
+from tests.bed.vllm_source import Refused
+from tests.plugin.checkpoints import with_plugin
+from tests.plugin.one_gpu import FITTED_CACHES
+from tests.plugin.ranks import DSPARK, TABLES_ON_DEVICE, TOLERANCE, each_worker, error
 from tests.recipes.offline import plan_of
 
 pytestmark = pytest.mark.engine
@@ -53,7 +56,39 @@ def test_recipe_gets_a_cuda_graph_for_its_busiest_decode_step(ranks, tmp_path, s
     assert sizes == (streams, streams * (drafts + 1))
 
 
-def test_another_vllm_is_told_the_supported_versions_and_otherwise_works(plugin_metadata):
+def test_the_fitted_cache_holds_the_context_by_vllms_own_count(ranks, tmp_path):
+    narrow = {name: TINY[name] for name in ("vocab_size", "hidden_size", "n_routed_experts", "dspark_noise_token_id")}
+    files.write_description(tmp_path, FORTY_LAYERS | narrow, Form.DECODED)
+    argv = [tmp_path, "--load-format", "dummy", "--max-num-batched-tokens", "4096", *TABLES_ON_DEVICE, *DSPARK]
+    found = ranks.one("cache:fitted", argv, cases=list(FITTED_CACHES))
+    assert [size / 2**30 for size, _ in found] == pytest.approx(list(FITTED_CACHES.values()), abs=0.01)
+    assert all(requests >= 1 for _, requests in found)
+
+
+def test_the_indexers_buffer_is_one_context_for_the_plugins_model_alone(ranks, models, exl3):
+    assert ranks.one("hooks:indexer_buffers", exl3) == {"layers": 256, "metadata": 256}
+    assert ranks.one("hooks:indexer_buffers", [models / "decoded", *TABLES_ON_DEVICE])["layers"] == 40 * 256
+
+
+def test_a_vllm_that_builds_past_a_rebound_name_is_refused(ranks, exl3):
+    with pytest.raises(Refused, match="built the attention's output projection and the head and the Engram layers"):
+        ranks.one("hooks:load_without_rebinding", exl3)
+
+
+def test_fit_cache_is_refused_beside_a_cache_that_vllm_resizes(ranks, models):
+    with pytest.raises(Refused, match="Add `--no-enable-extensible-kv-cache`"):
+        ranks.one("loading:load", with_plugin(models / "exl3", engram=models / "engram", fit_cache=True))
+
+
+def test_a_later_vllm_is_let_in_unless_it_lacks_part_of_the_contract(ranks):
+    warning, refusal = ranks.processes[0].call("tests.plugin.inside.hooks:as_a_later_release")
+    assert "tested with vLLM 0.36.0, not 0.99.0" in warning
+    for lost in ("Engram.prepare_embeddings(self,hash_ids)", "InputBatch.is_prefilling_np", "Worker._maybe_activate"):
+        assert lost in refusal
+    assert refusal.count(" in vllm.") == 3 and refusal.endswith("Use vLLM 0.36.0, or a later sparkgap.")
+
+
+def test_an_older_vllm_is_told_what_it_lacks_and_otherwise_works(plugin_metadata):
     script = """
 import sys
 from vllm.config import LoadConfig
@@ -62,9 +97,10 @@ from vllm.plugins import load_general_plugins
 load_general_plugins()
 assert "sparkgap" not in sys.modules and "sparkgap_vllm.exl3" not in sys.modules
 print(type(get_model_loader(LoadConfig())).__name__)
-get_model_loader(LoadConfig(load_format="sparkgap"))
+from sparkgap_vllm.adapter import contract
+contract.require(contract.V41)
 """
     env = os.environ | {"PYTHONPATH": f"{CHECKOUT / 'src'}:{plugin_metadata}", "PYTHONDONTWRITEBYTECODE": ""}
     done = subprocess.run([engines.vllm().with_name("python"), "-c", script], env=env, capture_output=True, text=True)
     assert "DefaultModelLoader" in done.stdout, done.stderr
-    assert "sparkgap: this plugin supports vLLM 0.36.0, not 0.32.0" in done.stderr.splitlines()[-1]
+    assert "sparkgap: vLLM 0.32.0 lacks what the plugin needs: " in done.stderr.splitlines()[-1]

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.engine
 # A random drafter's tokens would all be rejected.
 DSPARK = {"method": "dspark", "num_speculative_tokens": 5}
 DSPARK |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 3}
+CHANGED_HASH = "with_changed_hash_arguments"
 
 
 @pytest.fixture(scope="module")
@@ -45,10 +46,11 @@ def test_every_step_gets_the_rows_that_the_model_asks_for(call, folder, exl3):
 
 
 def test_logits_are_those_of_the_decoded_weights_unless_a_fault_is_planted(call, folder, exl3):
-    found = call("record_logits", exl3, folder / "exl3.pt", ["plain", "trace", *FAULTS])
+    found = call("record_logits", exl3, folder / "exl3.pt", ["plain", "trace", *FAULTS, CHANGED_HASH])
     stock = [folder / "decoded", "--engram-config", '{"cpu_offload":false}']
     twin = call("record_logits", stock, folder / "twin.pt", ["plain", "trace"])
     assert found["trace"].keys() == twin["trace"].keys() >= {"0.attn", "1.engram", "5.ffn"}
     assert max(differences(found["plain"], twin["plain"]).values()) <= TOLERANCE
+    assert "the model asked for other Engram rows than the plugin read" in found[CHANGED_HASH]
     for fault in ("wrong_row_offset", "stale_rows"):  # The kernels' stand-in does not read the slices that are swapped.
         assert differences(found[fault], twin["plain"])["decode"] > 2 * TOLERANCE

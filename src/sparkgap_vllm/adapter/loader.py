@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
-from sparkgap_vllm.adapter import version
+from sparkgap_vllm.adapter import contract
 from sparkgap_vllm.adapter.options import Options, check_served
 from sparkgap_vllm.adapter.quantization import MODEL_TYPE, Exl3Config
 from sparkgap_vllm.errors import Refusal
@@ -20,7 +20,8 @@ class Loader(BaseModelLoader):
     """Its imports wait until it is used, since they bring in the kernels and vLLM's layers."""
 
     def __init__(self, load_config: Any) -> None:
-        version.require_supported()
+        contract.require(contract.COMMON)
+        contract.warn_if_untested()
         super().__init__(load_config)
         self._options = Options.parse(load_config.model_loader_extra_config)
 
@@ -63,6 +64,7 @@ class Loader(BaseModelLoader):
         stored = shards.checkpoint_in(Path(model_config.model))
         if model_config.hf_config.model_type != MODEL_TYPE:
             return Family(stored, prefix)
+        contract.require(contract.V41)
 
         from sparkgap_vllm.adapter.v41.family import V41
 

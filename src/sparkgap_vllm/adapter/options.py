@@ -18,17 +18,19 @@ RESCALED = {"LagunaForCausalLM", "MiMoV2ForCausalLM", "mistral4"}
 class Options:
     engram: Path | None
     engram_in_memory: bool
+    fit_cache: bool
 
     @classmethod
     def parse(cls, given: object) -> Self:
         rest = dict(given) if isinstance(given, dict) else {None: given}
         folder, in_memory = rest.pop("engram", ""), rest.pop("engram_in_memory", False)
-        if rest or not isinstance(folder, str) or not isinstance(in_memory, bool):
+        fit = rest.pop("fit_cache", False)
+        if rest or not (isinstance(folder, str) and isinstance(in_memory, bool) and isinstance(fit, bool)):
             raise Refusal(
                 f"--model-loader-extra-config cannot be {given!r}. "
-                'Its keys are "engram", a folder, and "engram_in_memory", true or false.'
+                'Its keys are "engram", a folder, and "engram_in_memory" and "fit_cache", true or false.'
             )
-        return cls(Path(folder.strip()).expanduser() if folder.strip() else None, in_memory)
+        return cls(Path(folder.strip()).expanduser() if folder.strip() else None, in_memory, fit)
 
 
 def check_served(vllm_config: Any, model_config: Any) -> None:

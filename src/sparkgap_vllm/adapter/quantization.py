@@ -9,7 +9,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from sparkgap_vllm.adapter import LOAD_FORMAT, version
+from sparkgap_vllm.adapter import LOAD_FORMAT
 from sparkgap_vllm.errors import Refusal
 
 if TYPE_CHECKING:
@@ -50,7 +50,6 @@ class Exl3Config(QuantizationConfig):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        version.require_supported()
         return cls()
 
     @classmethod

@@ -1,12 +1,10 @@
 """Tells vLLM the names of the load format and the quantization method."""
 
-from sparkgap_vllm.adapter import LOAD_FORMAT, log, version
+from sparkgap_vllm.adapter import LOAD_FORMAT, contract, log
 
 
 def register() -> None:
     """vLLM calls this in each of its processes, whatever the model, so it only adds two names and imports little."""
-    if objection := version.objection():
-        log.warning("%s", objection)
     try:
         from vllm.model_executor.layers.quantization import register_quantization_config
         from vllm.model_executor.model_loader import register_model_loader
@@ -14,9 +12,9 @@ def register() -> None:
         from sparkgap_vllm.adapter.loader import Loader
         from sparkgap_vllm.adapter.quantization import Exl3Config
     except ImportError:
-        if objection:
-            return
-        raise
-    # On another vLLM both are still registered, to refuse their first use with the objection.
+        if not (refusal := contract.objection(contract.COMMON)):
+            raise
+        log.warning("%s", refusal)  # Raising would stop models that do not need the plugin.
+        return
     register_quantization_config(Exl3Config.get_name())(Exl3Config)
     register_model_loader(LOAD_FORMAT)(Loader)

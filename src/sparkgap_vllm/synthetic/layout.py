@@ -17,8 +17,9 @@ QUERY_GAIN = 1.5  # At 1, attention averages so many tokens that its output hard
 def weights(config: Config) -> Iterator[Weight]:
     c = SimpleNamespace(**config)
     yield Plain("embed.weight", (c.vocab_size, c.hidden_size), spread=EMBEDDING_SPREAD)
+    two_bits = range(18, 23) if c.num_hidden_layers == 40 else [4]  # as in the 2.9-bit packs, or one of each kind
     for layer in range(c.num_hidden_layers):
-        yield from _block(c, f"layers.{layer}", c.n_routed_experts, expert_bits=2 if layer == 4 else 3)
+        yield from _block(c, f"layers.{layer}", c.n_routed_experts, expert_bits=2 if layer in two_bits else 3)
         yield from _long_range(c, layer)
     for layer, rows in zip(c.engram_layer_ids, c.engram_num_embeddings, strict=True):
         yield from _engram(c, f"layers.{layer}.engram", rows)

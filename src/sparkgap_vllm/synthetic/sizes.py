@@ -71,6 +71,19 @@ SIX_LAYERS: Config = {
     "dspark_num_experts_per_tok": 3,
 }
 
+# V4.1-Flash itself, but for the size of Engram's tables.
+FORTY_LAYERS: Config = SIX_LAYERS | {
+    "num_hidden_layers": 40,
+    "compress_ratios": [0] * 2 + [2] * 18 + [1] * 20 + [0] * 3,
+    "kv_source_layer_ids": [2, 8, 14, 20],
+    "index_source_layer_ids": [2, 8, 14, 20, 24, 28, 32, 36],
+    "candidate_source_layer_id": 20,
+    "n_routed_experts": 384,
+    "engram_layer_ids": [1, 14],
+    "dspark_target_layer_ids": [37, 38, 39],
+    "dspark_n_routed_experts": 128,
+}
+
 # About the least that two ranks can share. vLLM builds it and loads it, but its attention kernels would refuse it.
 TINY: Config = SIX_LAYERS | {
     "vocab_size": 1024,

@@ -16,6 +16,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from sparkgap_vllm.adapter.loader import Loader
 from sparkgap_vllm.engram.reader import Reader
+from sparkgap_vllm.errors import Refusal
 from tests.plugin.inside import memory, standin_nccl
 
 # With chunks of 256 tokens: prompts for a piecewise graph, for each kind of kernel, and of several chunks.
@@ -83,6 +84,19 @@ def trace(engine, model):
     return outputs
 
 
+def with_changed_hash_arguments(engine, model):
+    """How the engine ends if the plugin's call of the hash differs from the model's. No other run can follow."""
+    from sparkgap_vllm.adapter.v41 import staging  # Stock vLLM's boots are to import none of the plugin's hooks.
+
+    in_image = staging.image_sentinel_mask
+    # The tokens before a step count as an image's, so only the decode steps are wrong.
+    with mock.patch.object(staging, "image_sentinel_mask", lambda ids: in_image(ids) | (ids.dim() == 2)):
+        try:
+            generate(engine, model, tokens(DECODE_PROMPT, 2), tokens(DECODE_STEPS + 1, 1))
+        except Refusal as refusal:
+            return str(refusal)
+
+
 def swap_wo_a_slices(model):
     for layer in model.language_model.model.layers:
         storage = layer.attn.wo_a.quant_method.linear._storage
@@ -110,7 +124,9 @@ def stale_rows(model, read=Reader.read):
 
 
 FAULTS = {fault.__name__: fault for fault in (swapped_slices, wrong_row_offset, stale_rows)}
-OTHER_RUNS = {run.__name__: run for run in (trace, after_long_prompt, with_reversed_indexers)}
+OTHER_RUNS = {
+    run.__name__: run for run in (trace, after_long_prompt, with_reversed_indexers, with_changed_hash_arguments)
+}
 
 
 def boot(flags):

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from vllm import SamplingParams
 
+from sparkgap_vllm.adapter.v41 import warmup
 from sparkgap_vllm.adapter.v41.engram_layer import DiskEngram
 from sparkgap_vllm.checkpoint.shards import tensors_in
 from sparkgap_vllm.engram import tables
@@ -34,7 +35,7 @@ def whole_table(table):
 def serve(argv, engram):
     """vLLM's counters, and for each step and Engram layer whether it got the rows that the model's hashes ask for."""
     vision = ["--mm-encoder-attn-backend", "TORCH_SDPA", "--skip-mm-profiling"]
-    vision += ["--hf-overrides", '{"vision_min_pixels": 0}']
+    vision += ["--hf-overrides", '{"vision_min_pixels": 0, "candidate_topk_blocks": 8}']
     engine, model = logits.boot(["--model", *argv, *FLAGS, *vision])
     exact = [whole_table(table) for table in tables.find(tensors_in(engram), engram, model.config)]
     agreed, forward = [], DiskEngram.forward
@@ -44,6 +45,9 @@ def serve(argv, engram):
         return forward(layer, streams, hashes, is_text)
 
     with mock.patch.object(DiskEngram, "forward", compare):
+        # Without CUDA graphs the plugin does not warm up by itself. Here it has fewer sizes.
+        with mock.patch.multiple(warmup, SHORT_CHUNKS=(19,), IMAGE_GRIDS=((3, 3),)):
+            engine.collective_rpc(warmup.warm_up)
         send_requests(engine)
     assert engine.vllm_config.scheduler_config.async_scheduling
     return {metric.name: metric.value for metric in engine.get_metrics() if hasattr(metric, "value")}, agreed

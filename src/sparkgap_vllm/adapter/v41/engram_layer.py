@@ -24,6 +24,8 @@ class AbsentTable(ParallelEngramEmbedding):
 class DiskEngram(Engram):
     # U8 [tokens, this rank's columns, values and scales]. `Staging` refills it before each step, at the same address.
     fetched: torch.Tensor
+    # I32 [tokens, all columns]: the rows that the model asked for, which `Staging` compares with those that it fetched.
+    asked: torch.Tensor
 
     def _create_embedding(self, layout: Any, layer_hash_index: int) -> AbsentTable:
         column_sizes = tuple(size for order in layout.primes[layer_hash_index] for size in order)
@@ -32,6 +34,7 @@ class DiskEngram(Engram):
     def prepare_embeddings(self, hash_ids: torch.Tensor) -> None:
         """Only GPU work on fixed addresses, so a CUDA graph may replay it."""
         tokens, width = len(hash_ids), self.embed_tokens.dim
+        self.asked[:tokens].copy_(hash_ids)
         values = self.fetched[:tokens, :, :width].view(torch.float8_e4m3fn).to(torch.bfloat16)
         # A scale's byte is the exponent field of its power of two.
         scales = (self.fetched[:tokens, :, width:].to(torch.int16) << BF16_MANTISSA_BITS).view(torch.bfloat16)

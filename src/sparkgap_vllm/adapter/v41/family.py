@@ -11,7 +11,7 @@ from vllm.models.deepseek_v41.quant_config import DeepseekV4FP8Config
 from sparkgap_vllm.adapter.family import Family
 from sparkgap_vllm.adapter.options import Options
 from sparkgap_vllm.adapter.quantization import Exl3Config
-from sparkgap_vllm.adapter.v41 import names, rebinding, staging
+from sparkgap_vllm.adapter.v41 import cache, names, rebinding, staging
 from sparkgap_vllm.checkpoint import shards
 from sparkgap_vllm.checkpoint.shards import Stored
 from sparkgap_vllm.engram import tables
@@ -23,7 +23,10 @@ DRAFTER = "DSparkV41DraftModel"
 class V41(Family):
     def __init__(self, stored: Mapping[str, Stored], vllm_config: Any, model_config: Any, options: Options) -> None:
         self._config, self._is_exl3 = model_config.hf_config, isinstance(vllm_config.quant_config, Exl3Config)
-        is_drafter = DRAFTER in model_config.architectures
+        self._context = vllm_config.model_config.max_model_len
+        self._is_drafter = is_drafter = DRAFTER in model_config.architectures
+        if options.fit_cache:
+            cache.check_fixed(vllm_config)
         own = {n: t for n, t in stored.items() if n.startswith("mtp.") == is_drafter and not tables.is_table(n)}
         self._on_disk: list[tables.Table] = []
         if not is_drafter:
@@ -48,8 +51,10 @@ class V41(Family):
         return rebinding.layers(exl3=self._is_exl3, engram_on_disk=bool(self._on_disk))
 
     def built(self, model: Any) -> None:
+        if not self._is_drafter:
+            rebinding.check_took_effect(model, self._context, exl3=self._is_exl3, engram_on_disk=bool(self._on_disk))
         if self._on_disk:
-            rebinding.before_each_step(model, staging.Staging(model.language_model.model, self._on_disk).stage)
+            rebinding.stage_before_each_step(model, staging.Staging(model.language_model.model, self._on_disk))
 
     def supplied_tensors(self) -> dict[str, torch.Tensor]:
         """vLLM makes each router's bias for images even to serve only text, which never uses it."""

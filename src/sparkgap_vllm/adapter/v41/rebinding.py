@@ -1,9 +1,11 @@
 """Every place where vLLM has no hook, and a name is rebound in memory. Read this first when vLLM changes.
 
-The classes are rebound only while the plugin's loader builds a model, so no other model meets them.
+The classes are rebound only while the plugin's loader builds a model. The functions are called later, so they stay
+rebound, and leave any other model to vLLM's own. `contract` lists each name.
 """
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -13,10 +15,19 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.models.deepseek_v4.common.grouped_wo_a import DeepseekV4GroupedWoA
 from vllm.models.deepseek_v41 import attention
+from vllm.models.deepseek_v41.common.engram import Engram
 from vllm.models.deepseek_v41.nvidia import model as backbone
+from vllm.v1.attention.backends.mla import indexer
+from vllm.v1.worker.gpu_worker import Worker
 
+from sparkgap_vllm.adapter import LOAD_FORMAT, contract
 from sparkgap_vllm.adapter.methods import Exl3LinearMethod
+from sparkgap_vllm.adapter.options import Options
+from sparkgap_vllm.adapter.quantization import MODEL_TYPE
+from sparkgap_vllm.adapter.v41 import cache, warmup
 from sparkgap_vllm.adapter.v41.engram_layer import DiskEngram
+from sparkgap_vllm.adapter.v41.staging import Staging
+from sparkgap_vllm.errors import Refusal
 
 
 class SlicedWoA(DeepseekV4GroupedWoA):
@@ -39,6 +50,7 @@ class QuantizableHead(ParallelLMHead):
 
 @contextmanager
 def layers(*, exl3: bool, engram_on_disk: bool) -> Iterator[None]:
+    _rebind_functions()
     with ExitStack() as rebound:
         if exl3:
             rebound.enter_context(patch.object(attention, "DeepseekV4GroupedWoA", SlicedWoA))
@@ -48,7 +60,25 @@ def layers(*, exl3: bool, engram_on_disk: bool) -> Iterator[None]:
         yield
 
 
-def before_each_step(model: Any, work: Callable[[Any, Any, torch.Tensor], None]) -> None:
+def check_took_effect(model: Any, context: int, *, exl3: bool, engram_on_disk: bool) -> None:
+    """A vLLM that keeps a name but no longer builds the model through it would pass the plugin by in silence."""
+    modules = list(model.modules())
+
+    def all_are(stock: type, ours: type) -> bool:
+        return {type(module) for module in modules if isinstance(module, stock)} == {ours}
+
+    indexers = [module for module in modules if isinstance(module, attention.DeepseekV4Indexer)]
+    took_effect = {
+        "the attention's output projection": not exl3 or all_are(DeepseekV4GroupedWoA, SlicedWoA),
+        "the head": not exl3 or all_are(ParallelLMHead, QuantizableHead),
+        "the Engram layers": not engram_on_disk or all_are(Engram, DiskEngram),
+        "the indexers' buffer": all(each.max_total_seq_len <= context for each in indexers),
+    }
+    if missed := [part for part, is_ours in took_effect.items() if not is_ours]:
+        raise Refusal(f"this vLLM built {' and '.join(missed)} without the plugin. {contract.FIX}")
+
+
+def stage_before_each_step(model: Any, staging: Staging) -> None:
     """Extends the model state that vLLM chose for this GPU.
 
     Its `prepare_inputs` is the last Python that runs before a step. The model's own does not run at all when a full
@@ -59,7 +89,41 @@ def before_each_step(model: Any, work: Callable[[Any, Any, torch.Tensor], None])
     class StagingModelState(stock):
         def prepare_inputs(self, input_batch: Any, req_states: Any) -> Any:
             inputs = super().prepare_inputs(input_batch, req_states)
-            work(input_batch, req_states, inputs["lookback_token_ids"])
+            staging.stage(input_batch, req_states, inputs["lookback_token_ids"])
             return inputs
 
+        def prepare_dummy_inputs(self, num_reqs: int, num_tokens: int) -> Any:
+            """The model is about to run for a graph's capture, with nothing staged."""
+            staging.forget_last_step()
+            return super().prepare_dummy_inputs(num_reqs, num_tokens)
+
     model.get_model_state_cls = lambda: StagingModelState
+
+
+@functools.cache
+def _rebind_functions() -> None:
+    stock_buffer_size = indexer.get_max_prefill_buffer_size
+    stock_sizing, stock_last_step = Worker.determine_available_memory, Worker._maybe_activate_jit_monitor
+
+    def buffer_size(vllm_config: Any) -> Any:
+        """Keys that the indexers gather at once. vLLM makes room for 16 to 40 contexts, up to 2 GiB."""
+        return vllm_config.model_config.max_model_len if _is_ours(vllm_config) else stock_buffer_size(vllm_config)
+
+    def size_cache(worker: Any) -> Any:
+        config = worker.vllm_config
+        if _is_ours(config) and Options.parse(config.load_config.model_loader_extra_config).fit_cache:
+            cache.fit(worker)
+        return stock_sizing(worker)
+
+    def finish_start(worker: Any) -> None:
+        """By now the graphs are captured, so a step takes the path that a request's will."""
+        if _is_ours(worker.vllm_config) and warmup.is_wanted(worker.vllm_config):
+            warmup.warm_up(worker)
+        stock_last_step(worker)
+
+    attention.get_max_prefill_buffer_size = indexer.get_max_prefill_buffer_size = buffer_size
+    Worker.determine_available_memory, Worker._maybe_activate_jit_monitor = size_cache, finish_start
+
+
+def _is_ours(config: Any) -> bool:
+    return (config.load_config.load_format, config.model_config.hf_config.model_type) == (LOAD_FORMAT, MODEL_TYPE)

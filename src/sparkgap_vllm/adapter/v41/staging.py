@@ -9,9 +9,12 @@ from numpy.typing import NDArray
 from vllm.models.deepseek_v41.common.mm_preprocess import image_sentinel_mask
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
-from sparkgap_vllm.adapter import log
+from sparkgap_vllm.adapter import contract, log
 from sparkgap_vllm.engram.reader import Reader
 from sparkgap_vllm.engram.tables import Table
+from sparkgap_vllm.errors import Refusal
+
+NO_ROWS = np.empty((0, 0, 0), np.int32)
 
 
 class Staging:
@@ -25,24 +28,39 @@ class Staging:
         shape = (tokens, len(tables), columns, self.reader.row_bytes)
         self._on_host = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
         self._on_device = torch.zeros(shape, dtype=torch.uint8, device=device)
+        self._asked = torch.zeros(tokens, len(tables), shares[0].n_hash_cols, dtype=torch.int32, device=device)
+        self._asked_on_host = torch.empty_like(self._asked, device="cpu", pin_memory=device.type == "cuda")
+        self._last_rows = NO_ROWS
         for index, layer in enumerate(layers):
-            layer.fetched = self._on_device[:, index]
+            layer.fetched, layer.asked = self._on_device[:, index], self._asked[:, index]
         log.info("sparkgap: Engram rows are read from %s.", tables[0].values.file.path.parent)
         if self.reader.cached_files:
             log.warning("sparkgap: that filesystem has no direct I/O, so Engram will be slow. Use a local disk.")
 
     def stage(self, batch: Any, requests: Any, lookback: torch.Tensor) -> None:
-        """Rows past the batch's tokens keep their old values: they are a graph's padding."""
+        """Also stops the engine if the last step's rows were not the model's: the hash's arguments are our guess.
+
+        Rows past the batch's tokens keep their old values: they are a graph's padding.
+        """
         tokens = batch.num_tokens
         starts = batch.query_start_loc[: batch.num_reqs + 1]
         on_host, on_device = self._on_host[:tokens], self._on_device[:tokens]
         fetched = on_host.numpy()
-        # This waits for the stream, so the last step's copy out of `_on_host` is over too. From here the GPU is idle.
+        last = len(self._last_rows)
+        asked = self._asked_on_host[:last].copy_(self._asked[:last], non_blocking=True)
+        # This waits for the stream, so that copy and the last step's out of `_on_host` are over. Then the GPU is idle.
         rows = self._rows(batch.input_ids[:tokens], batch.positions[:tokens], starts, lookback)
         self.reader.read(rows, fetched)
         on_device.copy_(on_host, non_blocking=True)
+        if last and not np.array_equal(asked.numpy()[:, :, self._columns], self._last_rows):
+            raise Refusal(f"the model asked for other Engram rows than the plugin read for it. {contract.FIX}")
+        # vLLM's dummy steps have no prompts, and the model may not hash their tokens.
+        self._last_rows = rows if batch.prefill_len_np.any() else NO_ROWS
         if batch.has_prefill:
             self._expect_next_chunks(batch, requests, lookback)
+
+    def forget_last_step(self) -> None:
+        self._last_rows = NO_ROWS
 
     def _expect_next_chunks(self, batch: Any, requests: Any, lookback: torch.Tensor) -> None:
         """Lets the disk work on a prompt's next chunk, guessed to be as long as this one, while the GPU works."""

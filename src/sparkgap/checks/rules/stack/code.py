@@ -8,7 +8,7 @@ from sparkgap.checks.rules.stack.context import EngineCode, MissingName, StackCo
 from sparkgap.core.finding import Finding
 from sparkgap.engines.sglang import Sglang
 from sparkgap.engines.vllm import Vllm
-from sparkgap_vllm.adapter.version import SUPPORTED
+from sparkgap_vllm.adapter.contract import OLDEST, TESTED
 
 MOST_SHOWN = 8
 # Operators that every step of a model calls, by the `scoring_func` of its router.
@@ -127,10 +127,11 @@ def _operators(ctx: StackContext) -> Iterator[Finding]:
 
 @stack_rule("plugin-needs-other-vllm", engines=[Vllm])
 def _plugin(ctx: StackContext) -> Iterator[Finding]:
-    release = ".".join(map(str, ctx.release(ctx.package)))
-    if ctx.plan.recipe.plugin and release and release not in SUPPORTED:
-        cause = f"there is {ctx.named(ctx.package)}, and sparkgap's plugin supports {', '.join(SUPPORTED)}."
-        yield ctx.finding("plugin-needs-other-vllm", ctx.severity(), cause, fix="use the recipe's own image.")
+    release = ctx.release(ctx.package)
+    if ctx.plan.recipe.plugin and release and ".".join(map(str, release)) != TESTED:
+        cause = f"there is {ctx.named(ctx.package)}, and sparkgap's plugin was tested with {TESTED}."
+        severity = ctx.severity(certain=release < OLDEST)  # The plugin itself judges the others, at the start.
+        yield ctx.finding("plugin-needs-other-vllm", severity, cause, fix=f"use vLLM {TESTED}.")
 
 
 @stack_rule("cancel-ignored", engines=[Sglang])

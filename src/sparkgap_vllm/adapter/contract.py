@@ -1,0 +1,104 @@
+"""The names inside vLLM that the plugin calls, extends, rebinds or reads. Any release that has them all is let in.
+
+An entry is a module, and its names: `Class.member` is a method or a slot, and `function(a,b)` must take those
+arguments first. What a list of names cannot show, `rebinding` and `staging` check while the model is built and run.
+"""
+
+import importlib
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from sparkgap_vllm.adapter import log
+from sparkgap_vllm.errors import Refusal
+
+OLDEST, TESTED = (0, 35), "0.36.0"  # The launcher reads these before it downloads a model.
+FIX = f"Use vLLM {TESTED}, or a later sparkgap."
+
+COMMON = {
+    "vllm.model_executor.layers.fused_moe": """RoutedExperts
+        FusedMoEMethodBase.create_weights FusedMoEMethodBase.get_fused_moe_quant_config
+        FusedMoEMethodBase.apply(self,layer,x,topk_weights,topk_ids)""",
+    "vllm.model_executor.layers.linear": """LinearBase QKVParallelLinear RowParallelLinear
+        StackedColumnParallelLinear UnquantizedLinearMethod
+        LinearMethodBase.create_weights(self,layer) LinearMethodBase.apply(self,layer,x,bias)""",
+    "vllm.model_executor.layers.quantization": "QUANTIZATION_METHODS register_quantization_config",
+    "vllm.model_executor.layers.quantization.base_config": """QuantizationConfig.override_quantization_method
+        QuantizationConfig.apply_vllm_mapper QuantizationConfig.get_quant_method(self,layer,prefix)""",
+    "vllm.model_executor.layers.vocab_parallel_embedding": "ParallelLMHead",
+    "vllm.model_executor.model_loader": "register_model_loader",
+    "vllm.model_executor.model_loader.base_loader": """BaseModelLoader.load_weights(self,model,model_config)
+        BaseModelLoader.create_model(self,vllm_config,model_config,prefix)""",
+}
+
+V41 = {
+    "vllm": "SamplingParams",
+    "vllm.config": "get_current_vllm_config",
+    "vllm.models.deepseek_v4.common.grouped_wo_a": """DeepseekV4GroupedWoA.grouped_forward
+        DeepseekV4GroupedWoA.grouped_input""",
+    "vllm.models.deepseek_v4.common.vision": "encode_images",
+    "vllm.models.deepseek_v41.attention": "DeepseekV4GroupedWoA DeepseekV4Indexer get_max_prefill_buffer_size",
+    "vllm.models.deepseek_v41.common.engram": """ParallelEngramEmbedding._allocate_weights
+        Engram._create_embedding(self,layout,layer_hash_index) Engram.prepare_embeddings(self,hash_ids)
+        NgramHashState.forward(self,input_ids,positions,query_start_loc,dead_mask,lookback_token_ids,lookback_dead_mask)
+        """,
+    "vllm.models.deepseek_v41.common.mm_preprocess": "image_sentinel_mask",
+    "vllm.models.deepseek_v41.nvidia.model": "Engram ParallelLMHead DeepseekV41LLMForCausalLM.get_model_state_cls",
+    "vllm.models.deepseek_v41.nvidia.model_state": """DeepseekV41ModelState.prepare_inputs(self,input_batch,req_states)
+        DeepseekV41ModelState.prepare_dummy_inputs(self,num_reqs,num_tokens)""",
+    "vllm.models.deepseek_v41.quant_config": "DeepseekV4FP8Config.get_quant_method",
+    "vllm.utils.gpu_sync_debug": "gpu_sync_allowed",
+    "vllm.v1.attention.backends.mla.indexer": "get_max_prefill_buffer_size(vllm_config)",
+    "vllm.v1.core.kv_cache_config_builder": "get_kv_cache_config_builder",
+    "vllm.v1.core.kv_cache_planning": "get_global_kv_cache_groups _pool_bytes_per_block_from_builder",
+    "vllm.v1.core.sched.output": "NewRequestData.from_request SchedulerOutput.make_empty",
+    "vllm.v1.request": "Request",
+    "vllm.v1.worker.gpu.input_batch": """InputBatch.input_ids InputBatch.positions InputBatch.query_start_loc
+        InputBatch.num_tokens InputBatch.num_reqs InputBatch.has_prefill InputBatch.is_prefilling_np
+        InputBatch.num_scheduled_tokens InputBatch.num_computed_prefill_tokens_np InputBatch.prefill_len_np
+        InputBatch.idx_mapping_np""",
+    "vllm.v1.worker.gpu.warmup": "_run_step _warmup_block_counter",
+    "vllm.v1.worker.gpu_worker": """Worker.determine_available_memory Worker._maybe_activate_jit_monitor
+        Worker.get_kv_cache_layer_configs""",
+}
+
+
+def require(names: Mapping[str, str]) -> None:
+    if refusal := objection(names):
+        raise refusal
+
+
+def objection(names: Mapping[str, str]) -> Refusal | None:
+    """What this vLLM lacks of these names, if anything."""
+    lacking = "; ".join(_missing(names))
+    return Refusal(f"vLLM {_version()} lacks what the plugin needs: {lacking}. {FIX}") if lacking else None
+
+
+def warn_if_untested() -> None:
+    if _version() != TESTED:
+        log.warning("sparkgap: the plugin was tested with vLLM %s, not %s. Run `sparkgap verify`.", TESTED, _version())
+
+
+def _version() -> str:
+    return str(importlib.import_module("vllm.version").__version__).partition("+")[0]
+
+
+def _missing(names: Mapping[str, str]) -> Iterator[str]:
+    for module_name, wanted in names.items():
+        try:
+            module = importlib.import_module(module_name)
+        except ImportError as error:
+            yield f"{module_name} ({error})"
+            continue
+        if absent := [name for name in wanted.split() if not _has(module, name)]:
+            yield f"{', '.join(absent)} in {module_name}"
+
+
+def _has(owner: Any, name: str) -> bool:
+    path, _, arguments = name.removesuffix(")").partition("(")
+    for part in path.split("."):
+        if not hasattr(owner, part):
+            return False
+        owner = getattr(owner, part)
+    wanted = arguments.split(",")
+    return not arguments or list(inspect.signature(owner).parameters)[: len(wanted)] == wanted

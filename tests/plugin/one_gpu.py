@@ -1,0 +1,33 @@
+"""The catalog's recipe for the plugin, as one rank on the `vllm` that is on the PATH."""
+
+import os
+import re
+import tomllib
+
+from tests.bed.head import CHECKOUT
+
+# The recipe's cache in GiB, by the context and the size that the user gives. vLLM and `check` must agree.
+FITTED_CACHES = {
+    (2**20, None): 2.07,
+    (2**18, None): 2.07,
+    (2**15, None): 0.51,
+    (2**20, 2**31): 2.07,
+    (2**18, 2**30): 1.0,
+}
+
+
+def recipe_for_one_gpu(model, engram, *flags):
+    """Its flags and variables stay. The container, the second node and the downloads go."""
+    recipe = tomllib.loads((CHECKOUT / "src/sparkgap/recipes/catalog/deepseek-v4.1-flash-vllm.toml").read_text())
+    for key in ("required_nodes", "model_revision", "docker_image", "image_gb", "inputs"):
+        del recipe[key]
+    recipe["settings"] |= {"host": "127.0.0.1", "served_name": "m", "min_avail_gib": 1}
+    recipe["settings"]["rdma"]["default"] = False
+    recipe["env"]["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")]))
+    args = [word.replace("{engram}", str(engram)) for word in recipe["args"]]
+    return recipe | {"model": str(model), "args": [*args, *flags]}
+
+
+def late_kernels(log):
+    """What vLLM's monitor, or the plugin, saw compile after the server was ready."""
+    return sorted(set(re.findall(r"compilation during inference: (\w+)", log)))
