@@ -65,6 +65,13 @@ def test_each_error_line_that_owners_reported_gets_its_own_finding():
             "tvm.error.InternalError: Unsupported sparse-MLA prefill configuration: topk=512",
             "attention-shape-unsupported",
         ),
+        (
+            "RuntimeError: FLASHINFER_MLA_SPARSE_DSV4 on SM120 requires a FlashInfer DSV4 sparse MLA decode "
+            "specialization for (num_q_heads=32, top_k=128).",
+            "flashinfer-cannot-compile",
+        ),
+        ("RuntimeError: Assertion error (attention.hpp:262): block_kv == 32 or block_kv == 64", "indexer-page-size"),
+        ("torch.AcceleratorError: CUDA error: an illegal memory access was encountered", "illegal-memory-access"),
     ],
 )
 def test_failures_of_a_young_stack_are_known(line, name):

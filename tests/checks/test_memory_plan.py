@@ -11,6 +11,7 @@ from sparkgap.gateway.admission import Admission
 from tests.checks import inventory
 from tests.checks.cases import dspark, finding, severities
 from tests.data import configs
+from tests.plugin.one_gpu import FITTED_CACHES
 
 GIB = 2**30
 ON_DISK = ["--load-format", "sparkgap"]
@@ -31,6 +32,28 @@ def test_the_exl3_pack_takes_its_published_size_on_two_sparks(desk, tmp_path):
     assert re.search(r"Weights +99\.2 +experts 91\.5", text)
     assert "4.3 GB on each rank, so 273 GB/s allows one stream 63 tok/s" in text
     assert "With 5 drafts it reads 11.7 GB" in text
+
+
+def plan_of_the_plugins_recipe(desk, *settings):
+    return check_recipe(desk.case("deepseek-v4.1-flash-vllm", inventory.contents("exl3"), settings))
+
+
+@pytest.mark.parametrize(("context", "given"), FITTED_CACHES)
+def test_the_plugins_cache_is_planned_as_the_plugin_fits_it(desk, context, given):
+    report = plan_of_the_plugins_recipe(desk, f"context={context}", f"kv_cache={given or ''}")
+    assert report.memory.kv_bytes / GIB == pytest.approx(FITTED_CACHES[context, given], abs=0.01)
+    assert not any(each.id.startswith(("kv-", "memory-", "prompts-")) for each in report.findings)
+
+
+@pytest.mark.parametrize(("context", "stock_gib"), [(2**18, 1.29), (2**20, 2.06)])
+def test_the_plugin_shrinks_the_indexers_workspace_to_one_context(desk, context, stock_gib):
+    def indexer_gib(*args):
+        contents, flag = inventory.contents("exl3"), "--max-model-len"
+        long, short = (desk.judge(contents, *args, flag, n).memory.workspace_bytes for n in (context, 1))
+        return (long - short) / GIB
+
+    assert indexer_gib() == pytest.approx(stock_gib, abs=0.01)
+    assert indexer_gib(*ON_DISK) == pytest.approx(132 * context / GIB, abs=0.001)
 
 
 @pytest.mark.parametrize(

@@ -109,6 +109,8 @@ LONG = ["--max-model-len", 2**20 + 1]
         ("exl3", PLUGIN, {"plugin": True}, "plugin-incomplete", None),
         ("exl3", PLUGIN, {"pipeline_parallel_size": 2}, "plugin-pipeline", "error"),
         ("exl3", [], {"pipeline_parallel_size": 2}, "plugin-pipeline", None),
+        ("exl3", [*PLUGIN, "--block-size", 128], {}, "plugin-block-size", "warning"),
+        ("exl3", [*PLUGIN, "--block-size", 64], {}, "plugin-block-size", None),
         ("exl3", [*PLUGIN, *ENGRAM], {}, "engram-not-mounted", None),
         ("exl3", [*PLUGIN, *ENGRAM], IMAGE, "engram-not-mounted", "warning"),
         ("exl3", [*PLUGIN, *ENGRAM], IMAGE | {"container_options": ["-v", "/a:/nvme:ro"]}, "engram-not-mounted", None),

@@ -109,7 +109,7 @@ def test_a_recipe_is_pinned_listens_everywhere_and_says_where_it_is_from(name):
     recipe = plan.recipe
     revisions = [recipe.model_revision, *(each.revision for each in recipe.inputs.values())]
     assert all(re.fullmatch("[0-9a-f]{40}", revision) for revision in revisions)
-    assert re.search("@sha256:[0-9a-f]{64}$" if not recipe.plugin else r":v0\.35\.0$", recipe.docker_image)
+    assert re.search("@sha256:[0-9a-f]{64}$" if not recipe.plugin else r":v0\.36\.0$", recipe.docker_image)
     assert (plan.common.host, plan.common.needs_key) == ("0.0.0.0", True)
     assert recipe.source and recipe.run_on and (recipe.published or recipe.plugin)
     assert recipe.settings.keys() >= {"context", "parallel", "thinking", "reasoning_effort", "drafts"}
@@ -170,7 +170,12 @@ def test_the_plugins_recipe_gives_vllm_what_the_plugin_needs():
     assert (parsed["load_format"], parsed["quantization"]) == ("sparkgap", None)
     assert parsed["model_loader_extra_config"]["engram"] in rank.local_folders
     assert parsed["kernel_config"]["sparse_indexer_topk_backend"] == "per_row"
-    assert parsed["kv_cache_memory_bytes"] == 2 * 2**30
+    assert parsed["model_loader_extra_config"]["fit_cache"] and parsed["enable_extensible_kv_cache"] is False
+    assert (parsed["max_model_len"], parsed["kv_cache_memory_bytes"]) == (2**20, None)
+    changed = plan_of("deepseek-v4.1-flash-vllm", "kv_cache=3G", "warm_up=off", "draft_sampling=probabilistic").ranks[1]
+    changed = vllm_source.parse_serve_arguments(changed.argv[2:])
+    assert (changed["kv_cache_memory_bytes"], changed["kernel_config"]["enable_jit_warmup"]) == (3 * 2**30, False)
+    assert changed["speculative_config"]["draft_sample_method"] == "probabilistic"
     assert parsed["reasoning_effort_map"] == {"minimal": "low", "medium": "high"}
     assert 0 < parsed["long_prefill_token_threshold"] < parsed["max_num_batched_tokens"]
 

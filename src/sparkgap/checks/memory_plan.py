@@ -16,6 +16,7 @@ SPARK_SYSTEM_BYTES = 3 * GIB
 # Beyond weights and cache: activations and graphs, which an engine's fraction covers, then its processes and NCCL.
 GPU_WORKSPACE_BYTES, GPU_PROCESS_BYTES = 3 * GIB, 5 * GIB
 CPU_WORKSPACE_BYTES = GIB
+PLUGIN_STREAM_BYTES = 16 * 2**20
 VLLM_BATCH_TOKENS = 8192
 # A server that cannot take a prompt this long does not fit, whatever the gateway turns away.
 SHORT_PROMPT_TOKENS = 32768
@@ -86,12 +87,16 @@ def available_bytes(ctx: RecipeContext) -> int:
 
 def fraction_bytes(ctx: RecipeContext) -> int:
     """The share of a Spark that the engine fills, with a KV pool of whatever the weights leave; else 0."""
-    if not (ctx.on_sparks and ctx.engine.splits_weights) or ctx.options.count("pool_bytes"):
+    if not (ctx.on_sparks and ctx.engine.splits_weights) or ctx.options.count("pool_bytes") or _fits_cache(ctx):
         return 0
     if share_gib := ctx.options.number("share_gib"):
         return int(share_gib * GIB)
     fraction = ctx.options.number("fraction") or ctx.engine.default_memory_fraction
     return int(fraction * min(node.facts.total_bytes for node in ctx.survey.nodes))
+
+
+def _fits_cache(ctx: RecipeContext) -> bool:
+    return ctx.uses_plugin and ctx.options.table("--model-loader-extra-config").get("fit_cache") is True
 
 
 def _float_bits(ctx: RecipeContext) -> int:
@@ -161,7 +166,11 @@ def _prompt_tokens(ctx: RecipeContext, context: int, spare: int | None) -> int:
 
 
 def _pool_bytes(ctx: RecipeContext, choice: Choice, token_bytes: int, taken: int) -> int:
-    if fixed := ctx.options.count("pool_bytes"):
+    fixed, context, least = ctx.options.count("pool_bytes"), choice.context, request_bytes(ctx, choice)
+    if _fits_cache(ctx) and fixed < least:  # as sparkgap_vllm.adapter.v41.cache does
+        tokens = context if fixed else max(context, min(ctx.streams * context, ctx.shape.context))
+        return least + ctx.streams * PLUGIN_STREAM_BYTES + token_bytes * (tokens - context)
+    if fixed:
         return fixed
     capped = ctx.options.count("pool_tokens") * token_bytes
     if share := fraction_bytes(ctx):
@@ -169,7 +178,7 @@ def _pool_bytes(ctx: RecipeContext, choice: Choice, token_bytes: int, taken: int
         return min(left, capped or left)
     # Another program's `--pool` usually follows its context.
     follows = ctx.options.count("pool_tokens") == Choice.of(ctx).context
-    return request_bytes(ctx, choice) if follows or not capped else capped
+    return least if follows or not capped else capped
 
 
 def make_memory_plan(ctx: RecipeContext, choice: Choice | None = None) -> MemoryPlan:
@@ -180,7 +189,9 @@ def make_memory_plan(ctx: RecipeContext, choice: Choice | None = None) -> Memory
 
     on_gpu = any(node.facts.gpus for node in ctx.survey.nodes)
     token_bytes, _ = kv_token_bytes(ctx, choice.tensor_ranks)
-    indexer = ctx.family.indexer_bytes.get(ctx.engine.name, 0) * choice.context
+    # vLLM's indexer has room for 40 contexts, or for 16 long ones. The plugin cuts that to one.
+    contexts = 1 if ctx.uses_plugin else 40 if choice.context <= 2**18 else 16
+    indexer = ctx.family.indexer_bytes.get(ctx.engine.name, 0) * choice.context * contexts
     inside = indexer + (GPU_WORKSPACE_BYTES if on_gpu else CPU_WORKSPACE_BYTES)
     inside += ctx.family.b12x_bytes.get(ctx.engine.name, 0) if ctx.uses_b12x else 0
     pool = _pool_bytes(ctx, choice, token_bytes, weights + inside)

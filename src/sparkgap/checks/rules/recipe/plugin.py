@@ -28,6 +28,14 @@ def tensor_parallel_alone(ctx: RecipeContext) -> Iterator[Finding]:
         yield Finding(id="plugin-pipeline", severity="error", message=message, fix=fix)
 
 
+@recipe_rule("plugin-block-size")
+def block_size(ctx: RecipeContext) -> Iterator[Finding]:
+    is_v41 = ctx.uses_plugin and ctx.shape.model_type == "deepseek_v41"
+    if is_v41 and ctx.on_sparks and (size := ctx.options.count("block")) not in (0, 64):
+        message = f"On a Spark, V4.1's indexer takes cache blocks of 64 tokens, not {size}."
+        yield Finding(id="plugin-block-size", severity="warning", message=message, fix="leave out --block-size.")
+
+
 @recipe_rule("engram-not-mounted")
 def engram_in_container(ctx: RecipeContext) -> Iterator[Finding]:
     folder = plugin_engram(ctx)
