@@ -2,7 +2,7 @@
 
     python -m benchmarks.engram_step FOLDER
 
-It needs a GPU, vLLM 0.35.0 and this package installed together, and 8 GB free under FOLDER, on a local disk. The model
+It needs a GPU, vLLM 0.36.0 and this package installed together, and 8 GB free under FOLDER, on a local disk. The model
 has six layers and DSpark. One rank reads both halves of each token's rows, twice as many as a Spark of two would.
 """
 

@@ -2,7 +2,7 @@
 
     python -m benchmarks.serving FOLDER [--only exl3|native]
 
-It needs one GPU with 60 GiB, vLLM 0.35.0 on the PATH and 52 GB free under FOLDER. Each six-layer model with 384 experts
+It needs one GPU with 60 GiB, vLLM 0.36.0 on the PATH and 52 GB free under FOLDER. Each six-layer model with 384 experts
 is generated, served with Engram in memory and removed in turn. Both have the same routers. vLLM's logs and each
 model's results stay in FOLDER, so the two halves may be run apart.
 """
@@ -58,17 +58,17 @@ def write_recipe(folder: Path, form: Form) -> Path:
 
 @dataclass(frozen=True)
 class Engine:
-    """vLLM's own port, since the gateway does not pass on calls to the probe."""
+    """A server. Only vLLM's own port takes calls to the probe: the gateway does not pass them on."""
 
     url: str
     model: str
 
-    def probe(self, method: str) -> Any:
-        return json.loads(fetch(f"{self.url}/collective_rpc", {"method": method}))["results"][0]
+    def probe(self, method: str, *args: str) -> Any:
+        return json.loads(fetch(f"{self.url}/collective_rpc", {"method": method, "args": args}))["results"][0]
 
-    def complete(self, prompt: object, tokens: int) -> None:
+    def complete(self, prompt: object, tokens: int) -> Any:
         body = {"model": self.model, "prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "temperature": 0}
-        fetch(f"{self.url}/v1/completions", body)
+        return json.loads(fetch(f"{self.url}/v1/completions", body))
 
     def gpu_busy_ms(self, streams: int, prompt_tokens: int, reply_tokens: int) -> float:
         """Six layers leave the GPU waiting for the host in decode, so tokens a second hardly show the kernels."""

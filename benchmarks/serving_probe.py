@@ -1,4 +1,4 @@
-"""An extension of vLLM's worker for serving.py: how long the GPU works, and how the routers spread a prompt."""
+"""An extension of vLLM's worker for the benchmarks: how long the GPU works, and how the routers spread a prompt."""
 
 import statistics
 from typing import Any
@@ -17,12 +17,13 @@ class Probe:
         """Kernels that overlap count once."""
         torch.cuda.synchronize()
         self.kernel_trace.stop()
-        spans = (event.time_range for event in self.kernel_trace.events() if event.device_type.name == "CUDA")
-        busy_us = reached = 0.0
-        for start, end in sorted((span.start, span.end) for span in spans):
-            busy_us += max(0.0, end - max(start, reached))
+        events = self.kernel_trace.profiler.kineto_results.events()  # `events()` takes minutes over so many
+        kernels = (event for event in events if event.device_type().name == "CUDA")
+        busy_ns = reached = 0
+        for start, end in sorted((each.start_ns(), each.start_ns() + each.duration_ns()) for each in kernels):
+            busy_ns += max(0, end - max(start, reached))
             reached = max(reached, end)
-        return busy_us / 1e3
+        return busy_ns / 1e6
 
     def watch_routes(self: Any) -> None:
         """Only steps outside CUDA graphs are seen, such as a long prompt's."""

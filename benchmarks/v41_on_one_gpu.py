@@ -84,7 +84,7 @@ def engine_url(recipe: Path) -> str:
 
 def fetch(url: str, body: dict[str, Any] | None = None) -> str:
     request = urllib.request.Request(url, body and json.dumps(body).encode(), {"Content-Type": "application/json"})
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=300) as reply:
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=1800) as reply:
         return str(reply.read().decode())
 
 
