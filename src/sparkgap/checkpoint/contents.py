@@ -6,10 +6,10 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from sparkgap.core.errors import SparkgapError
-from sparkgap.core.value import Value
 from sparkgap.node.headers import BadHeader, Header, bits_of, parse_header
 
 CONFIG, INDEX = "config.json", "model.safetensors.index.json"
@@ -36,16 +36,18 @@ class Group(NamedTuple):
         return self.tensors * math.prod(self.shape) * bits_of(self.dtype) // 8
 
 
-class Fault(Value):
+@dataclass(frozen=True)
+class Fault:
     kind: Literal["missing", "damaged", "config"]
     message: str
     fix: str = "download or copy that file again."
 
 
-class Contents(Value):
-    config: dict[str, Any] = {}
-    groups: list[Group] = []
-    faults: list[Fault] = []
+@dataclass(frozen=True)
+class Contents:
+    config: dict[str, Any] = field(default_factory=dict)
+    groups: list[Group] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
     # Whether `groups` has every tensor. A shard that is cut off after its header still counts.
     complete: bool = False
 

@@ -8,8 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
-from sparkgap.checkpoint import hub_calls
-from sparkgap.checkpoint.contents import Contents
+from sparkgap.checkpoint import hub_client
 from sparkgap.checkpoint.files import Checkpoint, list_folder, wanted
 from sparkgap.core.errors import Gated, HubUnreachable, SparkgapError
 from sparkgap.core.rpc import Connection, Listener, Process, spawn
@@ -31,8 +30,8 @@ async def resolve(model: str, revision: str, patterns: Sequence[str], *, remembe
     listing = LISTING.load(_listing_path(model, revision))
     if listing is None:
         try:
-            async with asyncio.timeout(30 if remember else 5), _Client() as client:
-                commit, files = await client.run(hub_calls.list_files, model, revision)
+            async with asyncio.timeout(30 if remember else 5), Client() as client:
+                commit, files = await client.run(hub_client.list_files, model, revision)
             listing = Checkpoint(model=model, revision=commit, files=files)
             if remember:
                 LISTING.save(_listing_path(model, revision), listing)
@@ -71,24 +70,18 @@ def _blob(path: Path) -> str:
     return found[1] if found else ""
 
 
-async def contents(checkpoint: Checkpoint) -> Contents:
-    sizes = {file.name: file.size for file in checkpoint.files}
-    async with _Client() as client:
-        return Contents.model_validate(
-            await client.run(hub_calls.summarise, checkpoint.model, checkpoint.revision, sizes)
-        )
-
-
 async def download(
     checkpoint: Checkpoint, files: list[ModelFile], folder: str, listeners: Mapping[str, Listener]
 ) -> None:
-    """`listeners` has one for each kind of progress that `hub_calls.download` sends."""
-    async with _Client() as client:
+    """`listeners` has one for each kind of progress that `hub_client.download` sends."""
+    async with Client() as client:
         what = checkpoint.model, checkpoint.revision, folder, files
-        await client.follow(lambda news: listeners[news[0]](news[1]), hub_calls.download, *what)
+        await client.follow(lambda news: listeners[news[0]](news[1]), hub_client.download, *what)
 
 
-class _Client(Connection):
+class Client(Connection):
+    """The process that answers the calls of `hub_client`."""
+
     async def _start(self) -> Process:
         return await spawn([sys.executable, "-P", "-m", "sparkgap.checkpoint.hub_client"], longest_reply=2**30)
 

@@ -7,7 +7,7 @@ import json
 import os
 from pathlib import Path
 
-from sparkgap.checkpoint import hub
+from sparkgap.checkpoint import hub, hub_client
 from sparkgap.checkpoint.contents import CONFIG, INDEX, Contents, summarise
 from sparkgap.checkpoint.files import Checkpoint
 from sparkgap.core.errors import Gated, SparkgapError
@@ -61,14 +61,14 @@ def _fingerprint(checkpoint: Checkpoint) -> str:
 
 async def _read(checkpoint: Checkpoint, dry: bool) -> Contents:
     folder = checkpoint.snapshot(str(hub_cache())) if checkpoint.on_hub else checkpoint.model
+    sizes = {file.name: file.size for file in checkpoint.files}
     if not (checkpoint.on_hub and missing(folder, checkpoint.files)):
-        sizes = {file.name: file.size for file in checkpoint.files}
         return await asyncio.to_thread(summarise, sizes, lambda name, count: local_start(Path(folder, name), count))
     if dry:
         raise SparkgapError("they are not on this machine yet; `sparkgap check` fetches them.")
     try:
-        async with asyncio.timeout(HUB_LIMIT_S):
-            return await hub.contents(checkpoint)
+        async with asyncio.timeout(HUB_LIMIT_S), hub.Client() as client:
+            return await client.run(hub_client.summarise, checkpoint.model, checkpoint.revision, sizes)
     except TimeoutError as error:
         raise SparkgapError("the hub gave no answer in time.") from error
     except Gated:

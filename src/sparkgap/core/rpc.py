@@ -22,7 +22,7 @@ PICKLE_PROTOCOL = 4  # A worker's Python may be older than the head's.
 
 
 class Connection(ABC):
-    """Starts its process at the first call, and again after a call that did not end cleanly. Calls take turns."""
+    """Starts its process at the first call, and again after a call that did not end cleanly. One call at a time."""
 
     def __init__(self) -> None:
         self._process: Process | None = None
@@ -33,19 +33,19 @@ class Connection(ABC):
         return await self._call(function, args, kwargs)
 
     async def follow(self, listener: Listener, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """As `run`, and the listener hears the function's progress."""
+        """As `run`, and passes each progress update of the function to `listener`."""
         return await self._call(function, args, kwargs, listener=listener)
 
     async def send(
         self, data: AsyncIterable[bytes], function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """As `run`, and the function finds `data` on its standard input."""
+        """As `run`, and streams `data` to the function's standard input."""
         return await self._call(function, args, kwargs, data=data)
 
     async def close(self) -> None:
         process, self._process = self._process, None
         if process and process.stdin:
-            process.stdin.close()  # The program ends what it is doing, and leaves.
+            process.stdin.close()  # The program then stops its work and exits.
             try:
                 await asyncio.wait_for(process.wait(), 1)
             except TimeoutError:
@@ -91,6 +91,9 @@ class Connection(ABC):
                 raise self._error(error) from None
             except TimeoutError as error:
                 raise self._error(CallError("no answer in time.", kind="timeout")) from error
+            except ValueError as error:  # It is not JSON, or not of the function's return type.
+                cause, fix = f"its answer to `{function.__name__}` is not valid.", "try again; if it stays, report it."
+                raise self._error(CallError(cause, detail=str(error)[:400], fix=fix)) from error
             unless_answered.pop_all()
             return result
 
@@ -103,8 +106,8 @@ class Connection(ABC):
 
 
 async def spawn(argv: list[str], longest_reply: int) -> Process:
+    """Starts a process in a session of its own, where it survives Ctrl-C and can still stop the ranks."""
     pipe = asyncio.subprocess.PIPE
-    # In a session of its own, it survives Ctrl-C and can still stop the ranks.
     return await asyncio.create_subprocess_exec(
         *argv, stdin=pipe, stdout=pipe, stderr=pipe, limit=longest_reply, start_new_session=True
     )
@@ -119,13 +122,13 @@ async def _read_line(process: Process) -> bytes:
     assert process.stdout and process.stderr
     if (line := await process.stdout.readline()).endswith(b"\n"):
         return line
-    complaint = (await process.stderr.read(2**16)).decode(errors="replace")
-    raise CallError("the program ended unexpectedly.", detail=complaint, kind="ended")
+    stderr = (await process.stderr.read(2**16)).decode(errors="replace")
+    raise CallError("the program ended unexpectedly.", detail=stderr, kind="ended")
 
 
 async def _write(process: Process, first: bytes, rest: AsyncIterable[bytes] | None) -> None:
     assert process.stdin
-    with contextlib.suppress(ConnectionError):  # The reason is waiting to be read.
+    with contextlib.suppress(ConnectionError):  # The process has ended, and its answer or stderr says why.
         process.stdin.write(first)
         await process.stdin.drain()
         if rest:

@@ -21,9 +21,9 @@ def serve() -> None:
             function, args, kwargs = pickle.load(sys.stdin.buffer)  # This imports the function's module.
             send(result=function(*args, **kwargs))
     except CallError as error:
-        send(error=error)
+        send(error=vars(error))
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            send(error=CallError("its disk is full.", fix="make room and try again; finished work is kept."))
+            send(error={"cause": "its disk is full.", "fix": "make room and try again; finished work is kept."})
         else:
-            send(error=CallError(f"{error}.", fix="check that folder's permissions and free space."))
+            send(error={"cause": f"{error}.", "fix": "check that folder's permissions and free space."})

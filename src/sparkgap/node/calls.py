@@ -5,7 +5,6 @@ validates against the function's return type. Both may hold plain values and dat
 """
 
 import json
-import sys
 import threading
 from collections.abc import Callable
 from typing import TypeVar
@@ -17,7 +16,7 @@ _output = threading.Lock()
 
 
 class CallError(Exception):
-    """A failure to show to the user, with no traceback. By `kind` a caller may tell one failure from another."""
+    """A failure to show to the user, with no traceback. `kind` lets a caller tell one failure from another."""
 
     def __init__(self, cause: str, *, fix: str = "", detail: str = "", kind: str = "") -> None:
         super().__init__(cause)
@@ -34,16 +33,13 @@ def call(timeout_s: float | None = 30) -> Callable[[F], F]:
     return register
 
 
-def progress(news: object) -> None:
-    """Tells the caller how a long call is going. It raises if the caller has gone."""
-    send(progress=news)
+def progress(update: object) -> None:
+    """Tells the caller how a long call is going. Raises BrokenPipeError if the caller has gone."""
+    send(progress=update)
 
 
 def send(**message: object) -> None:
-    line = json.dumps(message, default=lambda value: vars(value) if _has_fields(value) else str(value))
+    """Writes one line of JSON to the caller. A dataclass becomes an object, and an IP address a string."""
+    line = json.dumps(message, default=lambda one: vars(one) if hasattr(one, "__dataclass_fields__") else str(one))
     with _output:
-        print(line, file=sys.stdout, flush=True)
-
-
-def _has_fields(value: object) -> bool:
-    return isinstance(value, CallError) or hasattr(value, "__dataclass_fields__")
+        print(line, flush=True)

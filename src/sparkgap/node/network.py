@@ -5,12 +5,11 @@ import os
 import shutil
 import socket
 import struct
-from concurrent import futures
 from dataclasses import dataclass, replace
 from ipaddress import IPv4Address, IPv4Interface
 from pathlib import Path
+from subprocess import DEVNULL, Popen
 
-from sparkgap.node import programs
 from sparkgap.node.calls import call
 from sparkgap.node.disk import read_text
 
@@ -92,13 +91,11 @@ def interfaces() -> list[Interface]:
 @call()
 def reaches(paths: list[tuple[str, str, int]]) -> list[bool]:
     """For each interface, worker's address and MTU, whether a full-sized packet gets there and back."""
-
-    def answers(interface: str, address: str, mtu: int) -> bool:
-        size = str(mtu - IP_AND_ICMP_HEADERS)
-        # It ends at the first answer, and tries again until its time is up.
-        return programs.run("ping", "-c1", "-i0.3", "-w2", "-M", "do", "-s", size, "-I", interface, address)[0]
-
     if not shutil.which("ping"):
         return [True] * len(paths)
-    with futures.ThreadPoolExecutor(16) as pool:
-        return list(pool.map(lambda path: answers(*path), paths))
+    pings = []
+    for interface, address, mtu in paths:
+        # It ends at the first answer, and tries again until its time is up.
+        command = ["ping", "-c1", "-i0.3", "-w2", "-M", "do", "-s", str(mtu - IP_AND_ICMP_HEADERS), "-I", interface]
+        pings.append(Popen([*command, address], stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL))
+    return [ping.wait() == 0 for ping in pings]
