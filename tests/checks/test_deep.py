@@ -42,7 +42,7 @@ def test_reads_are_timed_where_a_folder_will_be_and_nothing_is_left(tmp_path):
 
 
 def test_a_link_that_carries_nothing_is_reported_by_both_ends(monkeypatch):
-    monkeypatch.setattr(gauges, "PATIENCE_S", 0.05)
+    monkeypatch.setattr(gauges, "SOCKET_TIMEOUT_S", 0.05)
     port = gauges.open_link("127.0.0.1")
     assert gauges.receive("127.0.0.1").why_not == "nothing arrived"
     assert gauges.send("127.0.0.1", "127.0.0.1", port, 0.01).why_not == "Connection refused"

@@ -26,19 +26,19 @@ def test_a_workers_copy_has_the_heads_programs_links_and_folders_and_nothing_sta
     copy, record = tmp_path / "worker/out", derived.read_record(made)
     copy.mkdir(parents=True)
     (copy / "stale.bin").write_text("from another image")
-    assert [file.name for file in derived.expect(str(copy), record)] == ["bin/run", "far"]
+    assert [file.name for file in derived.begin_copy(str(copy), record)] == ["bin/run", "far"]
     for file in record.files:
         content = Path(made, file.name).read_bytes()
         assert receive(content + hashlib.sha256(content).hexdigest().encode(), copy, file)
     assert not derived.made({str(copy): ""})
-    derived.finish(str(copy), record)
+    derived.finish_copy(str(copy), record)
     assert derived.made({str(copy): "image 1"})
     assert sorted(os.listdir(copy)) == ["bin", "empty", "far", "latest", "tools"]
     assert os.access(copy / "tools/run", os.X_OK) and (copy / "latest").resolve() == copy / "bin/run"
     assert not (copy / "far").is_symlink()
 
 
-def test_another_image_or_a_changed_file_undoes_a_product(made):
+def test_another_image_or_a_changed_file_makes_a_folder_unfinished(made):
     assert [bool(derived.made({made: image})) for image in ("image 1", "", "image 2")] == [True, True, False]
     Path(made, "bin/run").write_text("cut")
     assert not derived.made({made: ""})

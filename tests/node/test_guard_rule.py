@@ -3,7 +3,7 @@ from sparkgap.node.guard import GIB, SAMPLE_S, Guard
 
 def first_kill(gibs, floor=2.5):
     guard = Guard(floor_gib=floor, hold_s=1, hard_gib=1)
-    verdicts = [guard.judge(int(gib * GIB), index * SAMPLE_S) for index, gib in enumerate(gibs)]
+    verdicts = [guard.check(int(gib * GIB), index * SAMPLE_S) for index, gib in enumerate(gibs)]
     return next((index for index, verdict in enumerate(verdicts) if verdict), None), guard
 
 

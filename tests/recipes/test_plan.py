@@ -9,7 +9,7 @@ from ipaddress import IPv4Interface
 import pytest
 
 from sparkgap.checks.rules import preflight
-from sparkgap.cluster import link
+from sparkgap.cluster import fabric
 from sparkgap.cluster.stock import stock_spark
 from sparkgap.config.request import Request
 from sparkgap.config.spec import LaunchSpec
@@ -102,13 +102,13 @@ def test_ranks_use_rdma_where_all_share_it_and_else_the_way_of_ssh(roce, chosen)
         node(0, docker0="172.17.0.1/16", wifi="10.0.0.1/24", lan="198.51.100.1/24", roce="192.0.2.1/24"),
         node(1, ("198.51.100.1", "198.51.100.2"), wifi="10.0.0.2/24", lan="198.51.100.2/24", roce=roce),
     ]
-    assert [end.name for end in link.choose(nodes)] == [chosen] * 2
+    assert [ports.interface.name for ports in fabric.derive(nodes).ports_by_rank] == [chosen] * 2
 
 
 def test_nodes_joined_only_by_a_tunnel_are_refused():
     nodes = [node(0, lo="127.0.0.1/8"), node(1, ("127.0.0.1", "127.0.0.1"), lo="127.0.0.1/8")]
     with pytest.raises(SparkgapError, match="share no IPv4 subnet"):
-        link.choose(nodes)
+        fabric.derive(nodes)
 
 
 def test_planning_and_supervising_import_nothing_heavy():

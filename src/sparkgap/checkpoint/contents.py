@@ -57,7 +57,7 @@ class Contents:
 
 
 def summarise(sizes: Mapping[str, int], source: Source, each: Callable[..., Iterable[Any]] = map) -> Contents:
-    """`sizes` has every file by name. `each` is `map`, or one that works in parallel."""
+    """Reads a checkpoint through `source`. `sizes` has every file by name, and `each` may be a parallel `map`."""
     faults: list[Fault] = []
     config = _read_json(CONFIG, sizes, source, faults)
     shards = _shards(sizes, _read_json(INDEX, sizes, source, faults).get("weight_map"))

@@ -1,4 +1,4 @@
-"""The Checkpoint value, and how a folder becomes one."""
+"""The list of a model's files, and how it is read from a local folder."""
 
 import hashlib
 import os
@@ -30,12 +30,13 @@ class Checkpoint(Value):
         return f"{hub_cache}/models--{self.model.replace('/', '--')}/snapshots/{self.revision}"
 
     def copy_folder(self, cache_folder: str) -> str:
-        """Where a worker keeps its copy of a folder. Other file names mean another copy, so none lingers in it."""
+        """Where a worker keeps its copy of a folder. The path depends on the file names, so it holds no stale file."""
         names = "\0".join([self.model, *(file.name for file in self.files)])
         return f"{cache_folder}/models/{hashlib.sha256(os.fsencode(names)).hexdigest()[:12]}/{Path(self.model).name}"
 
 
 def wanted(files: Sequence[ModelFile], patterns: Sequence[str]) -> list[ModelFile]:
+    """The files that match a pattern. With no patterns: all but the weights in other formats."""
     if patterns:
         return [file for file in files if any(fnmatch(file.name, pattern) for pattern in patterns)]
     skipped = OTHER_FORMATS if any(file.name.endswith(".safetensors") for file in files) else []
@@ -49,12 +50,9 @@ def list_folder(folder: Path) -> list[ModelFile]:
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         for path in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
             try:
-                found = path.stat()
+                files.append(ModelFile.at(folder, path))
             except OSError as error:
                 raise SparkgapError(f"{path}: {error.strerror}.", fix="restore that file, or remove it.") from error
-            files.append(
-                ModelFile(name=str(path.relative_to(folder)), size=found.st_size, modified=int(found.st_mtime))
-            )
         if len(files) > MOST_FILES:
             raise SparkgapError(f"{folder} holds over {MOST_FILES:,} files.", fix="set `model` to one model's folder.")
     return files
@@ -67,7 +65,7 @@ def from_folder(model: str, patterns: Sequence[str]) -> Checkpoint:
             f"head: the model folder {model} {'has no files to serve' if folder.is_dir() else 'does not exist'}.",
             fix="set `model` to the folder that holds the weights, or to a hub id.",
         )
-    linked = {hop.parent for file in files for hop in _hops(folder / file.name)}
+    linked = {target.parent for file in files for target in _link_targets(folder / file.name)}
     outside = sorted(str(each) for each in linked if not each.is_relative_to(folder))
     return Checkpoint(model=str(folder), files=files, linked_folders=outside)
 
@@ -75,12 +73,11 @@ def from_folder(model: str, patterns: Sequence[str]) -> Checkpoint:
 def from_file(path: Path) -> Checkpoint:
     if not path.is_file():
         raise SparkgapError(f"head: {path} is not a file.", fix="correct the `overlay` setting.")
-    file = ModelFile(name=path.name, size=path.stat().st_size, modified=int(path.stat().st_mtime))
-    return Checkpoint(model=str(path.parent), files=[file])
+    return Checkpoint(model=str(path.parent), files=[ModelFile.at(path.parent, path)])
 
 
-def _hops(path: Path) -> list[Path]:
+def _link_targets(path: Path) -> list[Path]:
     if not path.is_symlink():
         return []
     target = Path(os.path.normpath(path.parent / path.readlink()))
-    return [target, *_hops(target)]
+    return [target, *_link_targets(target)]

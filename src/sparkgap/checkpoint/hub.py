@@ -46,7 +46,7 @@ async def resolve(model: str, revision: str, patterns: Sequence[str], *, remembe
 
 
 def _from_cache(model: str, revision: str, patterns: Sequence[str]) -> Checkpoint | None:
-    """What another tool downloaded, unless it plainly stopped half way."""
+    """Lists what the hub cache holds of the revision. None if that is clearly an unfinished download."""
     snapshot = Path(Checkpoint(model=model, revision=revision).snapshot(str(hub_cache())))
     if (reference := hub_cache() / f"models--{model.replace('/', '--')}" / "refs" / revision).is_file():
         snapshot = snapshot.with_name(reference.read_text().strip())
@@ -65,7 +65,7 @@ def _from_cache(model: str, revision: str, patterns: Sequence[str]) -> Checkpoin
 
 
 def _blob(path: Path) -> str:
-    """The cache names a file's bytes by their hash."""
+    """The hash of a file in the hub cache, read from its link's target. Empty if it is not such a link."""
     found = re.fullmatch(r"(?:\.\./)+blobs/([0-9a-f]{40}|[0-9a-f]{64})", os.readlink(path) if path.is_symlink() else "")
     return found[1] if found else ""
 
@@ -76,7 +76,7 @@ async def download(
     """`listeners` has one for each kind of progress that `hub_client.download` sends."""
     async with Client() as client:
         what = checkpoint.model, checkpoint.revision, folder, files
-        await client.follow(lambda news: listeners[news[0]](news[1]), hub_client.download, *what)
+        await client.follow(lambda update: listeners[update[0]](update[1]), hub_client.download, *what)
 
 
 class Client(Connection):

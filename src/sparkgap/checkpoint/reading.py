@@ -29,7 +29,7 @@ CACHED = Format("a model's headers", CachedContents.model_validate)
 
 
 async def read_contents(checkpoint: Checkpoint, *, dry: bool) -> Contents:
-    """Raises SparkgapError with the reason if it cannot. A dry run asks the hub nothing and keeps nothing."""
+    """Returns the Contents, or raises SparkgapError with the reason. `dry` asks the hub nothing and caches nothing."""
     files = [file for file in checkpoint.files if file.name in (CONFIG, INDEX) or file.name.endswith(".safetensors")]
     checkpoint = checkpoint.model_copy(update={"files": files})
     try:

@@ -37,7 +37,7 @@ class Shape:
 
     @property
     def context(self) -> int:
-        """The longest that any engine would derive, so that a longer one is surely too long."""
+        """The longest context that any engine would derive from the configuration. A longer one is surely too long."""
         positions = self.number("max_position_embeddings", "n_positions")
         rope = table(self.text, "rope_parameters") | table(self.text, "rope_scaling")
         unscaled = positions

@@ -1,4 +1,4 @@
-"""How an engine deals a checkpoint's tensors to its ranks, and what a decode step reads of them."""
+"""How an engine splits a checkpoint's tensors among its ranks, and what a decode step reads of them."""
 
 import re
 from collections import Counter
@@ -50,7 +50,7 @@ def part_of(name: str, shape: Shape) -> Part:
 
 
 def bytes_per_rank(groups: Iterable[Group], shape: Shape, layout: Layout) -> Counter[Part]:
-    """Pipeline stages are taken to be equal. Padding and a loader's buffers are not counted."""
+    """The weights on one rank, by part. Pipeline stages count as equal, and padding and buffers are left out."""
     tied = shape.text.get("tie_word_embeddings") is True
     sizes: Counter[Part] = Counter()
     for group in groups:
@@ -61,9 +61,9 @@ def bytes_per_rank(groups: Iterable[Group], shape: Shape, layout: Layout) -> Cou
         size = group.size
         if layout.float_bits and group.dtype in ("F32", "F16", "BF16"):
             size = size * layout.float_bits // bits_of(group.dtype)
-        sharers = _sharers(group, shape, layout.tensor_ranks) * layout.stages
+        divisor = _divisor(group, shape, layout.tensor_ranks) * layout.stages
         # A tied embedding is the output layer too, which every step reads.
-        sizes["dense" if tied and part == "embedding" else part] += size // sharers
+        sizes["dense" if tied and part == "embedding" else part] += size // divisor
     return sizes
 
 
@@ -71,7 +71,7 @@ def is_split(name: str) -> bool:
     return not (REPLICATED.search(name) or VISION.match(name))
 
 
-def _sharers(group: Group, shape: Shape, ranks: int) -> int:
+def _divisor(group: Group, shape: Shape, ranks: int) -> int:
     if not is_split(group.name):
         return 1
     # EXL3 has a scale for each input and one for each output. Only those of the side that is cut are shared out.

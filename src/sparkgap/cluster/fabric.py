@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from ipaddress import IPv4Address
+from ipaddress import IPv4Address, IPv4Interface
 from typing import Literal
 
 from sparkgap.cluster import link
@@ -17,7 +17,7 @@ Shape = Literal["single", "tcp", "pair", "switch", "ring"]
 
 @dataclass(frozen=True)
 class NodePorts:
-    """The interface on which one node meets the others, and its RDMA rails."""
+    """The interface on which one node reaches the others, and its RDMA rails."""
 
     interface: Interface
     rails: Sequence[Interface] = ()
@@ -32,7 +32,7 @@ class NodePorts:
 
     @property
     def env(self) -> dict[str, str]:
-        """An empty index would be read as 0, so what is unknown is left out."""
+        """NCCL's variables. It would read an empty index as 0, so an unknown one is left out."""
         variables = {"NCCL_IB_HCA": self.devices} if self.rails else {}
         return variables | ({} if self.gid_index is None else {"NCCL_IB_GID_INDEX": str(self.gid_index)})
 
@@ -52,17 +52,17 @@ class Fabric:
 
 
 def derive(nodes: Sequence[Facts], addresses: str = "", max_rails: int = 2) -> Fabric:
-    """`addresses`, from the `fabric` setting, name the subnet to use."""
+    """Chooses the fabric. `addresses`, from the `fabric` setting, name the subnet to use."""
     if len(nodes) == 1:
-        return Fabric("single", [NodePorts(link.LOOPBACK)])
+        return Fabric("single", [NodePorts(Interface("lo", IPv4Interface("127.0.0.1/8")))])
     candidates = link.with_rdma(nodes)
     first = _named(nodes, addresses) if addresses else min(candidates, key=_flaws, default=None)
     if first is None or first not in candidates:
         shape: Shape = "ring" if not candidates and _is_ring(nodes) else "tcp"
         cables = link.by_pair(nodes) if shape == "ring" else {}
-        return Fabric(shape, [NodePorts(end) for end in first or link.choose(nodes)], cables)
-    twin, dropped = _twin(nodes, first, candidates) if max_rails > 1 else (None, [])
-    rails = [first, twin] if twin else [first]
+        return Fabric(shape, [NodePorts(end) for end in first or link.for_tcp(nodes)], cables)
+    second, dropped = _second_rail(nodes, first, candidates) if max_rails > 1 else (None, [])
+    rails = [first, second] if second else [first]
     ends = [NodePorts(end, [rail[rank] for rail in rails]) for rank, end in enumerate(first)]
     links = {(a, b): [[rail[a], rail[b]] for rail in rails] for a, b in itertools.combinations(range(len(nodes)), 2)}
     return Fabric("pair" if len(nodes) == 2 else "switch", ends, links, dropped)
@@ -84,32 +84,29 @@ def _named(nodes: Sequence[Facts], setting: str) -> Link:
     return max(inside, key=lambda each: any(end.address.ip in addresses for end in each))
 
 
-def _twin(nodes: Sequence[Facts], first: Link, candidates: list[Link]) -> tuple[Link | None, list[str]]:
-    """The same sockets as they appear in the other PCI domain, or why they cannot be used."""
-    ports = [
-        next((port for port in node.rdma_ports if port.socket == end.socket and port.device != end.device), None)
-        for node, end in zip(nodes, first, strict=True)
-    ]
-    twin, reasons = [], []
-    for node, end, port in zip(nodes, first, ports, strict=True):
+def _second_rail(nodes: Sequence[Facts], first: Link, candidates: list[Link]) -> tuple[Link | None, list[str]]:
+    """Returns the rail of the same sockets in the other PCI domain, or None and why it cannot be used."""
+    second, reasons = [], []
+    for node, end in zip(nodes, first, strict=True):
+        port = next((each for each in node.rdma_ports if each.socket == end.socket and each.device != end.device), None)
         if not (port and port.socket):
             return None, []
         found = next((each for each in node.interfaces if each.name == port.name), None)
         if flaw := _why_not(found, end) if port.up else "is down":
             reasons.append(f"{node.hostname}: {port.name} {flaw}.")
-        twin += [found] if found else []
-    if not reasons and twin not in candidates:
-        reasons.append(f"These are not on one subnet: {', '.join(f'{end.name} {end.address}' for end in twin)}.")
-    return None if reasons else twin, reasons
+        second += [found] if found else []
+    if not reasons and second not in candidates:
+        reasons.append(f"These are not on one subnet: {', '.join(f'{end.name} {end.address}' for end in second)}.")
+    return None if reasons else second, reasons
 
 
-def _why_not(twin: Interface | None, first: Interface) -> str:
-    if twin is None:
+def _why_not(second: Interface | None, first: Interface) -> str:
+    if second is None:
         return "has no IPv4 address"
-    if first.answers and not twin.answers:
+    if first.answers and not second.answers:
         return "does not answer a full-sized ping from the head"
-    if twin.gid_index != first.gid_index:  # NCCL takes one index for all of a process's devices.
-        return f"has its RoCE v2 address at GID index {twin.gid_index}, and {first.name} at {first.gid_index}"
+    if second.gid_index != first.gid_index:  # NCCL takes one index for all of a process's devices.
+        return f"has its RoCE v2 address at GID index {second.gid_index}, and {first.name} at {first.gid_index}"
     return ""
 
 

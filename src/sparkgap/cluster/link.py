@@ -2,13 +2,10 @@
 
 import itertools
 from collections.abc import Sequence
-from ipaddress import IPv4Interface
 
 from sparkgap.core.errors import SparkgapError
 from sparkgap.node.facts import Facts
 from sparkgap.node.network import Interface
-
-LOOPBACK = Interface(name="lo", address=IPv4Interface("127.0.0.1/8"))
 
 # One interface a node, in rank order.
 Link = list[Interface]
@@ -28,11 +25,9 @@ def by_pair(nodes: Sequence[Facts]) -> dict[tuple[int, int], list[Link]]:
     return {(a, b): links for a, b in pairs if (links := with_rdma([nodes[a], nodes[b]]))}
 
 
-def choose(nodes: Sequence[Facts]) -> Link:
-    """A subnet with RDMA on all of them, else the way SSH took, else any shared subnet."""
-    if len(nodes) == 1:
-        return [LOOPBACK]
-    if link := next(iter(with_rdma(nodes)), None) or _way_of_ssh(nodes) or next(iter(shared(nodes)), None):
+def for_tcp(nodes: Sequence[Facts]) -> Link:
+    """The link for nodes that share no RDMA subnet: the interfaces that SSH uses, else any shared subnet."""
+    if link := _used_by_ssh(nodes) or next(iter(shared(nodes)), None):
         return link
     raise SparkgapError(
         "The nodes share no IPv4 subnet.",
@@ -49,14 +44,14 @@ def _subnet_of(own: Interface, nodes: Sequence[Facts]) -> Link | None:
     def inside(node: Facts) -> list[Interface]:
         return sorted((i for i in node.interfaces if i.address.network == own.address.network), key=lambda i: i.name)
 
-    # Twins may share a subnet, and are then paired in the order of their names.
+    # The two rails may share a subnet, and are then paired in the order of their names.
     place = inside(nodes[0]).index(own)
     ends = [next(iter(inside(node)[place:]), own) for node in nodes]
     # Loopback and docker0 are on every node, with the same address.
     return ends if len({end.address for end in ends}) == len(nodes) else None
 
 
-def _way_of_ssh(nodes: Sequence[Facts]) -> Link | None:
+def _used_by_ssh(nodes: Sequence[Facts]) -> Link | None:
     pairs = [node.ssh_addresses or ("", "") for node in nodes[1:]]
     if len({head for head, _ in pairs}) > 1:
         return None

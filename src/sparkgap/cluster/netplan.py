@@ -10,25 +10,25 @@ PATH = "/etc/netplan/60-sparkgap.yaml"
 MTU = 9000
 
 
-def _twins(node: Facts) -> list[RdmaPort]:
-    """The rails of the node's one cabled socket. With two cables the wiring is not ours to guess."""
+def _cabled_ports(node: Facts) -> list[RdmaPort]:
+    """The rails of the node's one cabled socket. Empty if it has two cables, since the wiring is then unknown."""
     cabled = sorted((port for port in node.rdma_ports if port.up), key=lambda port: port.name.swapcase())
     return cabled if len({port.socket for port in cabled}) == 1 else []
 
 
 def files(nodes: Sequence[Facts]) -> list[str]:
-    """One text a node, or none at all unless every node has one cable."""
-    if len(nodes) == 1 or not all(twins := [_twins(node) for node in nodes]):
+    """Returns each node's netplan file, or no files unless every node has exactly one cable."""
+    if len(nodes) == 1 or not all(cabled := [_cabled_ports(node) for node in nodes]):
         return []
     taken = [each.address.network for node in nodes for each in node.interfaces]
     private = (IPv4Network(f"{start}.{third}.0/24") for start in ("192.168", "10.200") for third in range(200, 250))
     free = (subnet for subnet in private if not any(subnet.overlaps(other) for other in taken))
-    rails = [_addresses(nodes, ports, next(free)) for ports in zip(*twins, strict=False)]
-    return [_text(ports, [rail[rank] for rail in rails]) for rank, ports in enumerate(twins)]
+    rails = [_addresses(nodes, ports, next(free)) for ports in zip(*cabled, strict=False)]
+    return [_text(ports, [rail[rank] for rail in rails]) for rank, ports in enumerate(cabled)]
 
 
 def _addresses(nodes: Sequence[Facts], ports: Sequence[RdmaPort], free: IPv4Network) -> list[IPv4Interface]:
-    """One rail's. Those that it has stay as they are, since SSH and the saved settings may rely on them."""
+    """Each node's address on one rail. Existing ones stay, since SSH and the saved settings may rely on them."""
     own = [
         next((each.address for each in node.interfaces if each.name == port.name), None)
         for node, port in zip(nodes, ports, strict=True)

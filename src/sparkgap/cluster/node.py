@@ -43,7 +43,7 @@ def _program() -> bytes:
 
 
 def _bytecode(path: Path) -> bytes:
-    """Compiling would be most of a connection's cost. A node with another Python passes this over for the source."""
+    """A module's .pyc, which saves each connection from compiling. A node with another Python uses the source."""
     code = SourceFileLoader(path.stem, str(path)).get_code(path.stem)
     unchecked = (1).to_bytes(4, "little") + bytes(8)
     return importlib.util.MAGIC_NUMBER + unchecked + marshal.dumps(code)

@@ -51,7 +51,7 @@ def _ssh(*flags: str) -> list[str]:
 
 
 def command(target: str, remote: list[str], route: Sequence[str] = ()) -> list[str]:
-    """ssh keeps the first value that it is given for an option, so those of `route` win."""
+    """The command that runs `remote` there. The options of `route` win, since ssh keeps an option's first value."""
     return [*_ssh("-T", *route), "--", target, shlex.join(remote)]
 
 
@@ -67,13 +67,13 @@ async def route(target: str, address: str) -> list[str]:
 
 
 def disconnect(targets: Sequence[str]) -> None:
-    """End each shared connection once its last user has left, instead of letting it linger."""
+    """Makes each shared connection close as soon as its last session ends."""
     for target in targets:
         programs.run(*_ssh("-O", "stop"), "--", target, timeout_s=5)
 
 
-def explain(target: str, complaint: str) -> Unreachable:
+def explain(target: str, stderr: str) -> Unreachable:
     unknown = ("it is unreachable over SSH", "check its power and network, then try `ssh {0} true`.")
-    cause, fix = next(((cause, fix) for sign, cause, fix in FAILURES if sign in complaint), unknown)
-    last_line = complaint.strip().rpartition("\n")[2]
+    cause, fix = next(((cause, fix) for sign, cause, fix in FAILURES if sign in stderr), unknown)
+    last_line = stderr.strip().rpartition("\n")[2]
     return Unreachable(f"worker {target}: {cause}.", detail=last_line, fix=fix.format(target))

@@ -9,7 +9,7 @@ def main_pid(runtime: str, name: str) -> int | None:
 
 
 def remove(runtime: str, name: str) -> str:
-    """Kill and remove a container. Returns why it may still be there, or nothing."""
+    """Kills and removes a container. Returns why it may still be there, or an empty string if it is gone."""
     programs.run(runtime, "kill", name)  # Podman's `rm --force` would wait ten seconds first.
     programs.run(runtime, "rm", "--force", name, timeout_s=60)
     answered, listed = programs.run(runtime, "ps", "--all", "--quiet", "--filter", f"name={name}$")

@@ -1,4 +1,4 @@
-"""Folders that are made from other files. One counts as made only once its record, written last, lies beside it."""
+"""Folders that are made from other files. One is finished once its record, written last, lies beside it."""
 
 import contextlib
 import fcntl
@@ -12,7 +12,7 @@ from pathlib import Path
 from sparkgap.node import files
 from sparkgap.node.calls import call
 from sparkgap.node.disk import read_json, write_whole
-from sparkgap.node.partial import ModelFile, settle
+from sparkgap.node.partial import ModelFile, sync_to_disk
 
 # Smaller files are copied, so that a step can change or replace them.
 LINK_FROM_BYTES = 32 * 2**20
@@ -30,20 +30,20 @@ class Record:
     links: dict[str, str] = field(default_factory=dict)
 
 
-def _record(folder: str) -> Path:
+def _record_path(folder: str) -> Path:
     return Path(f"{folder}.json")
 
 
 @call()
 def read_record(folder: str) -> Record | None:
-    if (stored := read_json(_record(folder))).get("format") != Record.format:
+    if (stored := read_json(_record_path(folder))).get("format") != Record.format:
         return None
     return replace(Record(**stored), files=[ModelFile(**file) for file in stored["files"]])
 
 
 @call()
 def made(folders: dict[str, str]) -> list[str]:
-    """Those of the folders that are finished. Each comes with the image that must have made it, if that matters."""
+    """Returns the finished folders. Each maps to the fingerprint of the image that must have made it, or to ''."""
     return [folder for folder, image in folders.items() if _is_made(folder, image)]
 
 
@@ -56,38 +56,38 @@ def _is_made(folder: str, image: str) -> bool:
 
 
 @call(timeout_s=None)
-def expect(folder: str, record: Record) -> list[ModelFile]:
-    """Get ready for a copy of the head's folder, and say which of its files are still to come."""
-    _record(folder).unlink(missing_ok=True)
+def begin_copy(folder: str, record: Record) -> list[ModelFile]:
+    """Deletes whatever differs from the head's folder, which `record` describes. Returns the files to be copied."""
+    _record_path(folder).unlink(missing_ok=True)
     absent = files.missing(folder, record.files)
     kept = {file.name for file in set(record.files) - set(absent)}
-    for path in _entries(Path(folder)):
+    for path in sorted(Path(folder).rglob("*")):
         if path.is_symlink() or (path.is_file() and str(path.relative_to(folder)) not in kept):
             path.unlink()
     return absent
 
 
 @call()
-def finish(folder: str, record: Record) -> None:
-    """Give a copy what its files' bytes do not carry."""
+def finish_copy(folder: str, record: Record) -> None:
+    """Adds the empty folders, executable bits and links to a copy, and writes its record."""
     for name in ("", *record.folders):
         Path(folder, name).mkdir(parents=True, exist_ok=True)
     for name in record.programs:
         Path(folder, name).chmod(0o755)
     for name, target in record.links.items():
         Path(folder, name).symlink_to(target)
-    write_whole(_record(folder), json.dumps(asdict(record)))
+    write_whole(_record_path(folder), json.dumps(asdict(record)))
 
 
 @call(timeout_s=None)
 def remove(folder: str) -> None:
-    _record(folder).unlink(missing_ok=True)
+    _record_path(folder).unlink(missing_ok=True)
     shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextlib.contextmanager
 def making(folder: str, image: str = "") -> Iterator[Path]:
-    """An empty folder to fill, which then takes this one's place."""
+    """Yields an empty folder to fill. Unless the block raises, that then replaces `folder` and gets a record."""
     partial = Path(f"{folder}.partial")
     partial.parent.mkdir(parents=True, exist_ok=True)
     with open(f"{folder}.lock", "w") as lock:
@@ -96,22 +96,18 @@ def making(folder: str, image: str = "") -> Iterator[Path]:
         partial.mkdir()
         try:
             yield partial
-            record = _described(partial, folder, image)
+            record = _describe(partial, folder, image)
             remove(folder)
             partial.rename(folder)
-            write_whole(_record(folder), json.dumps(asdict(record)))
+            write_whole(_record_path(folder), json.dumps(asdict(record)))
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
 
-def _entries(folder: Path) -> list[Path]:
-    return sorted(Path(parent, name) for parent, folders, names in os.walk(folder) for name in (*folders, *names))
-
-
-def _described(partial: Path, folder: str, image: str) -> Record:
-    """A link to a file elsewhere counts as that file, since a worker may not have the other folder."""
+def _describe(partial: Path, folder: str, image: str) -> Record:
+    """Lists a new folder. A link to a file outside it counts as that file, since a worker may not have the target."""
     record = Record(image=image)
-    for path in _entries(partial):
+    for path in sorted(partial.rglob("*")):
         name = str(path.relative_to(partial))
         if path.is_symlink() and path.readlink().is_relative_to(folder):  # The folder has another path on a worker.
             inside = os.path.relpath(path.readlink(), Path(folder, name).parent)
@@ -123,19 +119,14 @@ def _described(partial: Path, folder: str, image: str) -> Record:
             record.folders.append(name)
         elif path.is_file():
             with path.open("rb") as file:
-                settle(file)
-            found = path.stat()
-            record.files.append(ModelFile(name, found.st_size, modified=int(found.st_mtime)))
-            record.programs.extend([name] if found.st_mode & 0o100 else [])
+                sync_to_disk(file)
+            record.files.append(ModelFile.at(partial, path))
+            record.programs.extend([name] if path.stat().st_mode & 0o100 else [])
     return record
 
 
-def file_names(folder: str) -> list[str]:
-    return [str(path.relative_to(folder)) for path in _entries(Path(folder)) if path.is_file()]
-
-
-def take_over(source: str, names: list[str], target: Path) -> None:
-    """Give `target` these files of `source`, in place of any of the same names."""
+def link_or_copy(source: str, names: list[str], target: Path) -> None:
+    """Links large files of `source` into `target` and copies small ones, replacing any of the same names."""
     for name in names:
         original, path = Path(source, name), target / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -148,10 +139,10 @@ def take_over(source: str, names: list[str], target: Path) -> None:
 
 
 @call(timeout_s=None)
-def gather(folder: str, source: str, names: list[str], texts: dict[str, str]) -> None:
+def assemble(folder: str, source: str, names: list[str], texts: dict[str, str]) -> None:
     """Makes a folder of these files of `source`, and of new files with these texts."""
     with making(folder) as partial:
-        take_over(source, names, partial)
+        link_or_copy(source, names, partial)
         for name, text in texts.items():
             (partial / name).parent.mkdir(exist_ok=True)
             (partial / name).write_text(text)

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def write_whole(path: Path, text: str) -> None:
-    """Replace a file in one step, readable by its owner alone."""
+    """Replaces a file atomically, readable by its owner alone."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
@@ -28,7 +28,7 @@ def read_text(path: str | Path) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A file that is absent, or that a power cut left empty, holds nothing."""
+    """The JSON object in a file. It is empty if the file is absent or damaged, as a power cut may leave it."""
     try:
         return dict(json.loads(path.read_bytes()))
     except (FileNotFoundError, ValueError):

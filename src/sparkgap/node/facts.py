@@ -40,9 +40,7 @@ class Facts(Memory):
     ssh_addresses: tuple[str, str] | None = None
     cache_folder: str
     hub_cache: str
-    disks: dict[str, Disk] = field(
-        default_factory=dict
-    )  # those of `cache`, `hub` and, while the image is absent, `images`
+    disks: dict[str, Disk] = field(default_factory=dict)  # of `cache`, `hub` and, while the image is absent, `images`
     has_ranks: bool = False
     port_errors: dict[int, str] = field(default_factory=dict)
     # The image, environment or program that the recipe names.
@@ -65,7 +63,7 @@ class EngineNeeds:
 
 @call(timeout_s=90)
 def read(owner: str, needs: EngineNeeds, ports: list[tuple[str, int]]) -> Facts:
-    """`ports` are the addresses that a launch would listen on."""
+    """Reads this machine's facts. `ports` are the addresses that a launch would listen on."""
     ssh = os.environ.get("SSH_CONNECTION", "").split()
     runtime, found, complaint = _container_runtime(needs) if needs.images else ("", {}, "")
     folders = {"cache": own_folder("cache"), "hub": hub_cache()}
@@ -94,7 +92,7 @@ def read(owner: str, needs: EngineNeeds, ports: list[tuple[str, int]]) -> Facts:
 @call()
 def memory() -> Memory:
     meminfo = guard.meminfo()
-    available = meminfo["MemAvailable"] + guard.parked_bytes()
+    available = meminfo["MemAvailable"] + guard.per_cpu_free_bytes()
     return Memory(total_bytes=meminfo["MemTotal"], available_bytes=available, largest_processes=processes.largest(3))
 
 
@@ -105,7 +103,7 @@ def _is_installed(needs: EngineNeeds) -> bool:
 
 
 def _container_runtime(needs: EngineNeeds) -> tuple[str, dict[str, Image], str]:
-    """The first runtime that answers and its images, or else what each complained of."""
+    """Returns the first runtime that works and the images that it has, or else every runtime's error message."""
     complaints = []
     for runtime in filter(shutil.which, needs.runtimes):
         found = {name: image for name in needs.images if (image := images.inspect(runtime, name))}

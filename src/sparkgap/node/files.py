@@ -8,18 +8,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from sparkgap.node import partial
 from sparkgap.node.calls import CallError, call
 from sparkgap.node.disk import own_folder, read_json, write_whole
-from sparkgap.node.partial import (
-    CHUNK_BYTES,
-    ModelFile,
-    drop_from_memory,
-    has_hash,
-    link_blob,
-    open_partial,
-    partial_of,
-    target_of,
-)
+from sparkgap.node.partial import ModelFile, partial_of, target_of
 
 HEX_DIGITS = 64
 
@@ -37,7 +29,7 @@ class SourceFiles:
     shared: bool = False  # It is the head's copy, seen through a share, and the head verifies it.
 
 
-def _fits(path: Path, file: ModelFile) -> bool:
+def _matches(path: Path, file: ModelFile) -> bool:
     try:
         found = path.stat()
     except OSError:
@@ -47,21 +39,21 @@ def _fits(path: Path, file: ModelFile) -> bool:
 
 @call()
 def missing(folder: str, files: list[ModelFile]) -> list[ModelFile]:
-    """Files are compared by size, and those that are not the hub's by their time too."""
-    return [file for file in files if not _fits(Path(folder, file.name), file)]
+    """Those of `files` that the folder lacks. It compares sizes, and for files not from the hub modification times."""
+    return [file for file in files if not _matches(Path(folder, file.name), file)]
 
 
 @call()
 def survey(place: SourceFiles) -> SourceFiles:
-    """`place`, with what is missing, unverified and altered there."""
+    """Returns `place` with its missing, unverified and altered files filled in."""
     absent, unverified, altered, begun = [], [], [], 0
     for file in place.files:
         path, target = Path(place.folder, file.name), target_of(place.folder, file)
-        if file.blob and path.exists() and not _fits(path, file):
+        if file.blob and path.exists() and not _matches(path, file):
             altered.append(file.name)
-        if _fits(path, file):
+        if _matches(path, file):
             unverified += [file] if file.blob and not _is_verified(path, file.blob) else []
-        elif _fits(target, file):  # Another revision brought it.
+        elif _matches(target, file):  # Another revision brought it.
             unverified.append(file)
         else:
             absent.append(file)
@@ -84,7 +76,7 @@ def _is_verified(path: Path, blob: str) -> bool:
 
 
 def mark_verified(path: Path, blob: str) -> None:
-    """Note that the file has this hash for as long as it stays untouched."""
+    """Records that the file has this hash. The record holds until the file is modified."""
     write_whole(_mark_path(path), json.dumps(_mark(path, blob)))
 
 
@@ -94,28 +86,28 @@ def unmark_verified(path: Path) -> None:
 
 @call(timeout_s=None)
 def verify(folder: str, file: ModelFile) -> bool:
-    """Whether a hub file that is here has the hub's hash."""
-    linked = _fits(path := Path(folder, file.name), file)
+    """Returns whether a hub file on this machine has the hub's hash. If so, it links the file into the snapshot."""
+    linked = _matches(path := Path(folder, file.name), file)
     found = path if linked else target_of(folder, file)
     if not _is_verified(found, file.blob):
-        if not has_hash(found, file.blob):
+        if not partial.has_hash(found, file.blob):
             return False
         mark_verified(found, file.blob)
     if not linked:
-        link_blob(folder, file)
+        partial.link_blob(folder, file)
     return True
 
 
 @call(timeout_s=None)
 def receive(folder: str, file: ModelFile) -> bool:
-    """Stores a file from standard input, and says if it came whole. One with no hub hash is followed by its SHA-256."""
+    """Stores a file from stdin, and returns whether it is intact. One with no hub hash is followed by its SHA-256."""
     stream = sys.stdin.buffer
-    with open_partial(folder, file, resume=False) as partial:
-        while partial.left:
-            if not (data := stream.read(min(partial.left, CHUNK_BYTES))):
+    with partial.open_partial(folder, file, resume=False) as copy:
+        while copy.left:
+            if not (data := stream.read(min(copy.left, partial.CHUNK_BYTES))):
                 raise CallError(f"the copy of {file.name} was cut off.")
-            partial.write(data)
-        if (whole := partial.finish(file.blob or stream.read(HEX_DIGITS).decode(errors="replace"))) and file.blob:
+            copy.write(data)
+        if (whole := copy.finish(file.blob or stream.read(HEX_DIGITS).decode(errors="replace"))) and file.blob:
             mark_verified(Path(folder, file.name), file.blob)
         return whole
 
@@ -125,4 +117,4 @@ def evict(folders: list[str]) -> None:
     """Drops every file under these folders from the page cache. It needs no root."""
     for path in (path for folder in folders for path in Path(folder).rglob("*") if path.is_file()):
         with contextlib.suppress(OSError), path.open("rb") as file:
-            drop_from_memory(file)
+            partial.drop_page_cache(file)

@@ -1,4 +1,4 @@
-"""What `check --deep` measures on a node: its disk, its link to another node, and its part in a collective."""
+"""What `check --deep` measures on a node: its disk, its link to another node, and an all-reduce with the others."""
 
 import contextlib
 import mmap
@@ -19,14 +19,14 @@ from sparkgap.node.stack_scan import interpreter
 
 BLOCK = 4096
 SAMPLE_BYTES = 64 * 2**20
-STREAMS, PATIENCE_S = 4, 5
+STREAMS, SOCKET_TIMEOUT_S = 4, 5
 COLLECTIVE_S = 240
 _listeners: list[socket.socket] = []
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """The figures that one gauge gives, or why it could give none."""
+    """The figures of one measurement, or why it failed."""
 
     why_not: str = ""
     median_us: float = 0  # of a disk's reads
@@ -40,7 +40,7 @@ class Measurement:
 
 @call(timeout_s=120)
 def time_reads(folder: str, seconds: float) -> Measurement:
-    """Random 4 KiB reads past the page cache, one at a time."""
+    """Times random 4 KiB reads that bypass the page cache, one at a time."""
     try:
         with _sample(Path(folder)) as path, open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", 0) as file:
             took = sorted(_reads(file.fileno(), seconds))
@@ -51,7 +51,7 @@ def time_reads(folder: str, seconds: float) -> Measurement:
 
 @contextlib.contextmanager
 def _sample(folder: Path) -> Iterator[str]:
-    """The folder's largest file, or else a file with no name on the disk where the folder will be."""
+    """Yields the folder's largest file, or else a temporary file on the disk where the folder will be."""
     sizes = [(path.stat().st_size, str(path)) for path in folder.glob("*") if path.is_file()]
     if sizes and max(sizes)[0] >= SAMPLE_BYTES:
         yield max(sizes)[1]
@@ -77,12 +77,13 @@ def _reads(handle: int, seconds: float) -> list[float]:
 def open_link(address: str) -> int:
     """Listens on the link's address alone, until `receive` is done. Returns the port."""
     _listeners.append(listener := socket.create_server((address, 0)))
-    listener.settimeout(PATIENCE_S)
+    listener.settimeout(SOCKET_TIMEOUT_S)
     return int(listener.getsockname()[1])
 
 
 @call()
 def receive(peer: str) -> Measurement:
+    """Measures how fast the data of `send` arrives from that address."""
     try:
         with _listeners.pop() as listener, contextlib.ExitStack() as closing:
             accepted = [listener.accept() for _ in range(STREAMS)]
@@ -97,7 +98,7 @@ def receive(peer: str) -> Measurement:
 
 
 def _drain(stream: socket.socket) -> int:
-    stream.settimeout(PATIENCE_S)
+    stream.settimeout(SOCKET_TIMEOUT_S)
     room, count = bytearray(2**20), 0
     while size := stream.recv_into(room):
         count += size
@@ -107,7 +108,7 @@ def _drain(stream: socket.socket) -> int:
 @call()
 def send(source: str, address: str, port: int, seconds: float) -> Measurement:
     def flood(_: int) -> None:
-        with socket.create_connection((address, port), PATIENCE_S, (source, 0)) as stream:
+        with socket.create_connection((address, port), SOCKET_TIMEOUT_S, (source, 0)) as stream:
             data, deadline = bytes(2**20), time.perf_counter() + seconds
             while time.perf_counter() < deadline:
                 stream.sendall(data)

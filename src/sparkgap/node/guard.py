@@ -10,12 +10,12 @@ SAMPLE_S = 0.25
 
 
 def meminfo() -> dict[str, int]:
-    """In bytes. On a Spark these figures cover the GPU too."""
+    """/proc/meminfo, in bytes. On a Spark these figures cover the GPU too."""
     with open("/proc/meminfo") as file:
         return {name: int(rest.split()[0]) * 1024 for name, _, rest in (line.partition(":") for line in file)}
 
 
-def parked_bytes() -> int:
+def per_cpu_free_bytes() -> int:
     """Freed pages that wait on per-CPU lists. `MemAvailable` leaves them out, and on a Spark they can be gigabytes."""
     lines = read_text("/proc/zoneinfo").splitlines()
     pages = sum(int(line.split()[1]) for line in lines if line.lstrip().startswith("count:"))
@@ -35,8 +35,8 @@ class Guard:
         self.dips = 0
         self._below_since: float | None = None
 
-    def judge(self, available: int, now: float) -> str:
-        """Why the rank must die now, or nothing. A floor of zero turns the guard off."""
+    def check(self, available: int, now: float) -> str:
+        """Returns why the rank must be killed now, or an empty string. A floor of zero turns the guard off."""
         self.low_water = available if self.low_water is None else min(self.low_water, available)
         gib = available / GIB
         if self.floor_gib and gib < self.hard_gib:

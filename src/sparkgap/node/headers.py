@@ -20,8 +20,8 @@ Start = Callable[[int], bytes]
 
 
 class BadHeader(CallError):
-    def __init__(self, name: str, why: str) -> None:
-        super().__init__(f"{name} {why}.", fix="download or copy that file again.")
+    def __init__(self, name: str, why: str, fix: str = "download or copy that file again.") -> None:
+        super().__init__(f"{name} {why}.", fix=fix)
 
 
 class Tensor(NamedTuple):
@@ -46,7 +46,7 @@ class Header:
 
 
 def read_header(path: Path) -> Header:
-    """Of a local file, which must be whole."""
+    """Reads the header of a local file. Raises BadHeader if it is damaged, or the file has another size."""
     size = path.stat().st_size
     header = parse_header(str(path), size, functools.partial(local_start, path))
     header.require_size(str(path), size)
@@ -59,14 +59,12 @@ def local_start(path: Path, count: int) -> bytes:
 
 
 def parse_header(name: str, size: int, start: Start) -> Header:
-    """The header alone is judged, so a file whose tensors are cut off still says what it should hold."""
+    """Parses and validates a header. A file whose tensors are cut off passes; `Header.require_size` finds that."""
     if size < LENGTH_BYTES:
         raise BadHeader(name, f"is cut off: it has {size} bytes")
     length = int.from_bytes(first := start(LENGTH_BYTES), "little")
     if first == b"version ":
-        error = BadHeader(name, "is a Git LFS pointer, not the weights")
-        error.fix = "run `git lfs pull` in that folder."
-        raise error
+        raise BadHeader(name, "is a Git LFS pointer, not the weights", fix="run `git lfs pull` in that folder.")
     if length > MOST_HEADER_BYTES:
         raise BadHeader(name, f"is not safetensors: it claims a header of {length:,} bytes, over the limit of 100 MB")
     if LENGTH_BYTES + length > size:
@@ -83,7 +81,7 @@ def parse_header(name: str, size: int, start: Start) -> Header:
 
 @functools.lru_cache(64)
 def bits_of(dtype: str) -> int:
-    """Every type but BOOL has its width in its name, so a new one needs no entry here."""
+    """The bits of one element. Every type but BOOL has its width in its name, so a new one needs no entry here."""
     if dtype == "BOOL":
         return 8
     if not (width := re.fullmatch(r"(?:BF|F|I|U|C)(4|6|8|16|32|64)(?:_\w+)?", dtype)):
@@ -93,7 +91,7 @@ def bits_of(dtype: str) -> int:
 
 @functools.lru_cache(1024, typed=True)
 def _size_in_bits(dtype: str, *shape: int) -> int:
-    """A pack has 200,000 tensors of a few dozen shapes."""
+    """Cached, since a model may have 200,000 tensors of a few dozen shapes."""
     if len(shape) > MOST_DIMENSIONS or not all(type(side) is int and 0 <= side < 2**63 for side in shape):
         raise TypeError
     return math.prod(shape) * bits_of(dtype)

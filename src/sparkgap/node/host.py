@@ -32,7 +32,7 @@ class GpuUser:
 
 @dataclass(frozen=True)
 class HostState:
-    """The defaults are those of a node that was not asked, and trouble no rule."""
+    """The defaults stand for a node that was not read, and cause no finding."""
 
     kernel: str = ""
     boot_options: list[str] = field(default_factory=list)
@@ -123,7 +123,7 @@ def filesystem(path: str, mounts: str) -> str:
 
 
 def unwritable(folder: Path) -> str:
-    """The folder, this one or the nearest above it, that keeps this user from making a file there."""
+    """Returns the folder, or its nearest existing parent, if this user cannot write there. Else an empty string."""
     nearest = nearest_existing(folder)
     return "" if os.access(nearest, os.W_OK | os.X_OK) else str(nearest)
 

@@ -20,7 +20,7 @@ class Image:
 
 @call()
 def inspect(runtime: str, image: str) -> Image | None:
-    """An image's id differs between stores, so it is known by its layers and by how it starts."""
+    """None if the image is absent. Ids differ between stores, so the fingerprint hashes its layers and settings."""
     found, text = programs.run(runtime, "image", "inspect", image)
     if not found:
         return None
@@ -53,6 +53,6 @@ def build(runtime: str, image: str, dockerfile: str) -> None:
 
 @call()
 def tag(runtime: str, image: str, name: str) -> None:
-    done, complaint = programs.run(runtime, "tag", image, name)
+    done, message = programs.run(runtime, "tag", image, name)
     if not done:
-        raise CallError(f"could not name {image} {name}.", detail=complaint)
+        raise CallError(f"could not name {image} {name}.", detail=message)

@@ -1,4 +1,4 @@
-"""The parent of one rank. It outlives the SSH connection, guards memory, keeps the log and leaves no stragglers."""
+"""The parent of one rank. It outlives the SSH connection, guards memory, writes the log and kills leftovers."""
 
 import contextlib
 import ctypes
@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from typing import Any
 
 from sparkgap.node import containers, processes
 from sparkgap.node.disk import read_json, write_whole
@@ -26,8 +27,7 @@ class Keeper:
     def __init__(self, folder: Path) -> None:
         self.folder, self.spec = folder, read_json(folder / "spec.json")
         self.guard = Guard(**self.spec["guard"])
-        self.status: dict[str, object] = {"pid": None}
-        self.container_pid: int | None = None
+        self.status: dict[str, Any] = {"pid": None}  # For a container it is the main process, once known.
         self.stop_asked = False
         self.changed = threading.Event()
         self.log_lock, self.status_lock = threading.Lock(), threading.Lock()
@@ -40,21 +40,21 @@ class Keeper:
         try:
             rank = self._spawn()
         except OSError as error:
-            self._say(f"cannot run {self.spec['command'][0]}: {error.strerror}")
+            self._note(f"cannot run {self.spec['command'][0]}: {error.strerror}")
             self._finish(code=127, killed_for="", at=time.monotonic())
             return
         self.status |= {"session": processes.identify(rank.pid), "pid": None if self.spec["container"] else rank.pid}
         self._publish()
         # Disk writes can stall when memory is short, so the guard's thread makes none.
-        pump = threading.Thread(target=self._pump, args=[rank], daemon=True)
-        pump.start()
-        threading.Thread(target=self._report, daemon=True).start()
+        copier = threading.Thread(target=self._copy_output, args=[rank], daemon=True)
+        copier.start()
+        threading.Thread(target=self._publish_changes, daemon=True).start()
         killed_for = self._watch(rank)
         ended = time.monotonic()
         self._kill(rank)
-        pump.join(2)
+        copier.join(2)
         if killed_for:
-            self._say(
+            self._note(
                 f"the memory guard killed this rank: {killed_for}. Largest now: {', '.join(processes.largest(5))}"
             )
         self._finish(code=rank.poll(), killed_for=killed_for, at=ended)
@@ -73,21 +73,21 @@ class Keeper:
 
     def _sample(self) -> str:
         dips, low_water = self.guard.dips, self.guard.low_water
-        verdict = self.guard.judge(meminfo()["MemAvailable"], time.monotonic())
+        reason = self.guard.check(meminfo()["MemAvailable"], time.monotonic())
         if self.guard.dips > dips:
-            threading.Thread(target=self._say, args=["memory dipped under the guard's floor and recovered"]).start()
+            threading.Thread(target=self._note, args=["memory dipped under the guard's floor and recovered"]).start()
         if (dips, low_water) != (self.guard.dips, self.guard.low_water) or not self.status["pid"]:
             self.changed.set()
-        return verdict
+        return reason
 
     def _watch(self, rank: "subprocess.Popen[bytes]") -> str:
-        """Until the rank ends, or must be killed: then why."""
+        """Waits until the rank ends or must be killed. Returns the memory guard's reason, if it has one."""
         deadline, next_sample = None, time.monotonic() + SAMPLE_S
         while self._still_runs(rank):
             if time.monotonic() >= next_sample:
                 next_sample = time.monotonic() + SAMPLE_S
-                if verdict := self._sample():
-                    return verdict
+                if reason := self._sample():
+                    return reason
             if self.stop_asked and deadline is None:
                 deadline = time.monotonic() + GRACE_S
                 with contextlib.suppress(OSError):
@@ -107,43 +107,43 @@ class Keeper:
     def _kill(self, rank: "subprocess.Popen[bytes]") -> None:
         if rank.poll() is None:
             # The quick ways first: listing processes or asking a daemon is slow when memory is short.
-            if self.container_pid:
-                processes.send(self.container_pid, signal.SIGKILL)
+            if self.spec["container"] and self.status["pid"]:
+                processes.send(self.status["pid"], signal.SIGKILL)
             with contextlib.suppress(OSError):
                 os.killpg(rank.pid, signal.SIGKILL)
         if self.spec["container"]:
             containers.remove(**self.spec["container"])
         processes.kill_all(lambda: processes.descendants(os.getpid()), 60)
 
-    def _pump(self, rank: "subprocess.Popen[bytes]") -> None:
+    def _copy_output(self, rank: "subprocess.Popen[bytes]") -> None:
         assert rank.stdout
         pipe, pending = rank.stdout.fileno(), b""
         while True:
             if pending and not select.select([pipe], [], [], 1)[0]:
-                self._write([pending])  # a progress bar, or last words with no line break
+                self._log([pending])  # a progress bar, or a last line with no line break
                 pending = b""
             if not (data := os.read(pipe, LONGEST_LINE)):
                 break
             *lines, pending = (pending + data).replace(b"\r", b"\n").split(b"\n")
             if len(pending) >= LONGEST_LINE:
                 lines, pending = [*lines, pending], b""
-            self._write(lines)
-        self._write([pending])
+            self._log(lines)
+        self._log([pending])
 
-    def _write(self, lines: list[bytes]) -> None:
+    def _log(self, lines: list[bytes]) -> None:
         stamp = b"%.3f " % time.time()
         if data := b"".join(stamp + line + b"\n" for line in lines if line):
             with self.log_lock, contextlib.suppress(OSError):  # A full disk must not stop the rank.
                 Log(self.folder / "log").append(data)
 
-    def _say(self, message: str) -> None:
-        self._write([f"sparkgap: {message}".encode()])
+    def _note(self, message: str) -> None:
+        self._log([f"sparkgap: {message}".encode()])
 
-    def _report(self) -> None:
+    def _publish_changes(self) -> None:
         while self.changed.wait():
             self.changed.clear()
-            if self.spec["container"] and not self.container_pid:
-                self.status["pid"] = self.container_pid = containers.main_pid(**self.spec["container"])
+            if self.spec["container"] and not self.status["pid"]:
+                self.status["pid"] = containers.main_pid(**self.spec["container"])
             self._publish()
 
     def _publish(self) -> None:
@@ -154,7 +154,7 @@ class Keeper:
     def _finish(self, **how: object) -> None:
         self.status["exit"] = how
         self._publish()
-        self.status_lock.acquire()  # for good: no half-written report may follow
+        self.status_lock.acquire()  # never released, so that no other thread starts a write as we exit
 
 
 def main() -> None:

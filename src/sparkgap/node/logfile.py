@@ -37,7 +37,7 @@ class Log:
             file.write(data)
 
     def read(self, offset: int, limit: int = 2**20) -> tuple[int, bytes]:
-        """Whole lines from `offset` or the next byte that is kept, and where they start."""
+        """Returns an offset and whole lines from there. It is `offset`, or later if that part was rotated away."""
         for start, end, path in self._segments():
             if offset < end:
                 offset = max(offset, start)

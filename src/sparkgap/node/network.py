@@ -55,7 +55,7 @@ def rdma_ports() -> list[RdmaPort]:
 
 @call()
 def gid_index(device: str, address: str) -> int | None:
-    """Where the device's table has this address for RoCE v2. It moves between boots, and differs between nodes."""
+    """The index of this address's RoCE v2 entry in the device's GID table. It differs between boots and nodes."""
     port, packed = RDMA_DEVICES / device / "ports/1", IPv4Address(address).packed
     wanted = f"{'0000:' * 5}ffff:{packed.hex(':', 2)}"
     for index in sorted(int(path.name) for path in port.glob("gids/*")):
@@ -65,7 +65,7 @@ def gid_index(device: str, address: str) -> int | None:
 
 
 def interfaces() -> list[Interface]:
-    """Those that have a carrier and an IPv4 address."""
+    """The interfaces that have a carrier and an IPv4 address."""
     found, ports = [], {port.name: port for port in rdma_ports()}
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
         for _, name in socket.if_nameindex():

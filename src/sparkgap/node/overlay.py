@@ -7,14 +7,14 @@ from pathlib import Path
 from sparkgap.node import derived
 from sparkgap.node.calls import CallError, call, progress
 from sparkgap.node.headers import Header, Tensor, read_header
-from sparkgap.node.partial import FLUSH_BYTES, chunks, settle
+from sparkgap.node.partial import FLUSH_BYTES, chunks, sync_to_disk
 
 WRONG_PACK = "use an overlay that was made for this very pack."
 
 
 @call(timeout_s=None)
 def apply(folder: str, model: str, names: list[str], overlay: str, whole: bool) -> None:
-    """`whole` is false on a worker that has only some shards, and so not every tensor."""
+    """Makes `folder` from the files `names` of `model`. `whole` is false on a worker that has only some shards."""
     new = read_header(Path(overlay))
     touched = {}
     for name in (name for name in names if name.endswith(".safetensors")):
@@ -27,7 +27,7 @@ def apply(folder: str, model: str, names: list[str], overlay: str, whole: bool) 
         if needed > free:
             cause = f"the overlay needs {needed / 2**30:.1f} GiB on disk, and {free / 2**30:.1f} GiB is free."
             raise CallError(cause, fix=f"make room in {partial.parent}.")
-        derived.take_over(model, [name for name in names if name not in touched], partial)
+        derived.link_or_copy(model, [name for name in names if name not in touched], partial)
         for name, shard in touched.items():
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
             _write(partial / name, Path(model, name), shard, Path(overlay), new)
@@ -58,13 +58,13 @@ def _write(path: Path, stock_path: Path, stock: Header, overlay_path: Path, over
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
-        settled = file.write(len(text).to_bytes(8, "little") + text)
+        synced = file.write(len(text).to_bytes(8, "little") + text)
         for source_path, start, size in pieces:
             with source_path.open("rb") as piece:
                 piece.seek(start)
                 for data in chunks(piece, size):
                     file.write(data)
-                    if file.tell() - settled > FLUSH_BYTES:
-                        settle(file)
-                        settled = file.tell()
-                        progress(f"{path.name}: {settled / offset:.0%}")  # It also ends us if the head has gone.
+                    if file.tell() - synced > FLUSH_BYTES:
+                        sync_to_disk(file)
+                        synced = file.tell()
+                        progress(f"{path.name}: {synced / offset:.0%}")  # It also ends us if the head has gone.

@@ -35,7 +35,7 @@ def everything() -> list[Process]:
 
 
 def identify(pid: int) -> str:
-    """A name for a live process that a later one with the same id will not have, or nothing."""
+    """Returns a name that no later process with the same id will have. It is empty if the process has ended."""
     process = find(pid)
     return f"{pid}:{process.started}:{boot_id()}" if process else ""
 
@@ -72,7 +72,7 @@ def send(pid: int, number: signal.Signals) -> None:
 
 
 def kill_all(members: Callable[[], list[Process]], timeout_s: float) -> list[Process]:
-    """Kill until none is left, since one may fork meanwhile. Returns those that would not die."""
+    """Kills until `members` lists none, since one may fork meanwhile. Returns those that would not die."""
     deadline = time.monotonic() + timeout_s
     while (left := members()) and time.monotonic() < deadline:
         for process in left:

@@ -53,7 +53,7 @@ class Exit:
 
 @dataclass(frozen=True)
 class RankStatus:
-    """A node's answer about its rank."""
+    """The state of a rank, and of its node's memory."""
 
     pid: int | None
     guard_pid: int | None
@@ -69,27 +69,25 @@ class RankStatus:
 
 
 def plain_environment() -> dict[str, str]:
+    """This process's environment, without the variables that may hold secrets."""
     return {name: value for name, value in os.environ.items() if not SECRET.search(name.upper())}
 
 
-def _folders(owner: str) -> list[Path]:
-    return sorted((own_folder("state") / "runs" / owner).glob("*"))
-
-
-def _folder(owner: str, run: str) -> Path:
+def _folder(owner: str, run: str = "") -> Path:
     return own_folder("state") / "runs" / owner / run
 
 
-def _keeper(folder: Path) -> int | None:
+def _keeper_pid(folder: Path) -> int | None:
     return processes.alive(read_json(folder / "keeper.json").get("identity", ""))
 
 
 def active(owner: str) -> bool:
-    return any(_keeper(folder) or _strays(folder) for folder in _folders(owner))
+    return any(_keeper_pid(folder) or _orphans(folder) for folder in _folder(owner).glob("*"))
 
 
 @call()
 def start(owner: str, run: str, spec: RankSpec, env_file: str) -> None:
+    """Starts a keeper, which starts the rank. `env_file` is the text of a container's --env-file."""
     folder = _folder(owner, run)
     folder.mkdir(mode=0o700, parents=True)
     shutil.copyfile(sys.path[0], folder / "node.zip")  # this very program, as the head sent it
@@ -116,13 +114,13 @@ def start(owner: str, run: str, spec: RankSpec, env_file: str) -> None:
 @call(timeout_s=5)
 def poll(owner: str, run: str) -> RankStatus:
     folder = _folder(owner, run)
-    keeper = _keeper(folder)  # before the status: a keeper writes its last one, then exits
+    keeper = _keeper_pid(folder)  # before the status: a keeper writes its last one, then exits
     status = read_json(folder / "status.json")
     ended = status.get("exit") or (None if keeper else {"code": None, "killed_for": "", "at": time.monotonic()})
-    family = _family(status["pid"], int(time.monotonic() / 2)) if keeper and status.get("pid") else []
+    tree = _process_tree(status["pid"], int(time.monotonic() / 2)) if keeper and status.get("pid") else []
     memory = guard.meminfo()
-    usable = memory["MemAvailable"] + guard.parked_bytes()
-    of_others = memory["AnonPages"] - sum(processes.private_bytes(process.pid) for process in family)
+    usable = memory["MemAvailable"] + guard.per_cpu_free_bytes()
+    of_others = memory["AnonPages"] - sum(processes.private_bytes(process.pid) for process in tree)
     return RankStatus(
         pid=status.get("pid"),
         guard_pid=keeper,
@@ -134,25 +132,26 @@ def poll(owner: str, run: str) -> RankStatus:
         held_bytes=memory["MemTotal"] - usable - of_others,
         low_water_bytes=min(memory["MemAvailable"], status.get("low_water") or memory["MemAvailable"]),
         dips=status.get("dips", 0),
-        compiling=any(process.name in COMPILERS and process.state != "T" for process in family),
+        compiling=any(process.name in COMPILERS and process.state != "T" for process in tree),
         log_end=Log(folder / "log").end(),
     )
 
 
 @functools.lru_cache(maxsize=1)
-def _family(pid: int, period: int) -> list[processes.Process]:
-    """Reading all of /proc is the dear part of a poll, so it is done once a `period`."""
+def _process_tree(pid: int, period: int) -> list[processes.Process]:
+    """The process and its descendants. Reading all of /proc is slow, so the result is cached until `period` changes."""
     return [*filter(None, [processes.find(pid)]), *processes.descendants(pid)]
 
 
 @call(timeout_s=10)
 def read_log(owner: str, run: str, offset: int) -> tuple[int, str]:
+    """As `Log.read`, with the bytes as Latin-1 text, since JSON cannot carry bytes."""
     offset, data = Log(_folder(owner, run) / "log").read(offset)
     return offset, data.decode("latin-1")
 
 
-def _strays(folder: Path) -> list[processes.Process]:
-    """What a keeper that was itself killed left behind: the rank's session, and whatever carries its mark."""
+def _orphans(folder: Path) -> list[processes.Process]:
+    """The rank's processes that outlived a killed keeper: those in its session, or with MARK in their environment."""
     status = read_json(folder / "status.json")
     session = status.get("session", "")
     if not session.endswith(processes.boot_id()):
@@ -168,13 +167,13 @@ def _is_marked(process: processes.Process, run: str) -> bool:
 
 @call(timeout_s=240)
 def stop(owner: str) -> None:
-    """Stop every rank that this owner ever started here."""
-    folders = _folders(owner)
-    for keeper in filter(None, map(_keeper, folders)):
+    """Stops every rank that this owner ever started here."""
+    folders = sorted(_folder(owner).glob("*"))
+    for keeper in filter(None, map(_keeper_pid, folders)):
         processes.send(keeper, signal.SIGTERM)
         processes.send(keeper, signal.SIGCONT)
     deadline = time.monotonic() + 90
-    while any(map(_keeper, folders)) and time.monotonic() < deadline:
+    while any(map(_keeper_pid, folders)) and time.monotonic() < deadline:
         time.sleep(0.02)
     for folder in folders:
         _clear(folder)
@@ -184,12 +183,12 @@ def stop(owner: str) -> None:
 
 
 def _clear(folder: Path) -> None:
-    if keeper := _keeper(folder):
+    if keeper := _keeper_pid(folder):
         processes.send(keeper, signal.SIGKILL)
     container = read_json(folder / "spec.json").get("container")
     if container and (problem := containers.remove(**container)):
         raise CallError("could not remove a rank's container.", detail=problem, fix="run `sparkgap down` again.")
-    if left := processes.kill_all(lambda: _strays(folder), 10):
+    if left := processes.kill_all(lambda: _orphans(folder), 10):
         raise CallError(
             f"process {left[0].pid} ({left[0].name}) does not die when killed.",
             fix="it is probably stuck in the GPU driver; reboot that machine.",
@@ -198,5 +197,5 @@ def _clear(folder: Path) -> None:
 
 @call()
 def forget(owner: str) -> None:
-    """Drop the folders of stopped ranks, once the head has their logs."""
-    shutil.rmtree(own_folder("state") / "runs" / owner, ignore_errors=True)
+    """Deletes the folders of stopped ranks, once the head has their logs."""
+    shutil.rmtree(_folder(owner), ignore_errors=True)

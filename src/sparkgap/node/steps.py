@@ -15,7 +15,7 @@ class StepSpec:
 
     folder: str
     title: str
-    start_from: list[tuple[str, list[str]]]  # folders, each with the names to take; no names stand for all
+    start_from: list[tuple[str, list[str]]]  # folders, each with the names to take; an empty list means all
     run: list[list[str]]
     env: dict[str, str]
     makes: list[str]
@@ -30,7 +30,8 @@ def run(step: StepSpec, fingerprint: str) -> None:
     """Makes the step's folder, and records the image's `fingerprint` with it."""
     with derived.making(step.folder, fingerprint) as partial:
         for source, names in step.start_from:
-            derived.take_over(source, names or derived.file_names(source), partial)
+            every = (str(path.relative_to(source)) for path in Path(source).rglob("*") if path.is_file())
+            derived.link_or_copy(source, names or list(every), partial)
         try:
             for argv in step.run:
                 _in_container(step, argv, partial)
@@ -54,7 +55,7 @@ def _in_container(step: StepSpec, argv: list[str], partial: Path) -> None:
     for variable, value in ({"HOME": "/tmp"} | step.env).items():
         command += ["--env", f"{variable}={value}"]
     failure = CallError(f"the step `{step.title}` failed in {argv[0]}.", fix="mend what it reports, and try again.")
-    if programs.run(runtime, "container", "inspect", name)[0]:  # left by a run that lost its power
+    if programs.run(runtime, "container", "inspect", name)[0]:  # left over from a power cut
         containers.remove(runtime, name)
     try:
         programs.follow([*command, "--entrypoint", argv[0], step.image, *argv[1:]], failure)

@@ -80,7 +80,7 @@ async def _link_speeds(survey: Survey, plan: Plan, nodes: Sequence[Node]) -> lis
 def _links(pair: Sequence[Facts]) -> list[list[Interface]]:
     """Every RDMA rail between two nodes, or else the one link that they would use."""
     try:
-        return link.with_rdma(pair) or [link.choose(pair)]
+        return link.with_rdma(pair) or [link.for_tcp(pair)]
     except SparkgapError:
         return []  # The rules about the fabric say so.
 

@@ -13,7 +13,7 @@ from sparkgap.cluster.copy_pool import CopyPool
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.ui import ProgressTask
 from sparkgap.node import files
-from sparkgap.node.partial import CHUNK_BYTES, FLUSH_BYTES, ModelFile, drop_from_memory, partial_of, target_of
+from sparkgap.node.partial import CHUNK_BYTES, FLUSH_BYTES, ModelFile, drop_page_cache, partial_of, target_of
 
 GROWTH_POLL_S = 0.02
 
@@ -79,7 +79,7 @@ async def _bytes_of(stream: BinaryIO, source: CopySource, file: ModelFile, task:
             await asyncio.sleep(GROWTH_POLL_S)
         if stream.tell() - dropped >= FLUSH_BYTES:
             os.posix_fadvise(stream.fileno(), 0, dropped := stream.tell(), os.POSIX_FADV_DONTNEED)
-    drop_from_memory(stream)
+    drop_page_cache(stream)
     if digest:
         yield digest.hexdigest().encode()
 

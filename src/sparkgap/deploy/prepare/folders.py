@@ -67,7 +67,7 @@ async def _pack_plugin(node: Node, folder: str) -> None:
         f"{about}/entry_points.txt": "[vllm.general_plugins]\nsparkgap = sparkgap_vllm:register\n",
     }
     names = [str(path.relative_to(PLUGIN_SOURCE.parent)) for path in plugin_files()]
-    await node.run(derived.gather, folder, str(PLUGIN_SOURCE.parent), names, texts)
+    await node.run(derived.assemble, folder, str(PLUGIN_SOURCE.parent), names, texts)
 
 
 async def deliver(job: Deliver, context: JobContext) -> None:
@@ -77,8 +77,9 @@ async def deliver(job: Deliver, context: JobContext) -> None:
         raise SparkgapError(f"head: {ours} was removed while it was needed.", fix="try again.")
     if await worker.run(derived.made, {theirs: record.image}):
         return  # The two share that folder.
-    await context.send_files(name, CopySource(ours), await worker.run(derived.expect, theirs, record), job.node, theirs)
-    await worker.run(derived.finish, theirs, record)
+    absent = await worker.run(derived.begin_copy, theirs, record)
+    await context.send_files(name, CopySource(ours), absent, job.node, theirs)
+    await worker.run(derived.finish_copy, theirs, record)
     others = context.survey.derived_folders[job.node].values()
     if job.derived.per_rank and not any(name in other.needs for other in others):
         await head.run(derived.remove, ours)  # Only that worker ever reads it.
