@@ -23,7 +23,7 @@ from sparkgap.__main__ import main
 from sparkgap.core.value import Value
 
 # These run only in processes of their own. The hub's library reads the environment as it is imported.
-APART = ("sparkgap.checkpoint.download", "sparkgap.checkpoint.hub_client", "sparkgap.node.", "sparkgap.gateway.")
+APART = ("sparkgap.checkpoint.hub_api", "sparkgap.node.", "sparkgap.gateway.")
 APART += ("sparkgap.supervisor.supervisor", "sparkgap.supervisor.__main__", "sparkgap.supervisor.watchdog")
 
 

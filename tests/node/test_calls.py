@@ -91,7 +91,7 @@ def called_functions(path, tree):
     [
         ("sparkgap.node.keeper", {"dataclasses", "pickle", "hashlib", "socket"}),
         ("sparkgap.node.facts", {"logging", "urllib.request"}),
-        ("sparkgap.checkpoint.hub_client", {"pydantic", "huggingface_hub.hf_api", "huggingface_hub.constants"}),
+        ("sparkgap.checkpoint.hub_client", {"pydantic", "huggingface_hub"}),
     ],
 )
 def test_what_starts_at_every_launch_imports_nothing_slow(module, unwanted):
