@@ -8,9 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparkgap.gateway import admission, dialect
-from sparkgap.gateway.admission import Admission, PromptCost
+from sparkgap.gateway import admission
+from sparkgap.gateway.admission import Admission, Usage
+from sparkgap.gateway.apis import api_for
+from sparkgap.gateway.apis.base import ApiError
 from sparkgap.gateway.meter import read_figures
+from sparkgap.gateway.rewrite import Efforts, rewrite_events
 from sparkgap.gateway.stream import whole_events
 from sparkgap.recipes.common import ADMISSION_MARGIN, CommonSettings
 from sparkgap.state.keys import api_key
@@ -32,7 +35,7 @@ def test_a_stream_is_passed_on_whole_and_only_between_events(reads):
 @given(st.text(st.characters()))
 def test_rewriting_a_reply_keeps_its_text(text):
     chunk = {"model": "inner", "choices": [{"delta": {"content": text}}]}
-    event = dialect.Replies("inner", "outer").events(f"data: {json.dumps(chunk)}\r\n\r\n".encode())
+    event = rewrite_events(f"data: {json.dumps(chunk)}\r\n\r\n".encode(), "outer")
     assert json.loads(event[6:]) == json.loads(json.dumps(chunk | {"model": "outer"}))
     assert event.endswith(b"}\r\n\r\n")
 
@@ -40,13 +43,53 @@ def test_rewriting_a_reply_keeps_its_text(text):
 def test_efforts_are_mapped_wherever_the_apis_put_them():
     body = {"reasoning_effort": "none", "reasoning": {"effort": "medium"}, "output_config": {"effort": "max"}}
     body["chat_template_kwargs"] = {"reasoning_effort": "minimal"}
-    assert dialect.map_efforts(body, ["low", "high"])
+    assert Efforts(["low", "high"]).adapt(body)
     assert list(body.values()) == ["none", {"effort": "high"}, {"effort": "high"}, {"reasoning_effort": "low"}]
 
 
 def test_an_image_counts_as_an_image_and_not_as_its_base64():
     parts = [{"type": "text", "text": "a" * 4000}, {"type": "image_url", "image_url": {"url": "A" * 10**6}}]
-    assert dialect.estimate_tokens({"messages": [{"role": "user", "content": parts}]}) == pytest.approx(2024, abs=5)
+    body = {"messages": [{"role": "user", "content": parts}]}
+    assert api_for("/v1/chat/completions").estimate_tokens(body) == pytest.approx(2024, abs=5)
+
+
+@pytest.mark.parametrize(
+    ("path", "prompt", "token", "end"),
+    [
+        ("/v1/chat/completions", "messages", {"delta": {"content": "a"}}, {"finish_reason": "stop"}),
+        ("/v1/completions", "prompt", {"text": "a"}, {"finish_reason": "length"}),
+        ("/v1/responses", "instructions", {"delta": "a"}, {"type": "response.completed"}),
+        ("/v1/messages", "system", {"delta": {"partial_json": "{"}}, {"type": "message_stop"}),
+    ],
+)
+def test_each_api_knows_its_prompt_its_tokens_and_its_end(path, prompt, token, end):
+    api, token, end = api_for(path), json.dumps(token).encode(), json.dumps(end).encode()
+    assert (api.path, api.estimate_tokens({prompt: "a" * 400, "user": "b" * 400})) == (path, 100)
+    events = [token, end, api.keepalive_event("model")]
+    assert [bool(api.token_sign.search(event)) for event in events] == [True, False, False]
+    assert [bool(api.end_sign.search(event)) for event in events] == [False, True, False]
+
+
+def test_an_error_event_has_the_form_of_its_api():
+    def event(path):
+        name, _, data = api_for(path).error_event(ApiError(503, "code", "why")).partition(b"data: ")
+        return name, json.loads(data)
+
+    error = {"type": "server_error", "code": "code", "message": "why", "param": None}
+    assert event("/v1/chat/completions") == event("/v1/embeddings") == (b"", {"error": error})
+    assert event("/v1/responses") == (b"event: error\n", error | {"type": "error", "error": error})
+    anthropic = (b"event: error\n", {"type": "error", "error": error | {"type": "overloaded_error"}})
+    assert event("/v1/messages") == event("/v1/messages/count_tokens") == anthropic
+
+
+def test_only_an_engine_with_no_listed_efforts_teaches_them():
+    body, refusal = {"reasoning_effort": "max"}, b"Invalid reasoning_effort: max. Use low or high."
+    assert not Efforts(["high", "max"]).learn(body, refusal)
+    efforts = Efforts([])
+    assert not efforts.learn(body, b"max_tokens is too large")
+    assert not efforts.learn({"reasoning_effort": "high"}, refusal)
+    assert efforts.learn(body, refusal) and efforts.adapt(body)
+    assert body == {"reasoning_effort": "xhigh"}
 
 
 def test_counters_add_up_over_their_labels():
@@ -66,7 +109,7 @@ class Node:
 
     def serve(self, tokens, peak_gib, kept_gib=0, others_gib=0):
         async def request():
-            async with self.admission.admit(PromptCost(tokens)):
+            async with self.admission.admit(Usage(tokens)):
                 self.held, self.others = int(peak_gib * GIB), others_gib * GIB
                 self.poll()
             self.held = int(kept_gib * GIB)
@@ -82,7 +125,7 @@ def no_settling(monkeypatch):
 
 
 def test_the_recipes_figure_refuses_the_first_prompt_that_cannot_fit():
-    with pytest.raises(dialect.ApiError) as refusal:
+    with pytest.raises(ApiError) as refusal:
         Node(prompt_kib=1024).serve(10_000, 0)
     assert refusal.value.code == "context_length_exceeded"
     assert Node(prompt_kib=1024, admission=False).serve(10_000, 0) == math.inf
@@ -109,7 +152,7 @@ def test_a_guard_kill_is_blamed_on_the_prompt_unless_others_took_the_memory(othe
     node = Node()
 
     async def fatal():
-        async with node.admission.admit(PromptCost(50_000)):
+        async with node.admission.admit(Usage(50_000)):
             node.admission.note_guard_kill(0, (13 - others_gib) * GIB)
 
     asyncio.run(fatal())
@@ -122,7 +165,7 @@ def test_memory_that_others_hold_is_a_reason_to_retry_and_not_to_compact():
     node = Node(prompt_kib=1024, hold_s=0)
     node.others = 8 * GIB
     node.poll()
-    with pytest.raises(dialect.ApiError) as refusal:
+    with pytest.raises(ApiError) as refusal:
         node.serve(5000, 0)
     assert refusal.value.status == 503
 
@@ -131,7 +174,7 @@ def test_a_long_prompt_is_not_passed_by_later_ones():
     node, order = Node(prompt_kib=1024), []
 
     async def request(tokens):
-        async with node.admission.admit(PromptCost(tokens)):
+        async with node.admission.admit(Usage(tokens)):
             order.append(tokens)
             await asyncio.sleep(0.01)
 

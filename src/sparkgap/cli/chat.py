@@ -13,7 +13,7 @@ from sparkgap.cli import options
 from sparkgap.core.errors import SparkgapError, UsageError
 from sparkgap.core.sse import EventParser
 from sparkgap.core.text import decode, printable
-from sparkgap.gateway.dialect import ApiError
+from sparkgap.gateway.apis.base import ApiError
 from sparkgap.state.deployment import Deployment
 from sparkgap.state.keys import client_key
 from sparkgap.state.status import serving

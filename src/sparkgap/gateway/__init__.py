@@ -1,1 +1,1 @@
-"""The one public port: it proxies to rank 0, and stays open when the ranks do not."""
+"""The one public port. It passes requests on to rank 0, and stays open while the ranks restart."""

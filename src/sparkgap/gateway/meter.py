@@ -4,6 +4,7 @@ import time
 from collections import deque
 
 from sparkgap.core.prometheus import samples
+from sparkgap.state.status import Rates
 
 # Our name for a figure, and its names after each engine's prefix.
 NAMES = {
@@ -30,27 +31,21 @@ def read_figures(text: str) -> dict[str, float]:
 class Meter:
     def __init__(self) -> None:
         self._readings: deque[tuple[float, dict[str, float]]] = deque()
-        self.counts_tokens = False
+        self.figures: dict[str, float] = {}  # the engine's latest
+        self.chunks = 0  # streamed so far; they stand in for tokens where the engine counts none
 
-    def record(self, text: str, chunks: int) -> bool:
-        """Whether the engine has done any work since the last reading. A filling cache shows a prefill's."""
+    def record(self, text: str) -> bool:
+        """Takes the engine's metrics, and returns whether it has worked since. A filling cache shows a prefill."""
         now, figures = time.monotonic(), read_figures(text)
-        before = self._readings[-1][1] if self._readings else figures
-        moved = any(figures.get(name, 0) > before.get(name, 0) for name in ("generated", "prompted", "cache"))
-        self.counts_tokens = "generated" in figures
-        self._readings.append((now, {"generated": chunks} | figures))
+        before, self.figures = self.figures, figures
+        self._readings.append((now, {"generated": self.chunks} | figures))
         while len(self._readings) > 2 and now - self._readings[0][0] > WINDOW_S:
             self._readings.popleft()
-        return moved
+        return any(figures.get(name, 0) > before.get(name, 0) for name in ("generated", "prompted", "cache"))
 
-    def rates(self) -> dict[str, float | None]:
-        """None stands for what this engine does not tell."""
+    def rates(self) -> Rates:
         (began, first), (ended, last) = (self._readings[0], self._readings[-1]) if self._readings else [(0, {})] * 2
         rate = {name: (last[name] - first.get(name, 0)) / (ended - began) for name in last if ended > began}
         drafts = rate if rate.get("drafted") else last
-        return {
-            "decode_tok_s": rate.get("generated"),
-            "prefill_tok_s": rate.get("prompted"),
-            "draft_acceptance": drafts.get("accepted", 0) / drafts["drafted"] if drafts.get("drafted") else None,
-            "engine_waiting": last.get("waiting"),
-        }
+        accepted = drafts.get("accepted", 0) / drafts["drafted"] if drafts.get("drafted") else None
+        return Rates(decode_tok_s=rate.get("generated"), prefill_tok_s=rate.get("prompted"), draft_acceptance=accepted)

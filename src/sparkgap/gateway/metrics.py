@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from sparkgap.state.status import LiveStatus
 
 NODE_GAUGES = {
     "total_bytes": "Memory that the node has",
@@ -17,27 +17,22 @@ NODE_GAUGES = {
 
 
 @dataclass
-class _Snapshot:
-    status: dict[str, Any]
-    answers: Counter[int]
+class Metrics:
+    status: LiveStatus
+    status_counts: Counter[int]
 
     def collect(self) -> Iterator[Metric]:
-        status = self.status
-        yield GaugeMetricFamily("sparkgap_ready", "1 while every rank serves", status["healthy"])
-        yield CounterMetricFamily("sparkgap_restarts", "Restarts by the supervisor", status["restarts"])
-        yield GaugeMetricFamily("sparkgap_requests_running", "Requests at the engine", status["requests"]["running"])
-        yield GaugeMetricFamily("sparkgap_requests_waiting", "Requests held back", status["requests"]["waiting"])
+        yield GaugeMetricFamily("sparkgap_ready", "1 while every rank serves", self.status.healthy)
+        yield CounterMetricFamily("sparkgap_restarts", "Restarts by the supervisor", self.status.restarts)
+        yield GaugeMetricFamily("sparkgap_requests_running", "Requests at the engine", self.status.requests.running)
+        yield GaugeMetricFamily("sparkgap_requests_waiting", "Requests held back", self.status.requests.waiting)
         answers = CounterMetricFamily("sparkgap_requests", "Answered API requests", labels=["status"])
-        for code, count in sorted(self.answers.items()):
+        for code, count in sorted(self.status_counts.items()):
             answers.add_metric([str(code)], count)
         yield answers
         for name, meaning in NODE_GAUGES.items():
             gauge = GaugeMetricFamily(f"sparkgap_node_memory_{name}", meaning, labels=["rank", "host"])
-            for rank in status["ranks"]:
-                if rank["memory"]:
-                    gauge.add_metric([str(rank["rank"]), rank["host"]], rank["memory"][name])
+            for rank in self.status.ranks:
+                if rank.memory:
+                    gauge.add_metric([str(rank.rank), rank.host], getattr(rank.memory, name))
             yield gauge
-
-
-def render(status: dict[str, Any], answers: Counter[int]) -> bytes:
-    return generate_latest(_Snapshot(status, answers))

@@ -1,9 +1,9 @@
-"""A reply of server-sent events that is never silent for long."""
+"""A reply of server-sent events, with keep-alives."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from aiohttp import web
 
@@ -11,17 +11,15 @@ HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": 
 
 
 class EventStream:
-    """Its status line goes out as late as it can, so that an early error still has its own."""
+    """It begins as late as it can, so that an early error can still be sent with its own HTTP status."""
 
     def __init__(self, request: web.Request) -> None:
         self.response = web.StreamResponse(headers=HEADERS)
-        self.begun = False
         self._request = request
         self._last_write = time.monotonic()
 
     async def begin(self, headers: Mapping[str, str]) -> None:
-        if not self.begun:
-            self.begun = True
+        if not self.response.prepared:
             self.response.headers.update({**headers, **HEADERS})
             await self.response.prepare(self._request)
 
@@ -30,15 +28,8 @@ class EventStream:
         await self.begin({})
         await self.response.write(events)
 
-    @contextlib.contextmanager
-    def kept_alive(self, event: bytes, every_s: float) -> Iterator[None]:
-        task = asyncio.create_task(self._keep_alive(event, every_s))
-        try:
-            yield
-        finally:
-            task.cancel()
-
-    async def _keep_alive(self, event: bytes, every_s: float) -> None:
+    async def keep_alive(self, event: bytes, every_s: float) -> None:
+        """Writes `event` after each `every_s` of silence, until it is cancelled."""
         with contextlib.suppress(ConnectionError):
             while True:
                 await asyncio.sleep(self._last_write + every_s - time.monotonic())
@@ -47,7 +38,7 @@ class EventStream:
 
 
 def whole_events(pending: bytes) -> tuple[bytes, bytes]:
-    """Split off what is complete, so that nothing of ours lands inside an event."""
+    """Returns the complete events and the rest, so that no keep-alive is written inside an event."""
     if pending.endswith((b"\n\n", b"\r\n\r\n")):
         return pending, b""
     end = max((at + len(gap) for gap in (b"\n\n", b"\r\n\r\n") if (at := pending.rfind(gap)) >= 0), default=0)

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 from sparkgap.state.deployment import Deployment
-from sparkgap.supervisor.supervisor import supervise
+from sparkgap.supervisor.supervisor import Supervisor
 
 if __name__ == "__main__":
-    gc.freeze()  # What is imported stays, so no collection need look at it, the one at exit included.
+    gc.freeze()  # Imported objects are never freed, so the collector can skip them, even at exit.
     deployment = Deployment(Path(sys.argv[1]))
     if sys.stdin.read() == "go" and (order := deployment.order()):
-        asyncio.run(supervise(deployment, order))
+        asyncio.run(Supervisor(deployment, order).run())

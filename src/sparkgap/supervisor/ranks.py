@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from sparkgap.checks.rules.preflight import memory_problem
@@ -13,12 +13,11 @@ from sparkgap.core.errors import NodeError, SparkgapError
 from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.node import facts, files, guard, network, runs
 from sparkgap.node.runs import RankSpec, RankStatus
-from sparkgap.plan.launch import Gid, Plan, fits_env_file
+from sparkgap.plan.launch import Plan, fits_env_file
 from sparkgap.state.deployment import Deployment, Launch
 from sparkgap.state.status import NodeMemory, RankReport
 from sparkgap.supervisor import failures
 
-POLL_S = 0.5
 MEMORY_RETURN_S = 60
 
 
@@ -28,38 +27,28 @@ class RankMonitor:
 
     node: Node
     status: RankStatus | None = None
-    read_at: float = 0
+    ended_at: float | None = None  # on the head's clock, since the nodes' clocks need not agree
     lost_since: float | None = None
-    _news: list[str] = field(default_factory=list)
+    events: list[str] = field(default_factory=list)  # those that the supervisor has yet to store
 
     def record(self, status: RankStatus, at: float) -> None:
         if self.lost_since:
-            self._news.append(f"{self.node.name} answers again.")
+            self.events.append(f"{self.node.name} answers again.")
         if self.status and status.dips > self.status.dips:
-            self._news.append(f"{self.node.name}: memory dipped under the guard's floor and recovered.")
-        self.status, self.read_at, self.lost_since = status, at, None
+            self.events.append(f"{self.node.name}: memory dipped under the guard's floor and recovered.")
+        self.status, self.lost_since = status, None
+        self.ended_at = at - status.exit.seconds_ago if status.exit else None
 
     def record_silence(self) -> None:
         if not self.lost_since:
             self.lost_since = time.monotonic()
-            self._news.append(f"{self.node.name} does not answer.")
-
-    def take_news(self) -> list[str]:
-        news, self._news = self._news, []
-        return news
+            self.events.append(f"{self.node.name} does not answer.")
 
     def report(self, stored: RankReport, floor_gib: float) -> RankReport:
         """The rank's entry in the deployment's status."""
-        live: dict[str, object] = {"reachable": not self.lost_since}
-        if self.status:
-            memory = NodeMemory(**vars(self.status), floor_bytes=int(floor_gib * 2**30))
-            live |= {"guard_pid": self.status.guard_pid, "memory": memory}
-        return stored.model_copy(update=live)
-
-    @property
-    def ended_at(self) -> float | None:
-        """On the head's clock, since the nodes' clocks need not agree."""
-        return self.read_at - self.status.exit.seconds_ago if self.status and self.status.exit else None
+        memory = self.status and NodeMemory(**vars(self.status), floor_bytes=int(floor_gib * 2**30))
+        guard_pid = self.status and self.status.guard_pid
+        return stored.model_copy(update={"reachable": not self.lost_since, "guard_pid": guard_pid, "memory": memory})
 
 
 class RankGroup:
@@ -91,7 +80,9 @@ class RankGroup:
         limits = guard.Limits(
             floor_gib=common.memguard_gib, hold_s=common.memguard_hold_s, hard_gib=common.memguard_hard_gib
         )
-        env = rank.env | await _moved_gid(node, rank.gid)
+        env = dict(rank.env)
+        if rank.gid and (index := await node.run(network.gid_index, rank.gid.device, rank.gid.address)) is not None:
+            env |= dict.fromkeys(rank.gid.variables, str(index))
         spec = RankSpec(rank.command, {} if rank.container else env, rank.container, rank.environment, limits)
         env_file = "".join(f"{name}={value}\n" for name, value in env.items() if fits_env_file(value))
         await node.run(runs.start, self._owner, self._run_name(node), spec, env_file)
@@ -116,26 +107,8 @@ class RankGroup:
     async def poll_all(self) -> None:
         await asyncio.gather(*(self.poll(monitor) for monitor in self.monitors if not monitor.lost_since))
 
-    async def watch(self, on_poll: Callable[[RankMonitor], None]) -> None:
-        """Poll every node until a rank has ended, and raise as `confirm` does."""
-
-        async def until_it_ends(monitor: RankMonitor) -> None:
-            while monitor.ended_at is None:
-                await self.poll(monitor)
-                on_poll(monitor)
-                await asyncio.sleep(POLL_S if monitor.ended_at is None else 0)
-
-        watchers = [asyncio.ensure_future(until_it_ends(monitor)) for monitor in self.monitors]
-        try:
-            for done in (await asyncio.wait(watchers, return_when=asyncio.FIRST_COMPLETED))[0]:
-                done.result()
-        finally:
-            for watcher in watchers:
-                watcher.cancel()
-        await self.confirm()
-
-    async def confirm(self) -> None:
-        """Read every node now, and raise the failure of the rank that ended first, if any has."""
+    async def raise_if_ended(self) -> None:
+        """Polls every node now, and raises the failure of the rank that ended first, if any has."""
         await self.poll_all()
         if ended := [monitor for monitor in self.monitors if monitor.ended_at]:
             raise self._failure(min(ended, key=lambda monitor: monitor.ended_at or 0))
@@ -154,18 +127,12 @@ class RankGroup:
         else:
             how = f"exited with status {ended.code}"
         by_itself = not ended.killed_for and ended.code not in (None, -signal.SIGKILL)
-        return failures.with_log(
-            f"{monitor.node.name}: rank {rank} {how}.", self.launch, rank, fix, by_itself=by_itself
-        )
-
-
-async def _moved_gid(node: Node, gid: Gid | None) -> dict[str, str]:
-    index = await node.run(network.gid_index, gid.device, gid.address) if gid else None
-    return dict.fromkeys(gid.variables, str(index)) if gid and index is not None else {}
+        cause = f"{monitor.node.name}: rank {rank} {how}."
+        return failures.with_log(cause, self.launch, rank, fix, by_itself=by_itself)
 
 
 async def stop_ranks(deployment: Deployment, nodes: Sequence[Node], launch_id: str) -> dict[str, SparkgapError]:
-    """Stop whatever this deployment runs on the nodes, keeping the logs. Returns the hosts where that failed."""
+    """Stops whatever this deployment runs on the nodes, keeping the logs. Returns the hosts where that failed."""
     launch = deployment.launch(launch_id)
     plan = launch.plan()
 

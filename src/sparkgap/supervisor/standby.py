@@ -11,7 +11,7 @@ from sparkgap.state.records import PROTOCOL
 
 
 class Standby(contextlib.AbstractAsyncContextManager["Standby"]):
-    """On leaving it, a supervisor that was spawned and given no plan is ended."""
+    """Spawns a supervisor if none runs, and ends it on exit unless it was given a plan."""
 
     def __init__(self, deployment: Deployment) -> None:
         self._deployment, self._unused = deployment, contextlib.ExitStack()
@@ -21,28 +21,20 @@ class Standby(contextlib.AbstractAsyncContextManager["Standby"]):
         self._unused.close()
 
     def submit(self, plan: Plan, *, restart: bool) -> None:
-        """Unless it is a `restart`, the same launch's ranks are adopted if they have outlived their supervisor."""
+        """Orders the launch. Its ranks are adopted if they have outlived their supervisor, unless it is a `restart`."""
         state, earlier = self._deployment.state(), self._deployment.last_plan()
         same = earlier is not None and earlier.identity == plan.identity
         orphans = state.phase == "ready" and not state.supervisor_pid
         order = self._deployment.place_order(plan, adopt=orphans and same and not restart)
-        if not state.supervisor_pid:
-            self._release(self._waiting or self._spawn(), order.id)
-
-    def _spawn(self) -> "subprocess.Popen[bytes]":
-        argv = [sys.executable, "-P", "-m", "sparkgap.supervisor", str(self._deployment.folder)]
-        with self._deployment.supervisor_log.open("ab") as log:
-            process = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
-        self._unused.callback(self._unused.enter_context(process).kill)
-        return process
-
-    def _release(self, process: "subprocess.Popen[bytes]", order: str) -> None:
-        # The state is written first: from the word to go, the supervisor alone writes it.
+        if state.supervisor_pid:
+            return
+        process = self._waiting or self._spawn()
+        # The state is written first: once it reads `go`, the supervisor alone writes it.
         self._deployment.write_state(
-            self._deployment.state(),
+            state,
             phase="starting",
             doing="Starting the gateway",
-            order=order,
+            order=order.id,
             supervisor=processes.identify(process.pid),
             protocol=PROTOCOL,
             failure=None,
@@ -53,3 +45,10 @@ class Standby(contextlib.AbstractAsyncContextManager["Standby"]):
         with contextlib.suppress(BrokenPipeError), process.stdin:  # If it has died, the wait for it says so.
             process.stdin.write(b"go")
         self._unused.pop_all()
+
+    def _spawn(self) -> "subprocess.Popen[bytes]":
+        argv = [sys.executable, "-P", "-m", "sparkgap.supervisor", str(self._deployment.folder)]
+        with self._deployment.supervisor_log.open("ab") as log:
+            process = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
+        self._unused.callback(self._unused.enter_context(process).kill)
+        return process

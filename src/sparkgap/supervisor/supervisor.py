@@ -9,6 +9,8 @@ from sparkgap.cluster import ssh
 from sparkgap.cluster.node import Node
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.tasks import gather_or_cancel
+from sparkgap.gateway.admission import Admission
+from sparkgap.gateway.route import DEFAULT_ROUTE, Route
 from sparkgap.gateway.server import Gateway
 from sparkgap.gateway.upstream import Upstream
 from sparkgap.state.deployment import Deployment
@@ -23,6 +25,7 @@ from sparkgap.supervisor.watchdog import Watchdog
 STABLE_S = 600
 LONGEST_BACKOFF_S = 60
 KEPT_EVENTS = 50
+RANK_POLL_S, ORDER_POLL_S = 0.5, 0.2
 
 
 class Supervisor:
@@ -33,55 +36,58 @@ class Supervisor:
         self._group: RankGroup | None = None
         self._upstream: Upstream | None = None
         self._ready_at: float | None = None
-        self._gateway = Gateway(self._plan, client_key(self._plan), self._status)
+        self._route = Route(Admission(self._plan.common, len(self._nodes)), self._status)
+        self._gateway = Gateway({DEFAULT_ROUTE: self._route})
 
     async def run(self) -> None:
-        failure = None
+        """Serves until SIGTERM, or until a first start fails. Whatever ends it, short of SIGKILL, ends the ranks."""
+        serving, failure = asyncio.create_task(self._carry_out_orders()), None
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
         try:
-            while True:
-                await self._serve_until_next_order()
+            with contextlib.suppress(asyncio.CancelledError):
+                await serving
         except SparkgapError as error:
             failure = error
         finally:
-            # Whatever ends the supervisor, short of SIGKILL, ends the ranks.
-            for number in (signal.SIGTERM, signal.SIGINT):
-                asyncio.get_running_loop().add_signal_handler(number, lambda: None)
             await self._finish(failure)
 
-    async def _serve_until_next_order(self) -> None:
-        serving, next_order = asyncio.create_task(self._serve()), asyncio.create_task(self._next_order())
-        try:
-            await asyncio.wait([serving, next_order], return_when=asyncio.FIRST_COMPLETED)
-            if serving.done():
-                serving.result()
-        finally:
-            for task in (serving, next_order):
-                task.cancel()
-            await asyncio.gather(serving, next_order, return_exceptions=True)
-        order = next_order.result()
-        self._gateway.hold()
-        self._update(phase="restarting", order=order.id, failure=None, restarts=0, doing=DRAINING)
-        self._update(event="Restart requested.")
-        await self._gateway.traffic.drain(order.plan.common.drain_s)
-        await self._stop()
-        await asyncio.gather(*(node.close() for node in self._nodes))
-        self._order, self._plan = order, order.plan
-        self._nodes = [Node(rank, host) for rank, host in enumerate(self._plan.hosts)]
-        self._gateway.configure(self._plan, client_key(self._plan))
-
-    async def _next_order(self) -> Order:
+    async def _carry_out_orders(self) -> None:
         while True:
-            await asyncio.sleep(0.2)
-            if not self._state_is_stored():
-                self._update()  # It is how commands find this process.
-            with contextlib.suppress(SparkgapError):  # A damaged file is no reason to stop serving.
-                if (order := self._deployment.order()) and order.id != self._order.id:
-                    return order
+            order = await self._serve_until_next_order()
+            self._route.hold()
+            self._update(phase="restarting", order=order.id, failure=None, restarts=0, doing=DRAINING)
+            self._update(event="Restart requested.")
+            await self._route.traffic.drain(order.plan.common.drain_s)
+            await self._stop()
+            await asyncio.gather(*(node.close() for node in self._nodes))
+            self._order, self._plan = order, order.plan
+            self._nodes = [Node(rank, host) for rank, host in enumerate(self._plan.hosts)]
+            self._route.admission = Admission(self._plan.common, len(self._nodes))
+
+    async def _serve_until_next_order(self) -> Order:
+        serving = asyncio.create_task(self._serve())
+        try:
+            while True:
+                await asyncio.wait([serving], timeout=ORDER_POLL_S)
+                if serving.done():
+                    serving.result()
+                stored = None
+                with contextlib.suppress(SparkgapError, OSError):
+                    stored = self._deployment.state()
+                if stored != self._state:
+                    self._update()  # Commands find this process by the state file, so a damaged one is written again.
+                with contextlib.suppress(SparkgapError):  # A damaged file is no reason to stop serving.
+                    if (order := self._deployment.order()) and order.id != self._order.id:
+                        return order
+        finally:
+            serving.cancel()
+            await asyncio.gather(serving, return_exceptions=True)
 
     async def _serve(self) -> None:
-        """Raises if the first start fails: that needs a person, not another try."""
-        await self._gateway.listen()
-        self._ready_at, strikes = None, 0
+        """Starts the ranks, and again after each failure. Raises if the first start fails, which needs a person."""
+        await self._gateway.listen(self._plan.common, client_key(self._plan))
+        self._ready_at, crashes = None, 0
         while True:
             began = time.monotonic()
             try:
@@ -90,17 +96,17 @@ class Supervisor:
                 if self._ready_at is None:
                     raise
                 stable = self._ready_at > began and time.monotonic() - self._ready_at > STABLE_S
-                strikes = 1 if stable else strikes + 1
-                await self._recover(error, strikes)
+                crashes = 1 if stable else crashes + 1
+                await self._recover(error, crashes)
 
-    async def _recover(self, error: SparkgapError, strikes: int) -> None:
-        self._gateway.hold()
+    async def _recover(self, error: SparkgapError, crashes: int) -> None:
+        self._route.hold()
         self._update(phase="restarting", failure=Failure.of(error), event=error.cause)
         left = await self._stop()
-        if strikes > self._plan.common.max_restarts:
-            await self._give_up(error, f"Gave up after {strikes - 1} restarts in a row.")
+        if crashes > self._plan.common.max_restarts:
+            await self._give_up(error, f"Gave up after {crashes - 1} restarts in a row.")
         self._update(doing="Waiting before the next start")
-        await asyncio.sleep(min(2 ** (strikes - 1), LONGEST_BACKOFF_S))
+        await asyncio.sleep(min(2 ** (crashes - 1), LONGEST_BACKOFF_S))
         # A node that reboots takes minutes, and a rank left on it would spoil the next launch.
         deadline = time.monotonic() + self._plan.common.start_timeout_s
         while left:
@@ -112,20 +118,24 @@ class Supervisor:
         self._update(restarts=self._state.restarts + 1)
 
     async def _give_up(self, error: SparkgapError, summary: str) -> None:
-        """The gateway stays, to tell clients and the status page why."""
+        """Stops restarting, and never returns. The gateway stays, to tell clients and the status page why."""
         failure = Failure(cause=f"{summary} {error.cause}", detail=error.detail, fix=error.fix)
         self._update(phase="failed", doing="", failure=failure, event=summary)
-        self._gateway.reject_requests()
+        self._route.release(None)
         await asyncio.Event().wait()
 
     async def _launch(self) -> None:
-        """Ends only by raising."""
-        self._upstream = upstream = Upstream(self._plan)
+        """Starts or adopts the ranks, serves from them, and raises once they fail."""
+        plan = self._plan
+        self._upstream = upstream = Upstream(
+            plan.engine_url, plan.engine_model, plan.served_name, plan.name, plan.recipe.reasoning_efforts
+        )
         self._group = group = await self._adopt(upstream) or await self._start()
-        await gather_or_cancel([group.watch(self._on_poll), self._become_ready(group, upstream)])
+        watchers = [self._watch(group, monitor) for monitor in group.monitors]
+        await gather_or_cancel([*watchers, self._become_ready(group, upstream)])
 
     async def _adopt(self, upstream: Upstream) -> RankGroup | None:
-        """Ranks that outlived their supervisor are taken over: a new boot costs ten minutes."""
+        """Returns the ranks that outlived their supervisor, if they still generate: a new boot costs ten minutes."""
         launch = self._deployment.launch(self._state.launch)
         earlier = launch.plan()
         if not (self._order.adopt and self._state.pids and earlier and earlier.ranks == self._plan.ranks):
@@ -142,9 +152,8 @@ class Supervisor:
         return group
 
     async def _start(self) -> RankGroup:
-        self._update(
-            doing="Starting the ranks", workers=list(dict.fromkeys(self._plan.hosts[1:] + self._state.workers))
-        )
+        workers = list(dict.fromkeys(self._plan.hosts[1:] + self._state.workers))
+        self._update(doing="Starting the ranks", workers=workers)
         if left := await stop_ranks(self._deployment, self._nodes, self._state.launch):
             raise unstopped(left)
         group = RankGroup(self._deployment, self._deployment.new_launch(self._plan), self._plan, self._nodes)
@@ -160,29 +169,38 @@ class Supervisor:
         except TimeoutError as error:
             cause, fix = f"The engine gave no token in {limit:g} s.", "see `sparkgap logs`, or raise `start_timeout_s`."
             raise failures.with_log(cause, group.launch, 0, fix) from error
-        await group.confirm()
-        self._gateway.open(upstream)
+        await group.raise_if_ended()
+        self._route.admission.note_new_launch()
+        self._route.release(upstream)
         self._ready_at = time.monotonic()
         with contextlib.suppress(OSError, SparkgapError):
             self._deployment.remember_working(self._plan, self._deployment.plans_that_worked())
         self._update(phase="ready", doing="", failure=None, model=upstream.served_name, event="Ready.")
         for monitor in group.monitors:
-            self._on_poll(monitor)
-        await Watchdog(group, upstream, self._gateway).run()
+            self._note_status(group, monitor)
+        await Watchdog(group, upstream, self._route).run()
 
-    def _on_poll(self, monitor: RankMonitor) -> None:
-        assert self._group
-        if (pids := [each.status and each.status.pid for each in self._group.monitors]) != self._state.pids:
+    async def _watch(self, group: RankGroup, monitor: RankMonitor) -> None:
+        """Polls one node until its rank has ended, and then raises the group's failure."""
+        while True:
+            await group.poll(monitor)
+            self._note_status(group, monitor)
+            if monitor.ended_at:
+                await group.raise_if_ended()
+            await asyncio.sleep(RANK_POLL_S)
+
+    def _note_status(self, group: RankGroup, monitor: RankMonitor) -> None:
+        if (pids := [each.status and each.status.pid for each in group.monitors]) != self._state.pids:
             self._update(pids=pids)
-        for news in monitor.take_news():
-            self._update(event=news)
+        while monitor.events:
+            self._update(event=monitor.events.pop(0))
         if (status := monitor.status) and status.exit and status.exit.killed_for:
-            self._gateway.admission.note_guard_kill(monitor.node.rank, status.usable_bytes + status.held_bytes)
+            self._route.admission.note_guard_kill(monitor.node.rank, status.usable_bytes + status.held_bytes)
         elif status and not status.exit and self._state.phase == "ready":
-            self._gateway.admission.observe(monitor.node.rank, status.usable_bytes, status.held_bytes)
+            self._route.admission.observe(monitor.node.rank, status.usable_bytes, status.held_bytes)
 
     async def _stop(self) -> dict[str, SparkgapError]:
-        self._gateway.traffic.abort_all()
+        self._route.traffic.abort_all()
         self._update(doing="Stopping the ranks")
         left = await stop_ranks(self._deployment, self._nodes, self._state.launch)
         if self._upstream:
@@ -192,16 +210,14 @@ class Supervisor:
         return left
 
     async def _finish(self, failure: SparkgapError | None) -> None:
-        self._gateway.reject_requests()
+        self._route.release(None)
         left = await self._stop()
         await self._gateway.shut_down()
         await asyncio.gather(*(node.close() for node in self._nodes))
         ssh.disconnect(self._plan.hosts[1:])
         reason = failure or (unstopped(left) if left else None)
-        event = failure.cause if failure else "Stopped."
-        self._update(
-            phase="failed" if failure else "stopped", doing="", failure=reason and Failure.of(reason), event=event
-        )
+        phase, event = ("failed", failure.cause) if failure else ("stopped", "Stopped.")
+        self._update(phase=phase, doing="", failure=reason and Failure.of(reason), event=event)
 
     def _status(self) -> Status:
         stored, common = stored_status(self._state, self._plan), self._plan.common
@@ -210,24 +226,9 @@ class Supervisor:
         ranks = [each.report(rank, common.memguard_gib) for each, rank in zip(monitors, stored.ranks, strict=False)]
         return stored.model_copy(update={"healthy": stored.healthy and not lost, "ranks": ranks or stored.ranks})
 
-    def _state_is_stored(self) -> bool:
-        try:
-            return self._deployment.state() == self._state
-        except (SparkgapError, OSError):
-            return False
-
     def _update(self, event: str = "", **changes: object) -> None:
         if event:
             changes["events"] = [*self._state.events, Event(time=time.time(), message=event)][-KEPT_EVENTS:]
         self._state = self._state.model_copy(update=changes)
         with contextlib.suppress(OSError):  # A full disk must not stop the service.
             self._deployment.write_state(self._state)
-
-
-async def supervise(deployment: Deployment, order: Order) -> None:
-    """Runs until SIGTERM, or until a first start fails."""
-    running = asyncio.create_task(Supervisor(deployment, order).run())
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, running.cancel)
-    with contextlib.suppress(asyncio.CancelledError):
-        await running

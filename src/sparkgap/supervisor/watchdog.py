@@ -6,7 +6,7 @@ import time
 
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.tasks import gather_or_cancel
-from sparkgap.gateway.server import Gateway
+from sparkgap.gateway.route import Route
 from sparkgap.gateway.upstream import NO_ANSWER, Upstream
 from sparkgap.supervisor import failures
 from sparkgap.supervisor.ranks import RankGroup
@@ -17,27 +17,26 @@ SLOWEST_DECODE_TOK_S = 2
 
 
 class Watchdog:
-    def __init__(self, group: RankGroup, upstream: Upstream, gateway: Gateway) -> None:
-        self._group, self._upstream, self._gateway = group, upstream, gateway
-        self._common, self._traffic = group.plan.common, gateway.traffic
+    def __init__(self, group: RankGroup, upstream: Upstream, route: Route) -> None:
+        self._group, self._upstream, self._meter = group, upstream, route.meter
+        self._common, self._traffic = group.plan.common, route.traffic
         self._tick_s = min(1, self._common.stall_s / 4)
 
     async def run(self) -> None:
         """Raises once there has been no token for too long, not even for a request of our own."""
-        await gather_or_cancel([self._read_counters(), self._probe(), self._judge()])
+        self._traffic.note_progress()
+        await gather_or_cancel([self._read_counters(), self._probe(), self._detect_hang()])
 
     def _quiet_s(self) -> float:
         return time.monotonic() - self._traffic.last_progress
 
     async def _read_counters(self) -> None:
+        text = None
         while True:
-            text = await self._upstream.metrics()
-            if text is not None and self._gateway.meter.record(text, self._traffic.chunks):
-                self._traffic.progress()
-            # An engine with no such route logs each miss, so it is asked no more.
-            while text == "":
-                await asyncio.sleep(self._tick_s)
-                self._gateway.meter.record("", self._traffic.chunks)
+            if text != "":  # An engine with no metrics logs each miss, so it is asked no more.
+                text = await self._upstream.metrics()
+            if text is not None and self._meter.record(text):
+                self._traffic.note_progress()
             await asyncio.sleep(self._tick_s)
 
     async def _probe(self) -> None:
@@ -45,32 +44,33 @@ class Watchdog:
             await asyncio.sleep(self._tick_s)
             if self._quiet_s() >= self._common.stall_s:
                 with contextlib.suppress(*NO_ANSWER):
-                    # It may queue behind a prefill, so it has no deadline but the judge's, and one against loss.
+                    # It may queue behind a prefill, so the time limit is only for a request that got lost.
                     async with asyncio.timeout(PREFILL_STALLS * self._common.stall_s):
                         if not await self._upstream.generate():
-                            self._traffic.progress()
+                            self._traffic.note_progress()
 
-    async def _judge(self) -> None:
-        patience_s, progress = 0.0, 0.0
+    async def _detect_hang(self) -> None:
+        grace_s, progress = 0.0, 0.0
         while True:
             await asyncio.sleep(self._tick_s)
             if any(m.status and m.status.compiling and not m.lost_since for m in self._group.monitors):
-                self._traffic.progress()
+                self._traffic.note_progress()
             if progress != self._traffic.last_progress:
-                patience_s, progress = 0.0, self._traffic.last_progress
-            # It does not shrink when a client gives up, because the engine may finish that prefill all the same.
+                grace_s, progress = 0.0, self._traffic.last_progress
+            # The grace does not shrink when a client gives up, because the engine may finish that prefill all the same.
             # Nor does it grow for late arrivals, or a hung engine with steady clients would never run out of it.
             if self._quiet_s() <= 2 * self._common.stall_s + self._tick_s:
-                patience_s = max(patience_s, self._silence_explained_s())
-            if self._quiet_s() > 2 * self._common.stall_s + patience_s:
+                grace_s = max(grace_s, self._silence_explained_s())
+            if self._quiet_s() > 2 * self._common.stall_s + grace_s:
                 raise self._hang()
 
     def _silence_explained_s(self) -> float:
-        silent = [request for request in self._traffic.active if request.in_prefill and request.cost.tokens]
+        """How long the active requests may rightly keep the engine silent."""
+        silent = [usage for usage in self._traffic.active if usage.in_prefill and usage.prompt_tokens]
         if not silent:
             return 0
-        prefill_s = sum(request.cost.tokens for request in silent) / self._common.prefill_tok_s
-        unseen = 0 if self._gateway.meter.counts_tokens else max(request.unseen_tokens for request in silent)
+        prefill_s = sum(usage.prompt_tokens for usage in silent) / self._common.prefill_tok_s
+        unseen = 0 if "generated" in self._meter.figures else max(usage.unstreamed_tokens for usage in silent)
         return PREFILL_STALLS * self._common.stall_s + prefill_s + unseen / SLOWEST_DECODE_TOK_S
 
     def _hang(self) -> SparkgapError:
