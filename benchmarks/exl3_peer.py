@@ -15,6 +15,7 @@ from sparkgap_vllm.exl3 import Matrix
 Call = Callable[[], torch.Tensor]
 
 MCG, MUL1, SILU = False, True, 0
+NO_SOFT_CAP = 0.0
 DECODE_SLOTS = 256  # the most that its decode kernel holds
 FUSED_TIERS = ((33, 256, 64), (17, 32, 32), (1, 16, 16))  # fewest and most rows of an expert, rows of a tile
 RECONSTRUCT_GROUP = 16
@@ -86,7 +87,7 @@ class PeerExperts:
     def _decode(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         all_experts, no_biases, gated, no_shared_expert = (-1, -1), (None,) * 3, True, (None,) * 2
         routing = (x, ids, weights, *all_experts, self.hidden)
-        settings = (*self.bits, MCG, MUL1, SILU, self.limit, gated)
+        settings = (*self.bits, MCG, MUL1, SILU, self.limit, NO_SOFT_CAP, gated)
         self.peer.decode_experts(
             *routing, *self.tables, *no_biases, *settings, *self.decode_scratch, out, *no_shared_expert
         )
@@ -100,7 +101,7 @@ class PeerExperts:
         rows, weights = order // ids.shape[1], weights.flatten()[order]
         counts = torch.bincount(ids.flatten(), minlength=self.count + 1)
         sizes = counts.tolist()
-        launches = [(sum(low <= size <= high for size in sizes), low, high, tile) for low, high, tile in tiers]
+        launches = [_launch(sizes, *tier) for tier in tiers]
         fused_rows = max((high for _, high, _ in tiers), default=0)
         groups = [self._padded(group, sizes, rows, weights) for group in _alike_groups(sizes, above=fused_rows)]
 
@@ -108,7 +109,8 @@ class PeerExperts:
             out = torch.zeros_like(x, dtype=torch.float32)
             operands = (x, out, counts, rows, weights, *self.prefill_scratch, SILU, *self.bits, *self.tables)
             for active, *tier in launches:
-                self.peer.prefill_experts(*operands, *(MCG, MUL1) * 3, self.limit, active, None, None, *tier)
+                settings = (*(MCG, MUL1) * 3, self.limit, NO_SOFT_CAP)
+                self.peer.prefill_experts(*operands, *settings, active, None, None, *tier)
             for group in groups:
                 self._decode_then_cublas(x, out, *group)
             return out
@@ -139,6 +141,19 @@ class PeerExperts:
             -self.limit, self.limit
         )
         out.index_add_(0, rows.flatten(), ((hidden @ down) * weights[..., None]).flatten(0, 1))
+
+
+def _launch(sizes: list[int], fewest: int, most: int, tile: int) -> tuple[int, int, int, int, torch.Tensor | None]:
+    """One tier's count of experts, its bounds and its tile. The tallest tier also gets its experts largest first."""
+    experts = sorted((e for e, size in enumerate(sizes) if fewest <= size <= most), key=lambda e: -sizes[e])
+    ordered = experts and (fewest, most, tile) == FUSED_TIERS[0]
+    return (
+        len(experts),
+        fewest,
+        most,
+        tile,
+        torch.tensor(experts, dtype=torch.int32, device="cuda") if ordered else None,
+    )
 
 
 def _alike_groups(sizes: list[int], above: int) -> list[list[int]]:

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import zipfile
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
 
@@ -15,11 +16,12 @@ from torch.utils.cpp_extension import load
 
 from sparkgap_vllm.exl3.jit import cache_folder
 
-RELEASE = "exllamav3==1.6.5"
+RELEASE = "exllamav3==1.7.4"
 CACHE = cache_folder() / RELEASE.replace("==", "-")
 
 DISPATCH = (
-    "coop_autotune exl3_devctx exl3_gemm exl3_gemv exl3_gemv_int8 exl3_kernel_map exl3_moe exl3_moe_coop reconstruct"
+    "coop_autotune exl3_devctx exl3_gemm exl3_gemv exl3_gemv_fp32 exl3_gemv_int8 exl3_kernel_map "
+    "exl3_moe exl3_moe_coop exl3_moe_coop_dp4a reconstruct"
 )
 TIMED_UNITS = re.compile(
     r"exl3_(moe_coop_inst_k[234]|moe_inst_k3_cb2(_m\d+)?|comp_unit_[456]_cb2|gemv_int8_inst_\w+_k[456])"
@@ -72,7 +74,7 @@ def empty_definitions(unit: Path) -> list[str]:
         width = unit.stem.rpartition("_")[2]
         codebook = "int, " if width.startswith("k") else ""
         return [
-            f"MoeCoopKernel exl3_moe_coop_kernel_a_{width}({codebook}int, bool) {{ return {{}}; }}",
+            f"MoeCoopKernel exl3_moe_coop_kernel_a_{width}({codebook}int, bool, bool) {{ return {{}}; }}",
             f"MoeCoopKernel exl3_moe_coop_kernel_b_{width}({codebook}bool) {{ return {{}}; }}",
         ]
     tables = re.findall(r"^EXL3_KERNEL_INSTANCES_\w+\(.*\)", text, re.MULTILINE)
@@ -80,37 +82,41 @@ def empty_definitions(unit: Path) -> list[str]:
     return tables + [f"{getter} {{ return nullptr; }}" for getter in getters]
 
 
-def unpack(wheel: Path, folder: Path) -> list[Path]:
-    """Writes the sources under `folder`, once, and returns those to compile."""
-    root = folder / "exllamav3" / "exllamav3_ext"
-    first_time = not root.exists()
-    if first_time:
-        with zipfile.ZipFile(wheel) as archive:
-            archive.extractall(folder)
-    units = sorted(root.glob("quant/comp_units/exl3_*.cu"))
-    timed = [unit for unit in units if TIMED_UNITS.fullmatch(unit.stem)]
-    if first_time:
-        empty = [line for unit in units if unit not in timed for line in empty_definitions(unit)]
-        (root / "empty_units.cu").write_text(EMPTY_UNITS_HEADER + "\n".join(empty) + "\n")
-        (root / "benchmark_bindings.cpp").write_text(BINDINGS)
-    dispatch = [root / "quant" / f"{name}.cu" for name in DISPATCH.split()]
-    return [root / "benchmark_bindings.cpp", root / "empty_units.cu", *dispatch, *timed]
+def unpack(wheel: Path | None) -> Path:
+    """The folder of the `exllamav3` package, out of `wheel` or one that pip fetches. Only the first call unpacks."""
+    if not (package := CACHE / "exllamav3").exists():
+        with zipfile.ZipFile(wheel or download()) as archive:
+            archive.extractall(CACHE)
+    return package
 
 
 def download() -> Path:
-    if not any(CACHE.glob("*.whl")):
-        command = [sys.executable, "-m", "pip", "download", "--no-deps", "--dest", str(CACHE), RELEASE]
-        subprocess.run(command, check=True, stdout=sys.stderr)
+    command = [sys.executable, "-m", "pip", "download", "--no-deps", "--dest", str(CACHE), RELEASE]
+    subprocess.run(command, check=True, stdout=sys.stderr)
     return next(CACHE.glob("*.whl"))
 
 
-def build(wheel: Path | None) -> ModuleType:
-    """Needs nvcc and ninja. Only the first call on a machine compiles."""
-    sources = unpack(wheel or download(), CACHE)
+def compile_extension(name: str, package: Path, units: Iterable[Path], own_sources: Mapping[str, str]) -> ModuleType:
+    """Builds ExLlamaV3's `units` with our own files, given by name. Needs nvcc and ninja, and compiles only once."""
+    (folder := CACHE / name).mkdir(exist_ok=True)
+    for file, text in own_sources.items():
+        if not (folder / file).exists() or (folder / file).read_text() != text:  # or ninja would compile it again
+            (folder / file).write_text(text)
     return load(
-        "exllamav3_peer",
-        [str(source) for source in sources],
-        extra_include_paths=[str(sources[0].parent)],
+        name,
+        [*(str(folder / file) for file in own_sources), *map(str, units)],
+        extra_include_paths=[str(package / "exllamav3_ext")],
         extra_cuda_cflags=["-O3", "--use_fast_math"],
-        build_directory=str(CACHE),
+        build_directory=str(folder),
     )
+
+
+def build(wheel: Path | None) -> ModuleType:
+    package = unpack(wheel)
+    folder = package / "exllamav3_ext" / "quant"
+    units = sorted(folder.glob("comp_units/exl3_*.cu"))
+    timed = [unit for unit in units if TIMED_UNITS.fullmatch(unit.stem)]
+    empty = "".join(f"{line}\n" for unit in units if unit not in timed for line in empty_definitions(unit))
+    dispatch = [folder / f"{name}.cu" for name in DISPATCH.split()]
+    own_sources = {"bindings.cpp": BINDINGS, "empty_units.cu": EMPTY_UNITS_HEADER + empty}
+    return compile_extension("exllamav3_peer", package, [*dispatch, *timed], own_sources)
