@@ -91,7 +91,12 @@ def _as_f16(bits: torch.Tensor) -> torch.Tensor:
 
 def _hadamard(x: torch.Tensor) -> torch.Tensor:
     """Rotates each block of 128 along the last axis."""
-    sylvester = x.new_ones(1, 1)
-    while len(sylvester) < BLOCK:
-        sylvester = torch.kron(x.new_tensor([[1, 1], [1, -1]]), sylvester)
-    return (x.reshape(-1, BLOCK) @ sylvester).view(x.shape) / math.sqrt(BLOCK)
+    return (x.reshape(-1, BLOCK) @ _sylvester(x.device)).view(x.shape) / math.sqrt(BLOCK)
+
+
+@cache
+def _sylvester(device: torch.device) -> torch.Tensor:
+    matrix = pair = torch.tensor([[1, 1], [1, -1]], dtype=torch.float64, device=device)
+    while len(matrix) < BLOCK:
+        matrix = torch.kron(pair, matrix)
+    return matrix
