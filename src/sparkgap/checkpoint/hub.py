@@ -1,4 +1,4 @@
-"""Lists, sums up and downloads hub models. A listing is kept, so a prepared model starts with no network."""
+"""Lists and downloads hub models. A listing is kept, so a prepared model starts with no network."""
 
 import asyncio
 import os
@@ -21,20 +21,17 @@ LISTING = Format("a list of a model's files", Checkpoint.model_validate)
 BESIDE_WEIGHTS = (".json", ".txt", ".md", ".jinja", ".model", ".py")
 
 
-def _listing_path(model: str, revision: str) -> Path:
-    return own_folder("cache") / "listings" / f"{quote(f'{model}@{revision}', safe='@')}.json"
-
-
 async def resolve(model: str, revision: str, patterns: Sequence[str], *, remember: bool) -> Checkpoint:
     """The files of a revision. A branch or tag stays at the commit that it had when it was first remembered."""
-    listing = LISTING.load(_listing_path(model, revision))
+    path = own_folder("cache") / "listings" / f"{quote(f'{model}@{revision}', safe='@')}.json"
+    listing = LISTING.load(path)
     if listing is None:
         try:
             async with asyncio.timeout(30 if remember else 5), Client() as client:
                 commit, files = await client.run(hub_client.list_files, model, revision)
             listing = Checkpoint(model=model, revision=commit, files=files)
             if remember:
-                LISTING.save(_listing_path(model, revision), listing)
+                LISTING.save(path, listing)
         except (HubUnreachable, TimeoutError) as error:
             if not (listing := _from_cache(model, revision, patterns)):
                 fix = f"check the network and HF_HUB_OFFLINE; the first start of {model} needs the hub."
@@ -73,7 +70,7 @@ def _blob(path: Path) -> str:
 async def download(
     checkpoint: Checkpoint, files: list[ModelFile], folder: str, listeners: Mapping[str, Listener]
 ) -> None:
-    """`listeners` has one for each kind of progress that `hub_client.download` sends."""
+    """Downloads files into `folder`. `listeners` has one for each kind of progress that `hub_client.download` sends."""
     async with Client() as client:
         what = checkpoint.model, checkpoint.revision, folder, files
         await client.follow(lambda update: listeners[update[0]](update[1]), hub_client.download, *what)

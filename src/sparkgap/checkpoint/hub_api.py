@@ -95,7 +95,7 @@ def _status(error: Exception) -> int | None:
 
 
 def _is_transient(error: Exception) -> bool:
-    # The HTTP library's own errors are no OSError; a full disk, HF_HUB_OFFLINE and an error status are.
+    # A network error is not an OSError here. A full disk, HF_HUB_OFFLINE and an HTTP error status are.
     return not isinstance(error, OSError) or _status(error) in (408, 429, 500, 502, 503, 504)
 
 

@@ -37,7 +37,7 @@ def summarise(model: str, revision: str, sizes: dict[str, int]) -> contents.Cont
 
 @call(timeout_s=None)
 def download(model: str, revision: str, folder: str, files: list[ModelFile]) -> None:
-    """Its progress is a pair: `bytes` and a count, `waiting` and why, or `began` or `whole` and a file's name."""
+    """Downloads the files. Progress is ('bytes', count), ('waiting', why), ('began', name) or ('whole', name)."""
     from sparkgap.checkpoint import hub_api
 
     with hub_api.explained(model, revision):

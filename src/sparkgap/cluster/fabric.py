@@ -58,9 +58,10 @@ def derive(nodes: Sequence[Facts], addresses: str = "", max_rails: int = 2) -> F
     candidates = link.with_rdma(nodes)
     first = _named(nodes, addresses) if addresses else min(candidates, key=_flaws, default=None)
     if first is None or first not in candidates:
-        shape: Shape = "ring" if not candidates and _is_ring(nodes) else "tcp"
-        cables = link.by_pair(nodes) if shape == "ring" else {}
-        return Fabric(shape, [NodePorts(end) for end in first or link.for_tcp(nodes)], cables)
+        ends, cables = [NodePorts(end) for end in first or link.for_tcp(nodes)], link.by_pair(nodes)
+        # In a ring each node has cables of its own to two others, and no subnet joins them all.
+        is_ring = not candidates and all(sum(rank in pair for pair in cables) == 2 for rank in range(len(nodes)))
+        return Fabric("ring", ends, cables) if is_ring else Fabric("tcp", ends)
     second, dropped = _second_rail(nodes, first, candidates) if max_rails > 1 else (None, [])
     rails = [first, second] if second else [first]
     ends = [NodePorts(end, [rail[rank] for rail in rails]) for rank, end in enumerate(first)]
@@ -108,9 +109,3 @@ def _why_not(second: Interface | None, first: Interface) -> str:
     if second.gid_index != first.gid_index:  # NCCL takes one index for all of a process's devices.
         return f"has its RoCE v2 address at GID index {second.gid_index}, and {first.name} at {first.gid_index}"
     return ""
-
-
-def _is_ring(nodes: Sequence[Facts]) -> bool:
-    """Each node has cables of its own to two others, and no subnet joins them all."""
-    joined = link.by_pair(nodes)
-    return all(sum(rank in pair for pair in joined) == 2 for rank in range(len(nodes)))

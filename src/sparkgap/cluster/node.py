@@ -54,7 +54,7 @@ def describe(rank: int, host: str) -> str:
 
 
 class Node(Connection):
-    """`route` holds SSH options for a connection of its own, in place of the shared one."""
+    """Runs calls on one machine. With SSH options in `route`, it has a connection of its own, not the shared one."""
 
     def __init__(self, rank: int, host: str, route: Sequence[str] = ()) -> None:
         super().__init__()
@@ -68,7 +68,7 @@ class Node(Connection):
         except FileNotFoundError as error:
             raise Unreachable("head: ssh is not installed.", fix="sudo apt install openssh-client") from error
         assert process.stdin
-        if self.route:  # With the usual 64 KiB, a copy spends its time waking up.
+        if self.route:  # With the usual 64 KiB, a copy spends its time on context switches.
             with contextlib.suppress(OSError):
                 fcntl.fcntl(process.stdin.get_extra_info("pipe"), fcntl.F_SETPIPE_SZ, 2**20)
         process.stdin.write(_program())

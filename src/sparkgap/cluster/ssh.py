@@ -13,7 +13,7 @@ from sparkgap.node import programs
 from sparkgap.node.disk import own_folder
 
 OPTIONS = ["BatchMode=yes", "ConnectTimeout=5", "ServerAliveInterval=3", "ServerAliveCountMax=3"]
-# What the user's configuration may hold for interactive logins, and a worker has no need of.
+# Turns off what the user's configuration may set for interactive logins.
 OPTIONS += ["ForwardAgent=no", "ForwardX11=no", "ClearAllForwardings=yes", "RemoteCommand=none"]
 # For bulk data, which would hold up the shared connection. AES has instructions of its own on a Spark's cores.
 OWN_CONNECTION = ["-o", "ControlPath=none", "-o", "Compression=no", "-o", "Ciphers=^aes128-gcm@openssh.com"]

@@ -55,7 +55,7 @@ def _all_reduce(torch: Any, device: str, size: int, world: int) -> float:
 
 
 def _load_gpu(torch: Any) -> dict[str, Any]:
-    """A stuck clock shows only under load."""
+    """Multiplies matrices for a few seconds and returns the TFLOPS. A stuck clock shows only under load."""
     matrix = torch.randn(MATRIX, MATRIX, device="cuda", dtype=torch.bfloat16)
     times = max(1, int(LOAD_S / _timed(torch, "cuda", lambda: matrix @ matrix, 3)))
     seconds = _timed(torch, "cuda", lambda: matrix @ matrix, times)

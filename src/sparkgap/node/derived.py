@@ -51,7 +51,7 @@ def _is_made(folder: str, image: str) -> bool:
     record = read_record(folder)
     if not record or image not in ("", record.image) or not os.path.isdir(folder):
         return False
-    # A link's target is checked as the source that it is, and may have been fetched again since.
+    # Links are skipped: their targets are verified as sources, and may have been fetched again since.
     return not files.missing(folder, [file for file in record.files if not Path(folder, file.name).is_symlink()])
 
 

@@ -51,7 +51,7 @@ class HostState:
 
 @call()
 def read(owner: str, has_gpu: bool, runtime: str, local: list[str], written: list[str]) -> HostState:
-    """`local` are folders that should be on a local disk, and `written` those that the launch may have to fill."""
+    """Reads the state. `local` are folders that should be on a local disk, `written` those that a launch may fill."""
     with ThreadPoolExecutor() as pool:  # Each of these waits for another program.
         running = pool.submit(_running_containers, runtime)
         gpus, gpu_users = pool.submit(read_gpus if has_gpu else list), pool.submit(_gpu_users if has_gpu else list)
@@ -108,7 +108,7 @@ def _running_containers(runtime: str) -> dict[str, str]:
 
 
 def _has_gpu_toolkit(runtime: str) -> bool:
-    """Podman reaches a GPU only through a CDI file; Docker also through NVIDIA's hook."""
+    """Whether containers can use a GPU. Podman needs a CDI file; Docker also takes NVIDIA's hook."""
     described = any("nvidia.com/gpu" in read_text(path) for each in CDI_FOLDERS for path in Path(each).glob("*"))
     return described or (runtime == "docker" and any(map(shutil.which, NVIDIA_HOOKS)))
 

@@ -54,9 +54,8 @@ class Keeper:
         self._kill(rank)
         copier.join(2)
         if killed_for:
-            self._note(
-                f"the memory guard killed this rank: {killed_for}. Largest now: {', '.join(processes.largest(5))}"
-            )
+            largest = ", ".join(processes.largest(5))
+            self._note(f"the memory guard killed this rank: {killed_for}. Largest now: {largest}")
         self._finish(code=rank.poll(), killed_for=killed_for, at=ended)
 
     def _spawn(self) -> "subprocess.Popen[bytes]":

@@ -45,7 +45,7 @@ def rdma_ports() -> list[RdmaPort]:
         RdmaPort(
             name=interface.name,
             device=interface.parents[2].name,
-            # One socket appears in two PCI domains, with the rest of its address alike. Names do not always tell.
+            # One socket appears in two PCI domains, at the same address in each. Names are not reliable.
             socket=interface.parents[1].resolve().name.partition(":")[2],
             up=read_text(interface.parents[2] / "ports/1/state").endswith(" ACTIVE"),
         )

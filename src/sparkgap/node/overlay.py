@@ -67,4 +67,4 @@ def _write(path: Path, stock_path: Path, stock: Header, overlay_path: Path, over
                     if file.tell() - synced > FLUSH_BYTES:
                         sync_to_disk(file)
                         synced = file.tell()
-                        progress(f"{path.name}: {synced / offset:.0%}")  # It also ends us if the head has gone.
+                        progress(f"{path.name}: {synced / offset:.0%}")  # It raises if the head has gone.

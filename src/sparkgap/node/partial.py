@@ -90,7 +90,7 @@ def link_blob(folder: str, file: ModelFile) -> None:
 
 
 class PartialFile:
-    """Appends to a file and hashes it, the bytes that it already has included."""
+    """Appends to an unfinished file, and hashes both the bytes that it had and the new ones."""
 
     def __init__(self, folder: str, file: ModelFile, partial: BinaryIO) -> None:
         self._folder, self._file, self._partial = folder, file, partial

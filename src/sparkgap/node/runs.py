@@ -90,7 +90,7 @@ def start(owner: str, run: str, spec: RankSpec, env_file: str) -> None:
     """Starts a keeper, which starts the rank. `env_file` is the text of a container's --env-file."""
     folder = _folder(owner, run)
     folder.mkdir(mode=0o700, parents=True)
-    shutil.copyfile(sys.path[0], folder / "node.zip")  # this very program, as the head sent it
+    shutil.copyfile(sys.path[0], folder / "node.zip")  # the node program, as the head sent it
     env = spec.env | {MARK: run}
     if spec.container:
         write_whole(folder / ENV_FILE, env_file)
