@@ -50,10 +50,6 @@ class MemoryPlan(Value):
     bound_steps_s: float | None
 
     @property
-    def resident_bytes(self) -> int:
-        return self.weights_bytes_per_rank + (0 if self.engram_on_disk else self.engram_bytes)
-
-    @property
     def fits(self) -> bool:
         return self.headroom_bytes is None or self.headroom_bytes >= 0
 

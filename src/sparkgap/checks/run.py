@@ -6,7 +6,7 @@ from pathlib import Path
 from sparkgap.checks.context import RecipeContext
 from sparkgap.checks.memory_plan import make_memory_plan
 from sparkgap.checks.report import CheckReport, apply_waivers
-from sparkgap.checks.rules import fabric, headers, host, memory, preparation, recipe
+from sparkgap.checks.rules import fabric, failures, headers, host, memory, preparation, recipe
 from sparkgap.cluster.node import Node
 from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.plan.jobs import Job
@@ -29,11 +29,7 @@ async def run_checks(
         report += check_recipe(ctx)
         if site_packages or (nodes and survey.nodes[0].facts.engine_present):
             return report + await _probe(ctx, nodes, dry, site_packages)
-        if not (ctx.recipe.docker_image or (ctx.recipe.requirements and ctx.engine.package)):
-            return report
-        what = f"the image {ctx.recipe.docker_image}" if ctx.recipe.docker_image else "the engine's environment"
-        later = f"{what}: `up` will fetch and inspect it before it downloads the model."
-        return report + CheckReport(unchecked=[later])
+        return report + CheckReport(unchecked=failures.engine_not_probed(survey.recipe))
 
     at_first = apply_waivers(survey, survey.recipe_file.unsupported, map(str, survey.unlisted))
     return sum(await gather_or_cancel([of_hosts(), of_model()]), at_first)

@@ -113,9 +113,6 @@ class Options:
         """The last value, which is the one that an engine keeps."""
         return next((given.text for given in reversed(self.flags) if given.name in flags), "")
 
-    def is_on(self, variable: str) -> bool:
-        return self.env.get(variable, "").strip().lower() not in ("", "0", "false", "off", "no")
-
     def table(self, flag: str) -> dict[str, Any]:
         """A JSON flag, with the fields that are given as `--flag.field`."""
         fields = whole if isinstance(whole := _decoded(self.text(flag)), dict) else {}

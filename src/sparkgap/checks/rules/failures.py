@@ -1,10 +1,12 @@
-"""Findings for what fails before the other rules can run: reading the recipe, reaching the nodes or planning."""
+"""What keeps other rules from running: a bad recipe, a node out of reach, no plan, or an engine not yet fetched."""
 
 from collections.abc import Iterator
 
 from sparkgap.checks.rules.registry import RuleSet, declare
 from sparkgap.core.finding import Finding
+from sparkgap.engines import ENGINES
 from sparkgap.plan.survey import Survey
+from sparkgap.recipes.recipe import Recipe
 
 RECIPE_INVALID = declare("recipe-invalid", waiver_helps=False)
 TOO_FEW_NODES = declare("too-few-nodes", waiver_helps=False)
@@ -22,3 +24,11 @@ def _hub_refusals(survey: Survey) -> Iterator[Finding]:
     for source in survey.unlisted:
         if source.refusal:
             yield Finding(id="model-not-listed", severity="warning", message=source.refusal, fix=fix)
+
+
+def engine_not_probed(recipe: Recipe) -> list[str]:
+    """The line under "Not checked" for an image or an environment that is not on the head."""
+    if not (recipe.docker_image or (recipe.requirements and ENGINES[recipe.engine].package)):
+        return []
+    what = f"the image {recipe.docker_image}" if recipe.docker_image else "the engine's environment"
+    return [f"{what}: `up` will fetch and inspect it before it downloads the model."]

@@ -44,6 +44,11 @@ def most_bytes(ctx: RecipeContext) -> int:
     return max(available_bytes(ctx), (total - SPARK_SYSTEM_BYTES * ctx.on_sparks) // ranks_per_node(ctx))
 
 
+def _resident_bytes(memory: MemoryPlan) -> int:
+    """The weights, and Engram's tables unless they stay on disk."""
+    return memory.weights_bytes_per_rank + (0 if memory.engram_on_disk else memory.engram_bytes)
+
+
 def _sizes_are_sure(ctx: RecipeContext) -> bool:
     overridden = ctx.options.table("--hf-overrides").keys() & {"num_hidden_layers", "text_config"}
     shrinks = [flag for flag in SHRINKING if ctx.options.has(flag) and ctx.options.text(flag) != "1"]
@@ -55,10 +60,11 @@ def _sizes_are_sure(ctx: RecipeContext) -> bool:
 @shortage_rule("memory-does-not-fit")
 def _too_large(ctx: RecipeContext, memory: MemoryPlan) -> Iterator[Finding]:
     fixed_pool = ctx.options.count("pool_bytes")
-    if memory.available_bytes is None or (needed := memory.resident_bytes + fixed_pool) <= (most := most_bytes(ctx)):
+    needed, most = _resident_bytes(memory) + fixed_pool, most_bytes(ctx)
+    if memory.available_bytes is None or needed <= most:
         return
     sizes = {"weights": memory.weights_bytes_per_rank, "KV cache": fixed_pool}
-    sizes["Engram's tables, in memory"] = memory.resident_bytes - memory.weights_bytes_per_rank
+    sizes["Engram's tables, in memory"] = _resident_bytes(memory) - memory.weights_bytes_per_rank
     # Another program may map its weights from disk, but not so on a Spark's GPU.
     sure = _sizes_are_sure(ctx) or (ctx.on_sparks and bool(ctx.family.title) and not ctx.engine.splits_weights)
     yield Finding(
@@ -111,7 +117,7 @@ def _tight(ctx: RecipeContext, memory: MemoryPlan) -> Iterator[Finding]:
             severity="warning",
             message=f"At its fullest a rank may need {gib(-memory.headroom_bytes)} more than the guard's floor leaves"
             f" of the {gib(memory.available_bytes or 0)} available.",
-            evidence=f"{gib(memory.resident_bytes)} of weights; {gib(memory.kv_bytes)} of KV cache;"
+            evidence=f"{gib(_resident_bytes(memory))} of weights; {gib(memory.kv_bytes)} of KV cache;"
             f" about {gib(memory.workspace_bytes)} of workspace",
             fix=what_would_fit(ctx, memory),
         )

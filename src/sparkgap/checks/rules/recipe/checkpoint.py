@@ -33,6 +33,10 @@ def _expert_ranks(ctx: RecipeContext) -> int:
     return ctx.recipe.tensor_ranks if everywhere else ctx.options.count("expert_ranks") or 1
 
 
+def _is_on(ctx: RecipeContext, variable: str) -> bool:
+    return ctx.options.env.get(variable, "").strip().lower() not in ("", "0", "false", "off", "no")
+
+
 def _file_names(ctx: RecipeContext) -> list[str]:
     return [file.name for file in ctx.survey.model.files] if ctx.survey.model else []
 
@@ -106,7 +110,7 @@ def heads_against_ranks(ctx: RecipeContext) -> Iterator[Finding]:
     ranks, options = ctx.recipe.tensor_ranks, ctx.options
     if not ctx.engine.splits_weights or options.has("--enable-dp-attention") or not (uneven := undivided(ctx, ranks)):
         return
-    pads = ctx.uses_b12x or options.is_on("DSV41_TP_PAD")
+    pads = ctx.uses_b12x or _is_on(ctx, "DSV41_TP_PAD")
     counts = [count for count in range(1, MOST_SPARKS + 1) if not undivided(ctx, count)]
     yield Finding(
         id="heads-not-divisible",
@@ -167,7 +171,7 @@ def context_against_model(ctx: RecipeContext) -> Iterator[Finding]:
     asked, longest = ctx.options.count("context"), ctx.shape.context
     if not 0 < longest < asked or ctx.options.has("--rope-scaling"):
         return
-    forced = ctx.options.is_on(ctx.engine.long_context_variable)
+    forced = _is_on(ctx, ctx.engine.long_context_variable)
     yield Finding(
         id="context-too-long",
         severity="warning" if forced else _config_severity(ctx),
@@ -206,7 +210,7 @@ def engram_tables(ctx: RecipeContext) -> Iterator[Finding]:
 @recipe_rule("mhc-epsilon")
 def fused_mhc(ctx: RecipeContext) -> Iterator[Finding]:
     epsilon = ctx.shape.text.get("rms_norm_eps")
-    if not ctx.options.is_on("VLLM_USE_B12X_MHC") or epsilon in (None, 1e-6, 1e-5):
+    if not _is_on(ctx, "VLLM_USE_B12X_MHC") or epsilon in (None, 1e-6, 1e-5):
         return
     dated = re.search(r":[\w.-]*?(20\d{6})", ctx.recipe.docker_image.partition("@")[0])
     severity: Severity = "info" if dated and dated[1] > LAST_STRICT_MHC_IMAGE and epsilon == 1e-20 else "warning"

@@ -107,7 +107,7 @@ def _alike(missing: MissingName) -> str:
 
 
 def _is_reached(ctx: StackContext, engine: EngineCode, missing: MissingName) -> bool:
-    """A folder is judged as a whole. A launch needs its model's imports, and b12x if it turns that on."""
+    """A folder is checked as a whole. A launch needs its model's imports, and b12x if it turns that on."""
     if ctx.folder or (missing.at_import and engine.model and missing.file in engine.model.files):
         return True
     by_flag = any("b12x" in each.text.lower() for each in ctx.options.flags if each.name.endswith("backend"))
