@@ -52,7 +52,7 @@ def probe(runtime: str, image: str, question: dict[str, Any], scanner: str, use:
     key = hashlib.sha256(json.dumps([subject, question, scanner], sort_keys=True).encode()).hexdigest()[:16]
     path = own_folder("cache") / "probes" / f"{key}.json"
     kept = read_json(path)
-    if use != "fresh" and kept and kept["stamps"] == _stamps(list(kept["stamps"])):
+    if use != "fresh" and "stamps" in kept and kept["stamps"] == _stamps(list(kept["stamps"])):
         return replace(found, stack=kept["stack"], remembered=True)
     if use == "cache":
         return replace(found, why_not="a dry run does not start the probe; `sparkgap check` does")

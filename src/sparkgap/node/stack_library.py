@@ -1,6 +1,7 @@
 """What a kernel library defines, read from its source. Where that cannot be known, a name counts as defined."""
 
 import ast
+import codecs
 import difflib
 import os
 import re
@@ -90,7 +91,8 @@ class Library:
 
     def _read(self, file: Path, package: str) -> Module:
         text = read(file)
-        if (tree := parse(text)) is None or MAKES_MODULES.search(text) or (not text and _has_bytes(file)):
+        unreadable = not text and (not file.is_file() or file.stat().st_size > len(codecs.BOM_UTF8))
+        if unreadable or (tree := parse(text)) is None or MAKES_MODULES.search(text):
             return Module(opaque=True)
         module = Module(lazy=bool(MAKES_NAMES.search(text)))
         module.names = set(re.findall(r"\w+", " ".join(GLOBAL.findall(text))))
@@ -129,10 +131,6 @@ def alike(name: str, others: set[str]) -> list[str]:
     best = max([0.6, *scores.values()])
     near = sorted(other for other, score in scores.items() if score >= max(0.6, best - 0.05))
     return sorted(near, key=lambda other: -len(os.path.commonprefix([name, other])))[:3]  # noqa: RUF071 - not paths
-
-
-def _has_bytes(file: Path) -> bool:
-    return not file.is_file() or file.stat().st_size > 3
 
 
 def _absolute(node: ast.ImportFrom, package: str) -> str:

@@ -1,7 +1,7 @@
 """Rules about the network between the ranks."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from sparkgap.checks.rules.registry import RuleSet
 from sparkgap.cluster.fabric import Fabric
@@ -11,8 +11,7 @@ from sparkgap.node.facts import Facts
 from sparkgap.plan.survey import Survey
 
 
-@dataclass(frozen=True)
-class FabricContext:
+class FabricContext(NamedTuple):
     fabric: Fabric
     nodes: Sequence[Facts]
     stock_nccl: bool  # The engine's NCCL is known not to be patched.
