@@ -152,7 +152,7 @@ def test_a_drafter_that_was_dropped_or_widened_is_found(desk):
     dropped = [group for group in whole.groups if not group.name.startswith("mtp.")]
     widened = [group._replace(dtype="F32") if "mtp.0.ffn.gate" in group.name else group for group in whole.groups]
     for groups, name, severity in ((dropped, "drafter-missing", "error"), (widened, "drafter-types", "warning")):
-        changed = whole.model_copy(update={"groups": groups})
+        changed = replace(whole, groups=groups)
         assert finding(desk.judge(changed, *dspark(5)), name).severity == severity
         assert name not in severities(desk.judge(changed))
 
