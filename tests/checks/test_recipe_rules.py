@@ -147,6 +147,23 @@ def test_what_the_checkpoint_shows(desk, model, args, keys, name, severity):
     assert severities(desk.judge(inventory.contents(model), *args, **keys)).get(name) == severity
 
 
+@pytest.mark.parametrize(
+    ("expert_width", "args", "expected"),
+    [
+        (1408, PLUGIN, set()),
+        (128, PLUGIN, {"exl3-block-split"}),
+        (1408, [], {"exl3-block-split", "plugin-incomplete"}),
+    ],
+)
+def test_the_plugin_cuts_other_models_unevenly(desk, expert_width, args, expected):
+    trellis = next(group for group in inventory.contents("exl3").groups if group.name.endswith(".trellis"))
+    widths = {"mlp.up_proj": 11008 + 128, "mlp.experts.0.up_proj": expert_width}
+    groups = [trellis._replace(name=f"model.layers.0.{n}.trellis", shape=(256, w // 16, 48)) for n, w in widths.items()]
+    config = {"model_type": "glm4_moe", "quantization_config": {"quant_method": "exl3"}}
+    found = severities(desk.judge(Contents(config=config, groups=groups), *args, plugin=True))
+    assert found.keys() & {"exl3-block-split", "plugin-incomplete"} == expected
+
+
 def test_a_drafter_that_was_dropped_or_widened_is_found(desk):
     whole = inventory.contents("exl3")
     dropped = [group for group in whole.groups if not group.name.startswith("mtp.")]

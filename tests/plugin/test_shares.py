@@ -27,7 +27,10 @@ def piece(tmp_path_factory):
         tensors |= {f"{inputs}x{outputs}.{name}": getattr(matrix, name) for name in ("trellis", "suh", "svh")}
     save_file(tensors, folder / "all.safetensors")
     pack = Pack(shards.checkpoint_in(folder))
-    return lambda inputs, outputs: pack.piece(f"{padded(inputs)}x{padded(outputs)}")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # On a busy machine its threads wait for each other far longer than they work.
+    yield lambda inputs, outputs: pack.piece(f"{padded(inputs)}x{padded(outputs)}")
+    torch.set_num_threads(threads)
 
 
 def product(share, x):
@@ -60,9 +63,11 @@ def test_a_rank_gets_its_own_outputs_of_each_part(piece, owns, ranks, is_one_mat
         torch.testing.assert_close(product(share, x), torch.cat([part.chunk(ranks, 1)[rank] for part in whole], 1))
 
 
-def test_an_experts_blocks_are_dealt_out_while_each_rank_gets_one(piece):
+def test_an_experts_blocks_are_dealt_out_in_turn_while_each_rank_gets_one(piece):
     experts = [(piece(128, 600), piece(128, 600), piece(600, 128))]
-    shares = [share_experts(experts, 128, 600, rank, 3)[0] for rank in range(3)]
-    assert [(up.spec.outputs, down.spec.inputs) for _, up, down in shares] == [(128, 128), (256, 256), (256, 256)]
+    for turn, widths in enumerate([(128, 256, 256), (256, 256, 128), (256, 128, 256)]):
+        _, ups, downs = zip(*(share_experts(experts, 128, 600, rank, 3, turn)[0] for rank in range(3)), strict=True)
+        assert tuple(up.spec.outputs for up in ups) == tuple(down.spec.inputs for down in downs) == widths
+        assert torch.equal(torch.cat([up.read().trellis for up in ups], 1), experts[0][1].read().trellis)
     with pytest.raises(Refusal, match=r"6 ranks cannot share 128x640, which has 600\. .* at most 5\."):
-        share_experts(experts, 128, 600, 0, 6)
+        share_experts(experts, 128, 600, 0, 6, 0)

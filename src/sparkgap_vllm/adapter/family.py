@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import product
+from itertools import count, product
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ class Family:
         """`root` is the prefix that vLLM puts before the names of a whole model's layers, if any."""
         self.pack = Pack({name: tensor for name, tensor in tensors.items() if not _is_spare_copy(name, tensors)})
         self.fused, self._root = dict(FUSED), root
+        self._turns = count()
         split = (name.rpartition(".") for name in tensors)
         self._stored_as = {matrix: matrix for matrix, _, suffix in split if suffix in ("trellis", "weight")}
 
@@ -60,7 +61,8 @@ class Family:
             if any(map(self.pack.is_exl3, matrices)):
                 check_experts(layer)
                 piece = self.pack.piece
-                return Exl3MoEMethod(layer.moe_config, [(piece(g), piece(u), piece(d)) for g, u, d in experts])
+                pieces = [(piece(gate), piece(up), piece(down)) for gate, up, down in experts]
+                return Exl3MoEMethod(layer.moe_config, pieces, next(self._turns))
         elif isinstance(layer, LinearBase | ParallelLMHead):
             matrices = self.matrices_of(prefix)
             # vLLM can fuse only like with like, so a layer with a plain part gets its other parts decoded.

@@ -90,13 +90,14 @@ def _(x: torch.Tensor, handle: torch.Tensor, outputs: int) -> torch.Tensor:
 
 
 class Exl3MoEMethod(Exl3Method, FusedMoEMethodBase):
-    def __init__(self, moe: Any, experts: Sequence[Expert]) -> None:
+    def __init__(self, moe: Any, experts: Sequence[Expert], turn: int) -> None:
         super().__init__(moe)
+        self._turn = turn
         self.matrices, self._pieces = [piece.name for expert in experts for piece in expert], experts
 
     def create_weights(self, layer: Any, hidden_size: int, **_: Any) -> None:
-        moe = self.moe
-        self._pieces = share_experts(self._pieces, hidden_size, moe.intermediate_size, moe.tp_rank, moe.tp_size)
+        width, rank, ranks = self.moe.intermediate_size, self.moe.tp_rank, self.moe.tp_size
+        self._pieces = share_experts(self._pieces, hidden_size, width, rank, ranks, self._turn)
         self._swiglu_limit, self._padding = layer.swiglu_limit or math.inf, padded(hidden_size) - hidden_size
 
     def kernels(self) -> set[Kernel]:

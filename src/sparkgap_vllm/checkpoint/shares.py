@@ -51,8 +51,11 @@ def share_dense(matrices: Sequence[Piece], inputs: Axis, parts: Sequence[Axis]) 
     return DenseShare(pieces, (inputs.own.start - rows.start, rows.stop - inputs.own.stop), kept)
 
 
-def share_experts(experts: Sequence[Expert], hidden: int, width: int, rank: int, ranks: int) -> list[Expert]:
-    """The ranks' outputs are added up, so their shares of an expert's width may differ by a block."""
+def share_experts(experts: Sequence[Expert], hidden: int, width: int, rank: int, ranks: int, turn: int) -> list[Expert]:
+    """The ranks' outputs are added up, so their shares of an expert's width may differ by a block.
+
+    `turn` counts the layers of experts before this one. The ranks take the spare blocks in turn, to even out memory.
+    """
     for gate, up, down in experts:
         _check_shape(gate, hidden, width)
         _check_shape(up, hidden, width)
@@ -62,7 +65,8 @@ def share_experts(experts: Sequence[Expert], hidden: int, width: int, rank: int,
             f"EXL3 experts can be cut only at multiples of {BLOCK} channels, so {ranks} ranks cannot share "
             f"{experts[0][0].name}, which has {width}. Use a --tensor-parallel-size of at most {blocks}."
         )
-    own = slice(BLOCK * (rank * blocks // ranks), BLOCK * ((rank + 1) * blocks // ranks))
+    dealt = [BLOCK * ((blocks + (each + turn) % ranks) // ranks) for each in range(rank + 1)]
+    own = slice(sum(dealt[:-1]), sum(dealt))
     return [(gate.cut_outputs(own), up.cut_outputs(own), down.cut_inputs(own)) for gate, up, down in experts]
 
 

@@ -140,10 +140,14 @@ def experts_against_ranks(ctx: RecipeContext) -> Iterator[Finding]:
 
 def exl3_misfit(ctx: RecipeContext, ranks: int, expert_ranks: int = 1) -> tuple[str, int, int] | None:
     """A matrix that would be cut inside a block: its name, the width to cut, and the number of pieces."""
+    # For other models than V4.1 the plugin cuts a dense layer anywhere, and deals an expert's blocks out unevenly.
+    cuts_unevenly = ctx.uses_plugin and ctx.shape.model_type != "deepseek_v41"
     for group in ctx.contents.groups:
         if group.name.endswith(".trellis") and len(group.shape) == 3 and is_split(group.name):
             pieces = max(1, ranks // expert_ranks) if ".experts." in group.name else ranks
             width = EXL3_TILE * group.shape[0 if BY_INPUT.search(group.name) else 1]
+            if cuts_unevenly and (".experts." not in group.name or width >= pieces * EXL3_BLOCK):
+                continue
             # Engines pad the vocabulary, and deal `wo_a`'s slices out whole.
             if width % (pieces * EXL3_BLOCK) and pieces > 1 and not re.search(r"head\.|\.slice\.", group.name):
                 return group.name, width, pieces

@@ -11,10 +11,11 @@ from sparkgap.core.finding import Finding
 
 @recipe_rule("plugin-incomplete")
 def both_halves(ctx: RecipeContext) -> Iterator[Finding]:
+    is_for_plugin = ctx.shape.model_type == "deepseek_v41" or ctx.shape.quantization == "exl3"
     if ctx.uses_plugin and not ctx.recipe.plugin:
         message = "--load-format sparkgap comes from the plugin, which this recipe does not hand to the engine."
         fix = "add `plugin = true`, unless sparkgap is installed beside vLLM."
-    elif ctx.recipe.plugin and not ctx.uses_plugin and ctx.shape.model_type == "deepseek_v41":
+    elif ctx.recipe.plugin and not ctx.uses_plugin and is_for_plugin:
         message, fix = "The plugin does nothing without its load format.", "add --load-format sparkgap."
     else:
         return
