@@ -104,5 +104,5 @@ class Family:
 
 
 def _is_spare_copy(name: str, tensors: Mapping[str, Stored]) -> bool:
-    fused, found = SPLIT_QKV.subn(".qkv.weight", name)
-    return bool(found) and fused in tensors
+    split = SPLIT_QKV.search(name)
+    return split is not None and f"{name[: split.start()]}.qkv.weight" in tensors
