@@ -8,8 +8,9 @@ from tests.bed.engines import TEXT_MODEL, serving_vllm
 
 pytestmark = pytest.mark.engine
 
-SPECULATION = '{"method": "ngram", "num_speculative_tokens": {draft}, "prompt_lookup_max": 3}'
-SMALL = ["--kinds=structured", "--streams=1", "--prefill=none"]
+# The model's words differ by CPU, but JSON always repeats single tokens, so some drafts are accepted.
+SPECULATION = '{"method": "ngram", "num_speculative_tokens": {draft}, "prompt_lookup_min": 1, "prompt_lookup_max": 3}'
+SMALL = ["--kinds=json", "--streams=1", "--prefill=none"]
 
 
 @pytest.fixture(scope="module")
