@@ -20,7 +20,7 @@ def load(argv, meeting, **where):
 def check_only(argv, ranks):
     """Up to the building of the model, which is as far as one process of several can go."""
     config = engine.configure(argv, ranks)
-    with mock.patch.object(base_loader.BaseModelLoader, "create_model"):
+    with mock.patch.object(base_loader.BaseModelLoader, "create_model", autospec=True):
         engine.get_model(vllm_config=config)
 
 
