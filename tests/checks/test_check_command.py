@@ -153,6 +153,10 @@ def test_up_stops_at_an_error_and_goes_on_once_it_is_waived(head, tmp_path):
     assert "waived shard-missing" in report and '"total_bytes"' in report
     assert "exists" in head.run("report", "-o", path, status=1).stderr
 
+    (head.folder / "home/config/config.toml").write_text("[settings")
+    head.run("report", "-o", path, "--yes")
+    assert "this is not valid TOML" in path.read_text()
+
 
 def test_a_report_needs_no_launch_and_bears_damaged_state(desk, home, tmp_path):
     (home / "state").mkdir(parents=True)

@@ -8,7 +8,7 @@ import tomllib
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from sparkgap.cli.connect import CLIENTS, Access
+from sparkgap.cli.connect import Access
 from tests.bed.head import eventually
 
 pytestmark = pytest.mark.xdist_group("gateway")
@@ -120,10 +120,10 @@ def test_metrics_hold_the_engines_and_each_nodes(served):
 def test_what_connect_prints_works(served, capsys):
     exec(served.run("connect", "openai").stdout)
     access = Access(served.url, "unused", "served", 65536, 60)
-    exec(CLIENTS["anthropic"](access))
+    exec(access.configuration("anthropic"))
     assert capsys.readouterr().out == "word\nword\n"
-    assert tomllib.loads(CLIENTS["codex"](access))["model_providers"]["sparkgap"]["base_url"] == f"{served.url}/v1"
-    assert json.loads(CLIENTS["opencode"](access).partition("\n")[2])["model"] == "sparkgap/served"
+    assert tomllib.loads(access.configuration("codex"))["model_providers"]["sparkgap"]["base_url"] == f"{served.url}/v1"
+    assert json.loads(access.configuration("opencode").partition("\n")[2])["model"] == "sparkgap/served"
     assert served.json("connect")["context"] == 65536
 
 

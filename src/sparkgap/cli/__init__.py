@@ -1,6 +1,6 @@
 """The command line. Each command parses its options, calls `deploy/` or `measure/`, and prints."""
 
-import importlib
+import importlib.metadata
 import json
 import os
 import sys
@@ -52,9 +52,7 @@ app = typer.Typer(
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version  # slow to import
-
-        print(f"sparkgap {version('sparkgap')}")
+        print(f"sparkgap {importlib.metadata.version('sparkgap')}")
         raise typer.Exit
 
 

@@ -1,25 +1,26 @@
 """`chat`: a streamed conversation with the running model."""
 
 import contextlib
-import json
 import sys
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
-import aiohttp
 import typer
 
 from sparkgap.cli import options
 from sparkgap.core.errors import SparkgapError, UsageError
-from sparkgap.core.sse import EventParser
 from sparkgap.core.text import decode, printable
-from sparkgap.gateway.apis.base import ApiError
+from sparkgap.measure.client import Json, open_client, user
+from sparkgap.measure.reply import Reply, ServerError
+from sparkgap.measure.target import Target
 from sparkgap.state.deployment import Deployment
 from sparkgap.state.keys import client_key
 from sparkgap.state.status import serving
 
+with contextlib.suppress(ImportError):
+    import readline  # noqa: F401 - gives `input` its line editing
+
 PROMPT_LIMIT = 32 * 2**20
-Messages = list[dict[str, str]]
 
 
 def chat(
@@ -28,11 +29,11 @@ def chat(
 ) -> None:
     """Talk to the running model. Its thinking goes to standard error."""
     plan, now = serving(Deployment())
-    headers = {"x-api-key": client_key(plan)}
+    target = Target(f"{plan.url}/v1", client_key(plan))
     body = {"model": now.model, "stream": True} | ({"max_tokens": max_tokens} if max_tokens else {})
 
-    def ask(messages: Messages) -> str:
-        return options.run(_answer(f"{now.endpoint}/chat/completions", headers, body | {"messages": messages}))
+    def ask(messages: list[Json]) -> str:
+        return options.run(_answer(target, body | {"messages": messages}))
 
     if prompt is None and sys.stdin.isatty():
         options.say(f"Talking to {now.model}. Ctrl-C stops a reply; Ctrl-D leaves.")
@@ -40,7 +41,7 @@ def chat(
         return
     if not (text := _piped() if prompt is None else prompt).strip():
         raise UsageError("The prompt is empty.", fix='try `sparkgap chat "Hello!"`.')
-    ask([{"role": "user", "content": text}])
+    ask(user(text))
 
 
 def _piped() -> str:
@@ -49,11 +50,8 @@ def _piped() -> str:
     return decode(raw)
 
 
-def _dialogue(ask: Callable[[Messages], str]) -> None:
-    with contextlib.suppress(ImportError):
-        import readline  # noqa: F401 - gives `input` its line editing
-
-    history: Messages = []
+def _dialogue(ask: Callable[[list[Json]], str]) -> None:
+    history: list[Json] = []
     while True:
         try:
             question = {"role": "user", "content": input("\n> ")}
@@ -67,48 +65,26 @@ def _dialogue(ask: Callable[[Messages], str]) -> None:
             print(printable(str(error)), file=sys.stderr)
 
 
-class _Printer:
-    def __init__(self) -> None:
-        self.said, self._thought = "", False
+class _PrintedReply(Reply):
+    """Prints the thinking and the answer as they arrive."""
 
-    def show(self, chunk: dict[str, Any]) -> None:
-        if error := chunk.get("error"):
-            raise _refusal(error.get("message") if isinstance(error, dict) else error)
-        delta = (chunk.get("choices") or [{}])[0].get("delta") or {}
-        if thinking := delta.get("reasoning"):
-            self._thought = True
-            typer.secho(printable(thinking), err=True, nl=False, dim=True)
-        if text := delta.get("content"):
-            self._end_thought()
-            self.said += text
-            print(printable(text), end="", flush=True)
+    _thinking_shown = _text_shown = 0
 
-    def _end_thought(self) -> None:
-        if self._thought:
-            self._thought = False
+    def note_arrival(self, now: float) -> None:
+        typer.secho(printable(self.reasoning[self._thinking_shown :]), err=True, nl=False, dim=True)
+        if self.reasoning and self.text and not self._text_shown:
             print(file=sys.stderr)
-
-    def close(self) -> None:
-        self._end_thought()
-        if self.said:
-            print()
+        print(printable(self.text[self._text_shown :]), end="", flush=True)
+        self._thinking_shown, self._text_shown = len(self.reasoning), len(self.text)
 
 
-def _refusal(message: object) -> SparkgapError:
-    return SparkgapError(f"The server did not answer: {message}", fix="see `sparkgap status`.")
-
-
-async def _answer(url: str, headers: dict[str, str], body: dict[str, Any]) -> str:
-    session = aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(total=None))
-    parser = EventParser()
-    with contextlib.closing(_Printer()) as printer:
-        try:
-            async with session, session.post(url, json=body) as reply:
-                if not reply.ok:
-                    raise _refusal(ApiError.from_engine(reply.status, await reply.read()).message)
-                async for data in reply.content.iter_any():
-                    for event in parser.feed(data):
-                        printer.show(json.loads(event) if event.startswith(b"{") else {})
-        except (aiohttp.ClientError, ValueError) as error:
-            raise _refusal(error) from error
-    return printer.said
+async def _answer(target: Target, body: Json) -> str:
+    reply = _PrintedReply()
+    try:
+        async with open_client(target) as client:
+            return (await client.chat(body, into=reply)).text
+    except ServerError as error:
+        raise SparkgapError(f"The server did not answer: {error.cause}", fix="see `sparkgap status`.") from error
+    finally:
+        if reply.text or reply.reasoning:
+            print(file=sys.stdout if reply.text else sys.stderr)

@@ -1,14 +1,20 @@
-"""`check`."""
+"""`check`, and its findings as text and as JSON."""
 
+from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from sparkgap.cli import check_output, options
+from sparkgap.checks.memory_plan import SPARK_BANDWIDTH, MemoryPlan
+from sparkgap.checks.report import CheckReport
+from sparkgap.cli import options
 from sparkgap.config.default import new_request
+from sparkgap.config.request import Request
 from sparkgap.core.errors import UsageError
+from sparkgap.core.value import gib
 from sparkgap.deploy import check as deploy
+from sparkgap.deploy.assess import Assessment
 from sparkgap.state.deployment import Deployment
 
 
@@ -30,9 +36,66 @@ def check(
     request = new_request(recipe, assignments, sparks)
     folder = site_packages and site_packages.absolute()
     report, found = options.run(deploy.check(request, Deployment(), sparks, folder, deep))
-    if as_json:
-        options.print_json(**check_output.as_json(request, report, found))
-    else:
-        options.say(check_output.as_text(request, report, found))
+    options.answer(as_json, as_text(request, report, found), **_fields(request, report, found))
     if report.errors:
         raise typer.Exit(1)
+
+
+def _fields(request: Request, report: CheckReport, found: Assessment | None) -> dict[str, Any]:
+    memory = report.memory.model_dump() | {"fits": report.memory.fits} if report.memory else None
+    return {
+        "recipe": found.plan.name if found else request.recipe,
+        "ok": not report.errors,
+        "findings": report.findings,
+        "waived": report.waived,
+        "unchecked": report.unchecked,
+        "memory": memory or dict.fromkeys([*MemoryPlan.model_fields, "fits"]),
+    }
+
+
+def as_text(request: Request, report: CheckReport, found: Assessment | None) -> str:
+    blocks = [request.recipe]
+    if found:
+        where = ", ".join(found.plan.hosts) if found.nodes else _counted(len(found.plan.ranks), "stock Spark")
+        blocks = [f"{found.plan.name} on {where}"]
+    if report.memory:
+        blocks += [_memory_table(report.memory), _speed(report.memory)]
+    blocks += [f"{finding.severity} {finding.id}: {finding.as_error()}" for finding in report.findings]
+    blocks.append("\n".join(f"waived {finding.id}: {finding.message}" for finding in report.waived))
+    blocks.append("\n".join(f"Not checked: {reason}" for reason in report.unchecked))
+    counts = Counter(finding.severity for finding in report.findings)
+    blocks.append(f"{_counted(counts['error'], 'error')}, {_counted(counts['warning'], 'warning')}.")
+    return "\n\n".join(filter(None, blocks))
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _memory_table(memory: MemoryPlan) -> str:
+    parts = ", ".join(f"{part} {size / 2**30:.1f}" for part, size in memory.weights_by_part.items())
+    rows = [("Weights", memory.weights_bytes_per_rank, parts if len(memory.weights_by_part) > 1 else "")]
+    if memory.engram_bytes and memory.engram_on_disk:
+        rows.append(("Engram", 0, f"{gib(memory.engram_bytes)} on disk"))
+    elif memory.engram_bytes:
+        rows.append(("Engram", memory.engram_bytes, "in memory"))
+    elif memory.engram_on_disk:
+        rows.append(("Engram", 0, "on disk"))
+    rows.append(("KV cache", memory.kv_bytes, f"up to {memory.kv_tokens:,} tokens" if memory.kv_tokens else ""))
+    rows.append(("Workspace", memory.workspace_bytes, "an estimate"))
+    if memory.available_bytes is not None and memory.headroom_bytes is not None:
+        rows.append(("Guard's floor", memory.floor_bytes, ""))
+        rows.append(("Headroom", memory.headroom_bytes, f"of {gib(memory.available_bytes)} available"))
+    cells = [[f"  {name}", f"{size / 2**30:6.1f}", note] for name, size, note in rows]
+    return options.table([["Memory of a rank", "   GiB", ""], *cells])
+
+
+def _speed(memory: MemoryPlan) -> str:
+    lines = [f"A decode step reads {memory.step_bytes / 1e9:.1f} GB on each rank"]
+    if memory.bound_tok_s:
+        lines[0] += f", so {SPARK_BANDWIDTH / 1e9:.0f} GB/s allows one stream {memory.bound_tok_s:.0f} tok/s at most"
+    if memory.step_rows > 1:
+        lines.append(f"With {_counted(memory.step_rows - 1, 'draft')} it reads {memory.verify_step_bytes / 1e9:.1f} GB")
+        if steps := memory.bound_steps_s:
+            lines[1] += f": {steps:.0f} steps a second, and {steps * memory.step_rows:.0f} tok/s if all are accepted"
+    return ".\n".join(lines) + "."

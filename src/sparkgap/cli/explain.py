@@ -13,7 +13,6 @@ from sparkgap.checks.explain import Explanation
 from sparkgap.checks.explain import explain as scan
 from sparkgap.cli import options
 from sparkgap.cli.logs import Back, earlier_launch
-from sparkgap.cli.options import say
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.text import decode
 from sparkgap.state.deployment import Deployment
@@ -31,23 +30,21 @@ def explain(
 ) -> None:
     """Find the error that came first in the logs, and say what is known of its cause and fix."""
     found = scan(_lines(file)) if file else failures.explain_launch(earlier_launch(Deployment(), back))
-    if as_json:
-        options.print_json(**found.model_dump())
-    else:
-        _show(found, "" if file else " `sparkgap status` has the supervisor's view; --back 1 reads the launch before.")
+    hint = "" if file else " `sparkgap status` has the supervisor's view; --back 1 reads the launch before."
+    options.answer(as_json, "\n\n".join(_paragraphs(found, hint)), **found.model_dump())
 
 
-def _show(found: Explanation, hint: str) -> None:
+def _paragraphs(found: Explanation, hint: str) -> Iterator[str]:
     if found.first_error is None:
-        say(f"The log shows no error.{hint}")
+        yield f"The log shows no error.{hint}"
     else:
-        say(f"The first error{'' if found.rank is None else f', from rank {found.rank}'}:")
-        say("\n".join(f"  | {line}" for line in found.lines))
+        source = "" if found.rank is None else f", from rank {found.rank}"
+        yield "\n  | ".join([f"The first error{source}:", *found.lines])
         if not any(finding.evidence in found.lines for finding in found.findings):
-            say("\nIt is not one that sparkgap knows.")
+            yield "It is not one that sparkgap knows."
     for finding in found.findings:
         evidence = "" if finding.evidence in found.lines else f"| {finding.evidence}"
-        say(f"\n{finding.severity} {finding.id}: {SparkgapError(finding.message, detail=evidence, fix=finding.fix)}")
+        yield f"{finding.severity} {finding.id}: {SparkgapError(finding.message, detail=evidence, fix=finding.fix)}"
 
 
 def _lines(path: Path) -> Iterator[tuple[int | None, str]]:

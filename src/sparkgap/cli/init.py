@@ -7,7 +7,6 @@ import typer
 
 from sparkgap.checks.rules.fabric import check_fabric
 from sparkgap.cli import options
-from sparkgap.cli.options import say, table
 from sparkgap.cluster import netplan
 from sparkgap.cluster.fabric import Fabric, NodePorts, derive
 from sparkgap.cluster.node import HEAD, describe
@@ -52,21 +51,19 @@ def init(
             save(values, recipe)
     findings = check_fabric(fabric, facts, stock_nccl=False)
     files = netplan.files(facts) if findings else []
-    if as_json:
-        nodes = [_node(rank, host, facts[rank], fabric.ports_by_rank[rank]) for rank, host in enumerate(hosts)]
-        options.print_json(
-            config=str(config_path()),
-            nodes=nodes,
-            fabric=fabric.shape,
-            netplan=files,
-            imported=imported.shared | imported.own,
-            ignored=imported.ignored,
-            findings=findings,
-        )
-        return
     parts = [_table(hosts, facts, fabric), *(f"Warning: {finding.as_error()}" for finding in findings)]
-    parts += [_netplan_advice(hosts, files), imported.summary]
-    say("\n\n".join([*filter(None, parts), f"Saved in {config_path()}. Next: sparkgap up"]))
+    parts += [_netplan_advice(hosts, files), imported.summary, f"Saved in {config_path()}. Next: sparkgap up"]
+    options.answer(
+        as_json,
+        "\n\n".join(filter(None, parts)),
+        config=str(config_path()),
+        nodes=[_node(rank, host, facts[rank], fabric.ports_by_rank[rank]) for rank, host in enumerate(hosts)],
+        fabric=fabric.shape,
+        netplan=files,
+        imported=imported.shared | imported.own,
+        ignored=imported.ignored,
+        findings=findings,
+    )
 
 
 def _sort_by_scope(assignments: list[str]) -> tuple[list[str], dict[str, dict[str, Scalar]]]:
@@ -106,7 +103,7 @@ def _table(hosts: list[str], facts: list[Facts], fabric: Fabric) -> str:
         kind = f"RDMA on {end.devices}, GID index {end.gid_index}, MTU {end.interface.mtu}" if end.rails else "TCP"
         way = f"{end.interface.name} {end.interface.address} ({kind})" if len(hosts) > 1 else "-"
         rows.append([str(rank), hosts[rank] if rank else node.hostname, ", ".join(node.gpus) or "none", memory, way])
-    return table(rows)
+    return options.table(rows)
 
 
 def _netplan_advice(hosts: list[str], files: list[str]) -> str:

@@ -6,7 +6,6 @@ import shlex
 from sparkgap.cli import options
 from sparkgap.cli.connect import Access
 from sparkgap.cli.logs import log_line
-from sparkgap.cli.options import say, table
 from sparkgap.cli.terminal import TerminalUi
 from sparkgap.config.default import new_request
 from sparkgap.config.spec import LaunchSpec
@@ -30,11 +29,9 @@ def prepare(
     """Get a recipe's image, files and derived files onto every node, and start nothing."""
     spec = LaunchSpec.of(new_request(recipe, assignments))
     jobs = options.run(deploy.prepare(spec, Deployment(), TerminalUi(yes=yes)), INTERRUPTED)
-    if as_json:
-        done = [{"rank": job.node, "job": job.summary, "bytes": job.size} for job in jobs]
-        options.print_json(recipe=spec.name, changed=bool(jobs), jobs=done)
-    else:
-        say(f"{spec.name} {'is' if jobs else 'was already'} prepared on every node.")
+    done = [{"rank": job.node, "job": job.summary, "bytes": job.size} for job in jobs]
+    text = f"{spec.name} {'is' if jobs else 'was already'} prepared on every node."
+    options.answer(as_json, text, recipe=spec.name, changed=bool(jobs), jobs=done)
 
 
 def restart(
@@ -66,14 +63,17 @@ def start(spec: LaunchSpec, yes: bool, as_json: bool, *, restart: bool = False) 
     for warning in outcome.warnings:
         ui.note(f"Warning: {warning}")
     plan, status = serving(deployment)
-    if as_json:
-        options.print_json(**status.model_dump(), changed=outcome.changed, warnings=outcome.warnings)
-        return
     access = Access.of(plan, status)
     key = "$(sparkgap key)" if plan.common.needs_key else access.key
-    say(f"\n{'Serving' if outcome.changed else 'Already serving'} {access.model} at {access.url}/v1\n")
-    say(f"  export OPENAI_BASE_URL={shlex.quote(f'{access.url}/v1')} OPENAI_API_KEY={key}\n")
-    say(table([["  Try it", "sparkgap chat"], ["  Watch it", f"{access.url}/"], ["  Stop it", "sparkgap down"]]))
+    text = f"""
+{"Serving" if outcome.changed else "Already serving"} {access.model} at {access.url}/v1
+
+  export OPENAI_BASE_URL={shlex.quote(f"{access.url}/v1")} OPENAI_API_KEY={key}
+
+  Try it    sparkgap chat
+  Watch it  {access.url}/
+  Stop it   sparkgap down"""
+    options.answer(as_json, text, **status.model_dump(), changed=outcome.changed, warnings=outcome.warnings)
 
 
 async def follow_until_stopped(deployment: Deployment) -> None:
@@ -82,9 +82,9 @@ async def follow_until_stopped(deployment: Deployment) -> None:
     try:
         while not follower.finished:
             for line in follower.lines():
-                say(log_line(line))
+                options.say(log_line(line))
             if (events := deployment.state().events[-1:]) != told:
-                say(f"sparkgap: {(told := events)[0].message}")
+                options.say(f"sparkgap: {(told := events)[0].message}")
             await asyncio.sleep(0.2)
     except asyncio.CancelledError:
         await down(deployment, TerminalUi())

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from sparkgap.cli import measure_options as options
-from sparkgap.cli.options import Json, run
+from sparkgap.cli import options
+from sparkgap.cli.results import show_report
 from sparkgap.cli.terminal import TerminalUi
 from sparkgap.deploy.target import find_target
 from sparkgap.measure.bench.run import bench as run_benchmark
@@ -29,7 +29,7 @@ def verify(
     model: options.Model = None,
     key_env: options.KeyEnv = None,
     context: options.Context = None,
-    as_json: Json = False,
+    as_json: options.Json = False,
     markdown: options.Markdown = None,
     html: options.Html = None,
 ) -> None:
@@ -38,7 +38,7 @@ def verify(
     files = ReportFiles(markdown, html)
     target = _target(url, model, key_env, context)
     with TerminalUi().step(f"Run {len(checks)} checks on {target.url}") as step:
-        result = run(run_checks(target, checks, step.say, quick=quick))
+        result = options.run(run_checks(target, checks, step.say, quick=quick))
     _finish(result, as_json, files)
     if result.failures:
         raise typer.Exit(1)
@@ -55,7 +55,7 @@ def bench(
     model: options.Model = None,
     key_env: options.KeyEnv = None,
     context: options.Context = None,
-    as_json: Json = False,
+    as_json: options.Json = False,
     markdown: options.Markdown = None,
     html: options.Html = None,
 ) -> None:
@@ -64,7 +64,7 @@ def bench(
     files = ReportFiles(markdown, html)
     target = _target(url, model, key_env, context)
     with TerminalUi().step(f"Measure {target.url}") as step:
-        result = run(run_benchmark(target, workload, step.say))
+        result = options.run(run_benchmark(target, workload, step.say))
     _finish(Store.usual().beside_last(result), as_json, files)
     if result.failure:
         raise typer.Exit(1)
@@ -75,7 +75,7 @@ def _finish(result: AnyRun, as_json: bool, files: ReportFiles) -> None:
     try:
         TerminalUi().note(f"Stored as {Store.usual().save(result)}")
     finally:
-        options.show(result.model_dump(mode="json"), page([result]), as_json, files)
+        show_report(result.model_dump(mode="json"), page([result]), as_json, files)
 
 
 def _target(url: str | None, model: str | None, key_env: str | None, context: str | None) -> Target:

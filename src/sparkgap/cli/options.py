@@ -5,6 +5,7 @@ import json
 import signal
 import time
 from collections.abc import Coroutine
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -20,13 +21,35 @@ Set = Annotated[list[str] | None, typer.Option("--set", metavar="NAME=VALUE", he
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Answer every question with yes")]
 
+Url = Annotated[str | None, typer.Option("--url", metavar="URL", help="Ending in /v1; default: the running server")]
+Model = Annotated[str | None, typer.Option(metavar="NAME", help="The model, where the server has several")]
+KeyEnv = Annotated[str | None, typer.Option(metavar="VARIABLE", help="The environment variable with the server's key")]
+Context = Annotated[str | None, typer.Option(metavar="TOKENS", help="Send no longer prompt than this, such as 128K")]
+
+Kinds = Annotated[str | None, typer.Option(metavar="LIST", help="Of prose,code,structured,json; or none")]
+Streams = Annotated[str | None, typer.Option(metavar="LIST", help="Numbers of streams, such as 1,4,16")]
+Prefill = Annotated[str | None, typer.Option(metavar="LIST", help="Prompt lengths, such as 4K,64K; or none")]
+Tokens = Annotated[int | None, typer.Option(min=8, max=32768, help="Tokens in each reply")]
+Repeats = Annotated[int | None, typer.Option(min=1, max=100, help="Rounds; more of them show smaller differences")]
+
+Markdown = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report as Markdown")]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write it as one HTML file, with plots")]
+
 
 def say(text: str = "") -> None:
     print(printable(text), flush=True)
 
 
 def print_json(**fields: object) -> None:
-    print(json.dumps(fields, indent=2, default=to_jsonable_python), flush=True)
+    print(json.dumps(fields, indent=2, default=lambda value: to_jsonable_python(value, fallback=str)), flush=True)
+
+
+def answer(as_json: bool, text: str, /, **fields: object) -> None:
+    """Prints a command's result: the fields as one JSON object, or else the text."""
+    if as_json:
+        print_json(**fields)
+    else:
+        say(text)
 
 
 def clock(moment: float) -> str:
@@ -39,7 +62,7 @@ def table(rows: list[list[str]]) -> str:
 
 
 def run(work: Coroutine[Any, Any, T], if_interrupted: str = "Interrupted.") -> T:
-    """Run async work. Ctrl-C or SIGTERM cancels it once; after that its clean-up is left to finish."""
+    """Runs async work. Ctrl-C or SIGTERM cancels it once; after that its clean-up is left to finish."""
 
     async def interruptible() -> T:
         task = asyncio.ensure_future(work)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from sparkgap.cli import options
-from sparkgap.cli.options import say, table
+from sparkgap.cli.options import table
 from sparkgap.config import loading
 from sparkgap.config.request import Request
 from sparkgap.config.settings import resolve_settings
@@ -16,13 +16,7 @@ def recipes(recipe: options.Recipe = None, assignments: options.Set = None, as_j
     """List the catalog, or show one recipe with its settings."""
     names = [recipe] if recipe else loading.catalog_names()
     entries = [_entry(loading.load(name), assignments or [], shown=bool(recipe)) for name in names]
-    if as_json:
-        options.print_json(recipes=entries)
-    elif recipe:
-        _show(entries[0])
-    else:
-        rows = [[each["name"], each["engine"], str(each["nodes"]), each["description"]] for each in entries]
-        say(table([["NAME", "ENGINE", "NODES", "DESCRIPTION"], *rows]))
+    options.answer(as_json, _details(entries[0]) if recipe else _listing(entries), recipes=entries)
 
 
 def _entry(recipe_file: RecipeFile, assignments: list[str], *, shown: bool) -> dict[str, Any]:
@@ -52,7 +46,12 @@ def _entry(recipe_file: RecipeFile, assignments: list[str], *, shown: bool) -> d
     }
 
 
-def _show(entry: dict[str, Any]) -> None:
+def _listing(entries: list[dict[str, Any]]) -> str:
+    rows = [[each["name"], each["engine"], str(each["nodes"]), each["description"]] for each in entries]
+    return table([["NAME", "ENGINE", "NODES", "DESCRIPTION"], *rows])
+
+
+def _details(entry: dict[str, Any]) -> str:
     about = [
         [key.replace("_", " "), str(value)]
         for key, value in entry.items()
@@ -67,4 +66,4 @@ def _show(entry: dict[str, Any]) -> None:
     for name, each in entry["settings"].items():
         choices = f" [{' | '.join(render(one) or '(empty)' for one in each['choices'])}]" if each["choices"] else ""
         rows.append([name, render(each["value"]), each["origin"], each["help"] + choices])
-    say(f"{table(about)}\n\n{table(rows)}")
+    return f"{table(about)}\n\n{table(rows)}"

@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from sparkgap.cli import check_output, options
+from sparkgap.cli import options
+from sparkgap.cli.check import as_text
 from sparkgap.cli.logs import Back, earlier_launch
 from sparkgap.cli.terminal import TerminalUi
 from sparkgap.config.default import new_request
@@ -35,14 +36,12 @@ def report(
         raise UsageError(f"{path} is not a plain file.", fix="name a file with --output.")
     if path.exists() and not TerminalUi(yes=yes).confirm(f"Replace {path}?"):
         raise SparkgapError(f"{path} exists.", fix="name another file with --output, or add --yes to replace it.")
-    deployment, request = Deployment(), new_request(recipe, assignments)
+    deployment, request = Deployment(), None
     launch = earlier_launch(deployment, back) if back or deployment.launches() else None
     with contextlib.suppress(SparkgapError):  # The report says that the plan is damaged.
-        if launch and not recipe and (plan := launch.plan()):
-            request = plan.request.amended(assignments or [])
+        request = plan.request if launch and not recipe and (plan := launch.plan()) else None
+    request = request.amended(assignments or []) if request else new_request(recipe, assignments)
     checked, found = options.run(check(request, deployment))
-    write_whole(path, printable(bug_report(deployment, found, check_output.as_text(request, checked, found), launch)))
-    if as_json:
-        options.print_json(file=str(path))
-    else:
-        options.say(f"Wrote {path}\nRead it before you share it: host names, addresses and paths are still in it.")
+    write_whole(path, printable(bug_report(deployment, found, as_text(request, checked, found), launch)))
+    text = f"Wrote {path}\nRead it before you share it: host names, addresses and paths are still in it."
+    options.answer(as_json, text, file=str(path))

@@ -4,7 +4,6 @@ import typer
 
 from sparkgap.cli import options
 from sparkgap.cli.help import Command, Group
-from sparkgap.cli.options import say
 from sparkgap.config.spec import LaunchSpec
 from sparkgap.deploy import systemd
 from sparkgap.deploy.history import last_request
@@ -23,19 +22,14 @@ def install(
     """Write, enable and start the unit, for a recipe or for the last launch."""
     request = LaunchSpec.of(last_request(Deployment(), recipe, assignments)).request
     left = systemd.install(request)
-    if as_json:
-        options.print_json(unit=str(systemd.unit_path()), run=left)
-        return
-    say(f"Wrote {systemd.unit_path()}, which serves {request.recipe}.")
+    text = f"Wrote {systemd.unit_path()}, which serves {request.recipe}."
     if left:
-        say("\n  ".join(["It survives a reboot once you have run, in a login shell:", *left]))
+        text += "\n  ".join(["\nIt survives a reboot once you have run, in a login shell:", *left])
+    options.answer(as_json, text, unit=str(systemd.unit_path()), run=left)
 
 
 @service.command(cls=Command)
 def remove(yes: options.Yes = False, as_json: options.Json = False) -> None:
     """Stop and remove the unit."""
     removed = systemd.remove()
-    if as_json:
-        options.print_json(changed=removed)
-    else:
-        say(f"Removed {systemd.unit_path()}." if removed else "No unit was installed.")
+    options.answer(as_json, f"Removed {systemd.unit_path()}." if removed else "No unit was installed.", changed=removed)

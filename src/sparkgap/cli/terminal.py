@@ -14,6 +14,10 @@ from sparkgap.core.ui import ProgressTask
 PLAIN_EVERY_S = 15
 
 
+def _duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 60 else f"{int(seconds // 60)} min {int(seconds % 60):02} s"
+
+
 class _PlainTask:
     def __init__(self, title: str, total_bytes: int | None) -> None:
         self._title, self._total, self._done = title, total_bytes or 1, 0
@@ -21,7 +25,9 @@ class _PlainTask:
 
     def advance(self, size: int) -> None:
         self._done += size
-        self.say(f"{self._done / self._total:.0%} of {self._total / 1e9:.1f} GB")
+        total, rate = max(self._total, self._done), max(self._done, 1) / max(time.monotonic() - self._began, 0.1)
+        left = _duration((total - self._done) / rate)
+        self.say(f"{self._done / total:.0%} of {total / 1e9:.1f} GB, {rate / 1e6:.0f} MB/s, {left} left")
 
     def say(self, line: str) -> None:
         if time.monotonic() - self._shown > PLAIN_EVERY_S:
@@ -29,14 +35,13 @@ class _PlainTask:
             print(printable(f"     {self}: {line.strip()[:200]}"), file=sys.stderr, flush=True)
 
     def __str__(self) -> str:
-        seconds = time.monotonic() - self._began
-        took = f"{seconds:.1f} s" if seconds < 60 else f"{int(seconds // 60)} min {int(seconds % 60):02} s"
-        return f"{self._title} ({took})"
+        return f"{self._title} ({_duration(time.monotonic() - self._began)})"
 
 
 class TerminalUi:
     def __init__(self, *, yes: bool = False) -> None:
         self._yes = yes
+        self._live = sys.stderr.isatty()  # Asked now: rich replaces the stream while it shows rows.
 
     def note(self, message: str) -> None:
         with contextlib.suppress(OSError):  # A closed terminal must not end a launch.
@@ -56,7 +61,7 @@ class TerminalUi:
     def step(self, title: str, total_bytes: int | None = None) -> Iterator[ProgressTask]:
         plain, outcome = _PlainTask(title, total_bytes), "stop"  # by the user, or by another step's failure
         try:
-            if sys.stderr.isatty():
+            if self._live:
                 from sparkgap.cli import live  # rich is slow to import, and a script has no use for it.
 
                 with live.row(title, total_bytes) as row:

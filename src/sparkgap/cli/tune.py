@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from sparkgap.cli import measure_options, options
+from sparkgap.cli import options
+from sparkgap.cli.results import show_report
 from sparkgap.cli.terminal import TerminalUi
 from sparkgap.core.errors import SparkgapError, UsageError
 from sparkgap.deploy.tuning import DeploymentRig, candidates, search
@@ -23,11 +24,11 @@ def tune(
     minutes: Annotated[float, typer.Option(min=0, help="Start no candidate that would end later than this")] = 180,
     fresh: Annotated[bool, typer.Option("--fresh", help="Forget an unfinished search")] = False,
     quick: Annotated[bool, typer.Option("--quick", help="Use the quick benchmark, and skip the scored tasks")] = False,
-    kinds: measure_options.Kinds = None,
-    streams: measure_options.Streams = None,
-    prefill: measure_options.Prefill = None,
-    tokens: measure_options.Tokens = None,
-    repeats: measure_options.Repeats = None,
+    kinds: options.Kinds = None,
+    streams: options.Streams = None,
+    prefill: options.Prefill = None,
+    tokens: options.Tokens = None,
+    repeats: options.Repeats = None,
     yes: options.Yes = False,
     as_json: options.Json = False,
 ) -> None:
@@ -44,4 +45,4 @@ def tune(
     checks = select(quick=True) + ([] if quick else select(only=["tasks"]))
     rig = DeploymentRig(deployment, plan, workload.model_copy(update={"enough_s": None}), checks, TerminalUi(yes=True))
     tuning = search(rig, space, 60 * minutes, fresh)
-    measure_options.show(tuning.model_dump(mode="json"), list(tuning_page(tuning)), as_json, ReportFiles())
+    show_report(tuning.model_dump(mode="json"), list(tuning_page(tuning)), as_json, ReportFiles())

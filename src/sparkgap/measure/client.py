@@ -19,6 +19,7 @@ Reader = Callable[[bytes, Reply], None]
 
 SILENCE_S = 180
 SLOWEST_PREFILL_BYTES_S = 100
+UNBOUNDED_REPLY_TOKENS = 32_768  # assumed for a request with no `max_tokens`
 MAX_RESPONSE_BYTES = 32 * 2**20
 MAX_ERROR_CHARS = 300
 
@@ -53,7 +54,8 @@ class Client:
 
     async def _generate(self, route: str, body: Json, read: Reader, reply: Reply) -> Reply:
         payload = json.dumps(body).encode()
-        self._tokens_in_flight += body["max_tokens"]
+        longest = body.get("max_tokens", UNBOUNDED_REPLY_TOKENS)
+        self._tokens_in_flight += longest
         # A server may read the prompt slowly, and may serve our other requests first at a token a second.
         limit_s = SILENCE_S + len(payload) / SLOWEST_PREFILL_BYTES_S + self._tokens_in_flight
         reply.sent = now()
@@ -64,7 +66,7 @@ class Client:
                 else:
                     read(await _whole(response), reply)
         finally:
-            self._tokens_in_flight -= body["max_tokens"]
+            self._tokens_in_flight -= longest
         reply.ended = now()
         if not reply.finish:
             raise ServerError("the reply ended with no finish reason")

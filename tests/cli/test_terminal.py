@@ -1,0 +1,16 @@
+from types import SimpleNamespace
+
+from sparkgap.cli import terminal
+
+
+def test_a_download_with_no_terminal_shows_its_rate_and_the_time_left(monkeypatch, capsys):
+    now = [0]
+    monkeypatch.setattr(terminal, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    with terminal.TerminalUi().step("Fetch", 10 * 10**9) as step:
+        now[0] = 20
+        step.advance(2 * 10**9)
+    assert capsys.readouterr().err.splitlines() == [
+        "...  Fetch",
+        "     Fetch (20.0 s): 20% of 10.0 GB, 100 MB/s, 1 min 20 s left",
+        "ok   Fetch (20.0 s)",
+    ]
