@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 from sparkgap.core.errors import SparkgapError
 from sparkgap.deploy.secrets import Scrubber, named_secrets
+from sparkgap.deploy.survey import survey_stock_sparks
+from sparkgap.plan.planner import make_plan
 from tests.checks.inventory import write_llama
 
 SECRET = "correct-horse-battery"
@@ -95,6 +97,14 @@ def test_a_link_that_is_not_there_hides_nothing(desk, monkeypatch):
     monkeypatch.setattr("sparkgap.deploy.assess.survey_nodes", unlinked)
     answer = desk.check(desk.recipe("--max-num-seqs", 0, required_nodes=1), status=1)
     assert ids(answer) == ["no-plan", "value-out-of-range"]
+
+
+def test_a_fault_that_both_the_nodes_and_stock_sparks_show_is_told_once(desk, monkeypatch):
+    async def contradicted(spec, deployment, *_, **__):
+        make_plan(await survey_stock_sparks(spec, deployment))
+
+    monkeypatch.setattr("sparkgap.deploy.assess.survey_nodes", contradicted)
+    assert ids(desk.check(desk.recipe("-tp", 4, required_nodes=1), status=1)) == ["no-plan"]
 
 
 @pytest.mark.parametrize(

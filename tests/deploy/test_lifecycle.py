@@ -17,6 +17,7 @@ import pytest
 
 from sparkgap.state.deployment import Deployment
 from tests.bed.head import Head, eventually, free_port, is_running
+from tests.bed.standin_hub import COMMIT, standin_hub
 
 NOTHING_LEFT = {"state": "failed", "supervisor_pid": None, "ranks": []}
 
@@ -60,6 +61,13 @@ def test_up_serves_and_down_leaves_nothing_but_the_logs(head):
     assert head.json("down").items() >= {"state": "stopped", "changed": False, "ranks": []}.items()
 
 
+def test_the_commit_of_an_unpinned_model_is_told_only_by_an_up_that_starts_it(head):
+    with standin_hub({"notes.txt": b"no weights"}) as hub:
+        head.env |= {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(head.folder / "hub")}
+        recipe, note = head.standin_recipe(model="org/model"), f"this machine keeps to {COMMIT}"
+        assert [note in head.run("up", recipe).stderr for _ in range(2)] == [True, False]
+
+
 def test_two_ups_at_once_make_one_launch(head):
     recipe = head.standin_recipe("--boot-s", 1)
     with ThreadPoolExecutor() as pool:
@@ -74,6 +82,27 @@ def test_ctrl_c_during_the_start_stops_everything(head):
     os.killpg(up.pid, signal.SIGINT)
     assert "Interrupted" in up.communicate()[1]
     assert (up.returncode, is_running(pid), head.stored()["phase"]) == (1, False, "stopped")
+
+
+INTERRUPT_AT_THE_ORDER = """
+import signal
+from sparkgap.cli import main
+from sparkgap.supervisor.standby import Standby
+
+def submit_and_interrupt(*args, submit=Standby.submit, **keys):
+    submit(*args, **keys)
+    signal.raise_signal(signal.SIGINT)
+
+Standby.submit = submit_and_interrupt
+main()
+"""
+
+
+def test_ctrl_c_just_after_the_order_is_placed_stops_everything_too(head):
+    argv = [sys.executable, "-c", INTERRUPT_AT_THE_ORDER, "up", head.standin_recipe("--boot-s", 600)]
+    up = subprocess.run(argv, env=head.env, capture_output=True, text=True)
+    assert up.returncode == 1 and "Interrupted" in up.stderr
+    assert head.json("status").items() >= {"state": "stopped", "supervisor_pid": None, "ranks": []}.items()
 
 
 def test_the_ranks_outlive_the_terminal(head):

@@ -10,7 +10,7 @@ from sparkgap.config.request import Request
 from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import SparkgapError
 from sparkgap.deploy.assess import Assessment
-from sparkgap.deploy.confirm import confirm_jobs
+from sparkgap.deploy.prepare.run import confirm_jobs
 from sparkgap.deploy.survey import survey_stock_sparks
 from sparkgap.node.facts import Disk
 from sparkgap.node.images import Image

@@ -12,7 +12,7 @@ from sparkgap.config.default import new_request
 from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import UsageError
 from sparkgap.deploy.assess import Assessment, assess
-from sparkgap.deploy.survey import connect_to, require_sparks
+from sparkgap.deploy.survey import connect_to, hosts_to_contact
 from sparkgap.plan.launch import Rank
 from sparkgap.state.deployment import Deployment
 
@@ -43,8 +43,7 @@ def up(
 
 
 async def _dry_run(spec: LaunchSpec, deployment: Deployment, sparks: int | None) -> Assessment:
-    require_sparks(spec, sparks)
-    async with connect_to([] if sparks else spec.hosts, deployment) as nodes:
+    async with connect_to(hosts_to_contact(spec, sparks), deployment) as nodes:
         return await assess(spec, deployment, nodes, "dry run")
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,12 +17,10 @@ from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import NodeError, SparkgapError, UsageError
 from sparkgap.core.finding import Finding
 from sparkgap.deploy.assess import Assessment, assess
-from sparkgap.deploy.survey import connect_to, read_facts, require_sparks
+from sparkgap.deploy.survey import connect_to, hosts_to_contact, read_facts
 from sparkgap.engines import ENGINES
 from sparkgap.node import agent
 from sparkgap.state.deployment import Deployment
-
-STOCK = CheckReport(unchecked=["the nodes: stock Sparks stand in for them."])
 
 
 async def check(
@@ -32,98 +30,79 @@ async def check(
     site_packages: Path | None = None,
     deep: bool = False,
 ) -> tuple[CheckReport, Assessment | None]:
-    """Everything that was found, and the assessment if a plan could be made. `sparks` contacts no node."""
-    spec, report = _read_spec(request)
-    if not spec:
-        return report, None
+    """Returns all that was found, and the assessment if a plan could be made. With `sparks`, contacts no node."""
+    faults: list[Finding] = []
+    if not (spec := _read_spec(request, faults)):
+        return CheckReport(faults, ["the rest: it needs the recipe."]), None
+    if not (spec := _without_absent_files(spec, faults)):
+        return CheckReport(faults, ["the rest: it needs the model."]), None
     hosts: list[str] = []
-    try:
-        require_sparks(spec, sparks)
-        hosts = [] if sparks else spec.hosts
-    except SparkgapError as error:
-        report += _failed(failures.TOO_FEW_NODES, error) + (CheckReport() if sparks else STOCK)
+    with _as_finding(failures.TOO_FEW_NODES, faults):
+        hosts = hosts_to_contact(spec, sparks)
     async with connect_to(hosts, deployment) as connected:
-        nodes, unreachable = await _reach(spec, deployment, connected)
-        found, unplanned = await _assess_or_stock(spec, deployment, nodes, site_packages)
-        report += unreachable + unplanned
-        if not found:
-            return report + CheckReport(unchecked=["the rest: it needs a plan."]), None
+        nodes, first_look = await _reach(spec, deployment, connected, faults)
+        # If the nodes allow no plan the fault may be theirs, as when no link joins them. So stock Sparks are tried.
+        for attempt in [nodes, []] if nodes else [nodes]:
+            with _as_finding(failures.NO_PLAN, faults):
+                found = await assess(spec, deployment, attempt, "check", site_packages)
+                break
+        else:
+            return CheckReport(faults, ["the rest: it needs a plan."]) + first_look, None
+        stock = [] if sparks or found.nodes else ["the nodes: stock Sparks stand in for them."]
+        report = CheckReport([each for each in faults if each not in found.report.findings], stock) + first_look
         report += found.report + apply_waivers(spec, failures.listing_rule.run(spec.recipe.engine, found.survey))
         if deep:
             report += apply_waivers(spec, *await measure(found.survey, found.plan, found.nodes))
     return report, found
 
 
-def _failed(finding_id: str, *errors: SparkgapError) -> CheckReport:
-    return CheckReport([Finding.of(finding_id, error) for error in errors])
-
-
-def _read_spec(request: Request) -> tuple[LaunchSpec | None, CheckReport]:
-    """A recipe that its engine refuses, or whose claims are misspelt, can still be checked."""
-    faults: list[SparkgapError] = []
+@contextlib.contextmanager
+def _as_finding(finding_id: str, faults: list[Finding]) -> Iterator[None]:
+    """Adds the block's error to `faults`, once, and goes on after the block. A wrong command line is still raised."""
     try:
-        spec = LaunchSpec.of(request, loading.load(request.recipe, faults))
-        if ENGINES[spec.recipe.engine].program(spec.recipe):
-            return _without_absent_files(spec, _failed(failures.RECIPE_INVALID, *faults))
+        yield
     except UsageError:
         raise
     except SparkgapError as error:
-        faults.append(error)
-    return None, _failed(failures.RECIPE_INVALID, *faults) + CheckReport(unchecked=["the rest: it needs the recipe."])
+        if (finding := Finding.of(finding_id, error)) not in faults:
+            faults.append(finding)
 
 
-def _without_absent_files(spec: LaunchSpec, report: CheckReport) -> tuple[LaunchSpec | None, CheckReport]:
-    """Leaves out an overlay or a model folder that is not there, so that the rest can be checked."""
-    no_overlay = replace(spec, settings=spec.settings | {"overlay": ""}) if spec.common.overlay else spec
-    try:
-        if spec.common.overlay.startswith("/"):
-            from_file(Path(spec.common.overlay))
-    except SparkgapError as error:
-        spec, report = no_overlay, report + _failed(failures.NO_PLAN, error)
-    try:
-        if spec.recipe.model.startswith("/"):
-            from_folder(spec.recipe.model, spec.recipe.model_files)
-    except SparkgapError as error:
-        report += _failed(failures.MODEL_UNAVAILABLE, error)
-        if spec.recipe.steps:  # What they make is named after the model's files.
-            return None, report + CheckReport(unchecked=["the rest: it needs the model."])
-        spec = no_overlay.with_recipe_keys(model="")
-    return spec, report
+def _read_spec(request: Request, faults: list[Finding]) -> LaunchSpec | None:
+    """Returns the spec even if its engine refuses it or its claims are misspelt, so that the rest can be checked."""
+    spec, minor = None, list[SparkgapError]()
+    with _as_finding(failures.RECIPE_INVALID, faults):
+        spec = LaunchSpec.of(request, loading.load(request.recipe, minor))
+    faults[:0] = [Finding.of(failures.RECIPE_INVALID, error) for error in minor]
+    return spec if spec and ENGINES[spec.recipe.engine].program(spec.recipe) else None
 
 
-async def _reach(spec: LaunchSpec, deployment: Deployment, nodes: list[Node]) -> tuple[list[Node], CheckReport]:
-    """Every node if every one answers. Else none, with what the others show of their runtime, engine and memory."""
+def _without_absent_files(spec: LaunchSpec, faults: list[Finding]) -> LaunchSpec | None:
+    """Leaves out an overlay or a model folder that is not there. Returns None if the recipe's steps need the model."""
+    overlay, model = spec.common.overlay, spec.recipe.model
+    checkable = no_overlay = replace(spec, settings=spec.settings | {"overlay": ""}) if overlay else spec
+    with _as_finding(failures.NO_PLAN, faults):
+        if overlay.startswith("/"):
+            from_file(Path(overlay))
+        checkable = spec  # Its overlay is there.
+    with _as_finding(failures.MODEL_UNAVAILABLE, faults):
+        if model.startswith("/"):
+            from_folder(model, spec.recipe.model_files)
+        return checkable
+    return None if spec.recipe.steps else no_overlay.with_recipe_keys(model="")
 
-    async def first_look(node: Node) -> CheckReport:
+
+async def _reach(
+    spec: LaunchSpec, deployment: Deployment, nodes: list[Node], faults: list[Finding]
+) -> tuple[list[Node], CheckReport]:
+    """Returns the nodes if all answer. Else none, and what the others show of their runtime, engine and memory."""
+    answers = await asyncio.gather(*(node.run(agent.ping) for node in nodes), return_exceptions=True)
+    if not (silent := {rank: error for rank, error in enumerate(answers) if isinstance(error, NodeError)}):
+        return nodes, CheckReport()
+    faults += [Finding.of(failures.NODE_UNREACHABLE, error) for error in silent.values()]
+    found: list[Finding] = []
+    for node in (node for node in nodes if node.rank not in silent):
         with contextlib.suppress(NodeError):
             facts = await read_facts(node, deployment, spec)
-            return apply_waivers(spec, preflight.node_rule.run(spec.recipe.engine, spec, node.name, facts))
-        return CheckReport()
-
-    errors = await asyncio.gather(*map(_ping, nodes))
-    if not any(errors):
-        return nodes, CheckReport()
-    others = await asyncio.gather(*(first_look(node) for node, error in zip(nodes, errors, strict=True) if not error))
-    return [], sum(others, _failed(failures.NODE_UNREACHABLE, *filter(None, errors))) + STOCK
-
-
-async def _ping(node: Node) -> NodeError | None:
-    try:
-        await node.run(agent.ping)
-    except NodeError as error:
-        return error
-    return None
-
-
-async def _assess_or_stock(
-    spec: LaunchSpec, deployment: Deployment, nodes: Sequence[Node], site_packages: Path | None
-) -> tuple[Assessment | None, CheckReport]:
-    """If the nodes allow no plan the fault may be theirs, as when no link joins them. So stock Sparks are tried."""
-    errors: dict[str, SparkgapError] = {}
-    for attempt in [nodes, []] if nodes else [nodes]:
-        try:
-            found = await assess(spec, deployment, attempt, "check", site_packages)
-            return found, _failed(failures.NO_PLAN, *errors.values()) + (STOCK if errors else CheckReport())
-        except SparkgapError as error:
-            errors[str(error)] = error
-    return None, _failed(failures.NO_PLAN, *errors.values())
+            found += preflight.node_rule.run(spec.recipe.engine, spec, node.name, facts)
+    return [], apply_waivers(spec, found)

@@ -18,7 +18,7 @@ STOP_LIMIT_S = 300
 
 
 async def down(deployment: Deployment, ui: Ui, *, forget: bool = False) -> bool:
-    """Returns whether anything ran. `forget` gives up on nodes that do not answer."""
+    """Stops everything, and returns whether anything ran. `forget` gives up on nodes that do not answer."""
     async with lock(deployment, ui):
         try:
             return await stop(deployment, ui)
@@ -31,20 +31,25 @@ async def down(deployment: Deployment, ui: Ui, *, forget: bool = False) -> bool:
 
 
 async def stop_older_supervisor(deployment: Deployment, ui: Ui) -> None:
-    """A supervisor of another protocol could not read this release's orders."""
+    """Stops a supervisor of another protocol, which could not read this release's orders."""
     if (state := deployment.state()).supervisor_pid and state.protocol != PROTOCOL:
         ui.note("An earlier release of sparkgap runs this server, so it is stopped first.")
         await stop(deployment, ui)
 
 
 async def stop(deployment: Deployment, ui: Ui) -> bool:
-    """As `down`, for a caller that holds the lock."""
+    """Does the work of `down`, for a caller that holds the lock."""
     before = deployment.state()
     if before.phase == "stopped" and not before.failure and not before.workers and not before.supervisor_pid:
         await _stop_leftover_ranks(deployment)
         return False
     with ui.step("Stop every rank"):
-        had_supervisor = await _end_supervisor(before)
+        had_supervisor = bool(before.supervisor_pid)
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            if pid := before.supervisor_pid:
+                processes.send(pid, number)
+                processes.send(pid, signal.SIGCONT)
+                await wait_for_supervisor_exit(before, STOP_LIMIT_S)
         after = deployment.state()
         if not had_supervisor or after.phase != "stopped" or (after.workers and not after.failure):
             await _stop_leftover_ranks(deployment)
@@ -53,21 +58,15 @@ async def stop(deployment: Deployment, ui: Ui) -> bool:
     return True
 
 
-async def _end_supervisor(state: State) -> bool:
-    if not (pid := state.supervisor_pid):
-        return False
-    processes.send(pid, signal.SIGTERM)
-    processes.send(pid, signal.SIGCONT)
-    deadline = time.monotonic() + STOP_LIMIT_S
-    while state.supervisor_pid:
-        if time.monotonic() > deadline:
-            processes.send(pid, signal.SIGKILL)
+async def wait_for_supervisor_exit(state: State, limit_s: float) -> None:
+    """Returns once the supervisor has gone, or after `limit_s`."""
+    deadline = time.monotonic() + limit_s
+    while state.supervisor_pid and time.monotonic() < deadline:
         await asyncio.sleep(0.02)
-    return True
 
 
 async def _stop_leftover_ranks(deployment: Deployment) -> None:
-    """Does what the supervisor would have done, had it lived."""
+    """Stops the ranks that no supervisor has stopped, and stores which workers did not answer."""
     state, plan = deployment.state(), deployment.last_plan()
     # With the state file lost, the last order still names the workers.
     workers = plan.hosts[1:] if plan and not state.order else state.workers

@@ -66,10 +66,12 @@ async def survey_stock_sparks(spec: LaunchSpec, deployment: Deployment) -> Surve
     return Survey(spec.request, spec.recipe_file, settings, deployment.owner, sources, found, unlisted)
 
 
-def require_sparks(spec: LaunchSpec, sparks: int | None) -> None:
+def hosts_to_contact(spec: LaunchSpec, sparks: int | None) -> list[str]:
+    """Returns none if that many stock Sparks stand in for them. Raises if there are too few nodes."""
     if sparks and sparks < (needed := spec.recipe.nodes):
         fix = f"use --sparks {needed}, or a recipe for fewer; `sparkgap recipes` lists them."
         raise SparkgapError(f"{spec.name} needs {needed} nodes, not {sparks}.", fix=fix)
+    return [] if sparks else spec.hosts
 
 
 async def read_cluster(nodes: Sequence[Node], deployment: Deployment, spec: LaunchSpec | None = None) -> list[Facts]:

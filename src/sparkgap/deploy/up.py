@@ -1,24 +1,28 @@
 """`up`, which `restart`, `rollback` and `tune` call too, and `prepare`, which is its first half."""
 
 import asyncio
-import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from sparkgap.cluster.node import Node
 from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import SparkgapError
+from sparkgap.core.finding import Severity
 from sparkgap.core.ui import Ui
-from sparkgap.deploy.assess import assess_for_launch, check_engine
-from sparkgap.deploy.confirm import confirm_jobs, confirm_replacement
-from sparkgap.deploy.down import stop, stop_older_supervisor
-from sparkgap.deploy.prepare.run import fetch_engine, prepare_nodes
+from sparkgap.deploy.assess import Assessment, assess
+from sparkgap.deploy.down import stop, stop_older_supervisor, wait_for_supervisor_exit
+from sparkgap.deploy.prepare.run import confirm_jobs, prepare_nodes
 from sparkgap.deploy.survey import connect_to
 from sparkgap.plan.jobs import Job
+from sparkgap.plan.launch import Plan
 from sparkgap.state.deployment import Deployment
 from sparkgap.state.lock import lock
 from sparkgap.state.logs import Follower
 from sparkgap.state.records import DRAINING, Order, State
 from sparkgap.supervisor.standby import Standby
 
+# Nodes that could not start a launch just now can still get ready for one, though never beside a live server.
+WHEN_PREPARING: dict[str, Severity] = {"memory-available": "info", "cannot-listen": "info", "live-server": "error"}
 EXIT_LIMIT_S = 3
 
 
@@ -30,34 +34,59 @@ class Outcome:
 
 async def up(spec: LaunchSpec, deployment: Deployment, ui: Ui, *, restart: bool = False) -> Outcome:
     """Checks, prepares and starts a launch, and returns once it has generated a token."""
-    async with lock(deployment, ui), Standby(deployment) as supervisor, connect_to(spec.hosts, deployment) as nodes:
-        found = await assess_for_launch(spec, deployment, nodes, ui)
-        if changed := restart or not deployment.runs(found.plan):
-            confirm_replacement(found.plan, None if restart else deployment.running_plan(), ui)
-            confirm_jobs(found, ui, unattended=not spec.recipe_file.in_catalog)
-            await fetch_engine(found, ui)
-            await check_engine(found, ui)
-            await prepare_nodes(found, ui)
-            await stop_older_supervisor(deployment, ui)
-            supervisor.submit(found.plan, restart=restart)
-        order = deployment.order()
-    assert order
-    await wait_until_ready(order, deployment, ui, abandon=changed)  # The lock is free again, so `down` can end it.
-    return Outcome(changed, await smoke_test(deployment, ui) if changed else [])
+    order = None
+    try:
+        async with lock(deployment, ui), Standby(deployment) as supervisor, connect_to(spec.hosts, deployment) as nodes:
+            found = await _assess_or_raise(spec, deployment, nodes, ui, {})
+            if changed := restart or _should_start(found.plan, deployment.running_plan(), ui):
+                confirm_jobs(found, ui, unattended=not spec.recipe_file.in_catalog)
+                await prepare_nodes(found, ui)
+                await stop_older_supervisor(deployment, ui)
+                supervisor.submit(found.plan, restart=restart)
+            order = deployment.order()
+        assert order
+        await _wait_until_ready(order, deployment, ui)  # The lock is free again, so `down` can end the wait.
+    except asyncio.CancelledError:
+        if order and changed:
+            await _abandon(order, deployment, ui)
+        raise
+    if strays := [host for host in deployment.state().workers if host not in order.plan.hosts]:
+        ui.note(f"Warning: an earlier rank may still run on {', '.join(strays)}; `sparkgap down` tries again.")
+    return Outcome(changed, await _smoke_test(deployment, ui) if changed else [])
 
 
 async def prepare(spec: LaunchSpec, deployment: Deployment, ui: Ui) -> list[Job]:
     """Checks a launch and puts its engine and files on every node. Returns the jobs that it did."""
     async with lock(deployment, ui), connect_to(spec.hosts, deployment) as nodes:
-        found = await assess_for_launch(spec, deployment, nodes, ui, only_preparing=True)
+        found = await _assess_or_raise(spec, deployment, nodes, ui, WHEN_PREPARING)
         confirm_jobs(found, ui, unattended=False)
-        await fetch_engine(found, ui)
-        await check_engine(found, ui)
         await prepare_nodes(found, ui)
         return found.jobs
 
 
-async def smoke_test(deployment: Deployment, ui: Ui) -> list[str]:
+async def _assess_or_raise(
+    spec: LaunchSpec, deployment: Deployment, nodes: Sequence[Node], ui: Ui, severities: Mapping[str, Severity]
+) -> Assessment:
+    """Shows the warnings and raises the errors. `severities` overrides that of some findings, by their ids."""
+    with ui.step("Check the machine" if len(nodes) == 1 else f"Check {len(nodes)} nodes"):
+        found = await assess(spec, deployment, nodes, "launch")
+        found.report.regraded(severities).raise_errors(ui)
+    return found
+
+
+def _should_start(plan: Plan, running: Plan | None, ui: Ui) -> bool:
+    """Returns False if that very launch runs. Asks before it replaces another, and raises if the answer is no."""
+    if not running or running.identity == plan.identity:
+        return not running
+    changed = [name for name, value in plan.settings.items() if running.settings.get(name) != value]
+    other = f" with another {', '.join(changed)}" if changed else " as its recipe and model were earlier"
+    cause = f"{running.name} is already running{other if running.name == plan.name else ''}."
+    if not ui.confirm(f"{cause} Replace it?"):
+        raise SparkgapError(cause, fix="add --yes to replace it, or run `sparkgap down` first.")
+    return True
+
+
+async def _smoke_test(deployment: Deployment, ui: Ui) -> list[str]:
     """Asks a few trivial questions, and returns warnings about the answers."""
     from sparkgap.deploy.target import smoke_warnings  # Its HTTP client is slow to import, and would delay the start.
 
@@ -69,19 +98,8 @@ async def smoke_test(deployment: Deployment, ui: Ui) -> list[str]:
         raise
 
 
-async def wait_until_ready(order: Order, deployment: Deployment, ui: Ui, *, abandon: bool) -> None:
-    """Raises if the launch fails. With `abandon`, Ctrl-C stops the launch too."""
-    try:
-        await _follow_start(order, deployment, ui)
-    except asyncio.CancelledError:
-        if abandon:
-            await _abandon(order, deployment, ui)
-        raise
-    if strays := [host for host in deployment.state().workers if host not in order.plan.hosts]:
-        ui.note(f"Warning: an earlier rank may still run on {', '.join(strays)}; `sparkgap down` tries again.")
-
-
-async def _follow_start(order: Order, deployment: Deployment, ui: Ui) -> None:
+async def _wait_until_ready(order: Order, deployment: Deployment, ui: Ui) -> None:
+    """Shows the start's progress. Raises if it fails, or if another command stops or replaces it."""
     state = deployment.state()
     if state.order == order.id and state.phase == "ready":
         return
@@ -96,7 +114,8 @@ async def _follow_start(order: Order, deployment: Deployment, ui: Ui) -> None:
             if _replaced(order, deployment):
                 raise SparkgapError("Another command replaced this launch.", fix="see `sparkgap status`.")
             if not alive or (ours and state.phase == "failed"):
-                await _let_supervisor_leave(state)
+                # It reports a failed start just before it exits, and the next command must not hand it an order.
+                await wait_for_supervisor_exit(state, EXIT_LIMIT_S)
                 raise why_not_ready(state, deployment)
             if state.doing != doing:
                 step.say(doing := state.doing)
@@ -119,13 +138,6 @@ async def _abandon(order: Order, deployment: Deployment, ui: Ui) -> None:
 def _replaced(order: Order, deployment: Deployment) -> bool:
     latest = deployment.order()
     return latest is not None and latest.id != order.id
-
-
-async def _let_supervisor_leave(state: State) -> None:
-    """It reports a failed start just before it exits, and the next command must not hand it an order."""
-    deadline = time.monotonic() + EXIT_LIMIT_S
-    while state.supervisor_pid and time.monotonic() < deadline:
-        await asyncio.sleep(0.02)
 
 
 def why_not_ready(state: State, deployment: Deployment) -> SparkgapError:

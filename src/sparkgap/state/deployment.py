@@ -68,10 +68,6 @@ class Deployment:
         state = self.state()
         return self.last_plan() if state.supervisor_pid and state.phase != "failed" else None
 
-    def runs(self, plan: Plan) -> bool:
-        running = self.running_plan()
-        return running is not None and running.identity == plan.identity
-
     def plans_that_worked(self) -> list[Plan]:
         return (HISTORY.load(self.folder / "history.json") or History()).worked
 
