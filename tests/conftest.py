@@ -11,6 +11,9 @@ from tests.bed.warm import Warm
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("repeatable")
+# The settings of whoever runs the tests must not reach them.
+for variable in [name for name in os.environ if name.startswith("SPARKGAP_") and name != "SPARKGAP_KERNEL_CACHE"]:
+    del os.environ[variable]
 # Workers share the cores, and torch's threads would spin while they wait for each other.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")

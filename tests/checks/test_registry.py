@@ -19,7 +19,7 @@ ON_MACHINES += [stack.stack_rule, deep.deep_rule]
 
 def test_the_manual_lists_every_finding():
     rows = re.findall(r"(?m)^\| `([a-z0-9-]+)` \|", CHECKS.partition("### Before the rules")[2] + TROUBLESHOOTING)
-    assert set(rows) == registry.WAIVER_HELPS.keys()
+    assert set(rows) == registry.SUGGESTS_WAIVER.keys()
 
 
 def test_troubleshooting_lists_the_findings_on_hosts_and_the_stack():
@@ -30,13 +30,13 @@ def test_troubleshooting_lists_the_findings_on_hosts_and_the_stack():
 def test_whatever_troubleshooting_says_catches_a_failure_exists():
     rows = [row for row in TROUBLESHOOTING.partition("## `explain`")[0].splitlines() if row.startswith("|")]
     named = {name for row in rows for name in re.findall(r"`([a-z-]+)`", row.split("|")[-2])}
-    existing = {*registry.WAIVER_HELPS, *known_errors(), *catalog.NAMES}
+    existing = {*registry.SUGGESTS_WAIVER, *known_errors(), *catalog.NAMES}
     assert named - existing == {"prepare"}
 
 
 @pytest.fixture
 def new_rule(monkeypatch):
-    monkeypatch.setattr(registry, "WAIVER_HELPS", {})
+    monkeypatch.setattr(registry, "SUGGESTS_WAIVER", {})
     return registry.RuleSet()
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import get_args
 
 from sparkgap.checks.memory_plan import MemoryPlan
-from sparkgap.checks.rules.registry import WAIVER_HELPS
+from sparkgap.checks.rules.registry import SUGGESTS_WAIVER
 from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.finding import Finding, Severity
@@ -42,7 +42,7 @@ class CheckReport:
 
 
 def _with_id(finding: Finding) -> SparkgapError:
-    waivable = finding.severity == "error" and WAIVER_HELPS.get(finding.id, True) and "waive" not in finding.fix
+    waivable = finding.severity == "error" and SUGGESTS_WAIVER.get(finding.id, True) and "waive" not in finding.fix
     named = f"Finding: {finding.id}" + f". If it is wrong here, add --set waive={finding.id}" * waivable
     return SparkgapError(finding.message, detail=f"{finding.evidence}\n{named}".lstrip(), fix=finding.fix)
 

@@ -80,7 +80,7 @@ class Engine:
         return context.env
 
     def model_id(self, context: RankContext) -> str:
-        """The name that requests to the engine must carry; empty if only its `/v1/models` can tell."""
+        """The model's name in requests to the engine. If it is empty, the engine's `/v1/models` is asked."""
         return ""
 
     def graph_sizes(self, most: int) -> list[int]:

@@ -30,17 +30,17 @@ class Range(NamedTuple):
 # The numbers that an engine's `spellings` may name, and the values that each may have.
 QUANTITIES = {
     "context": Range(),
-    "streams": Range(),
-    "drafts": Range(),
-    "fraction": Range(1e-9, 1, whole=False),
-    "share_gib": Range(whole=False),
-    "pool_bytes": Range(least=0),
+    "streams": Range(),  # requests served at once
+    "drafts": Range(),  # tokens drafted in a step
+    "fraction": Range(1e-9, 1, whole=False),  # of the GPU's memory that the engine takes
+    "share_gib": Range(whole=False),  # the same, in GiB
+    "pool_bytes": Range(least=0),  # the size of the KV cache
     "pool_tokens": Range(),
-    "batch_tokens": Range(),
-    "chunk": Range(),
-    "block": Range(),
-    "graph_rows": Range(least=0),
-    "graph_streams": Range(least=0),
+    "batch_tokens": Range(),  # in one step, of all requests
+    "chunk": Range(),  # tokens of a prompt in one step
+    "block": Range(),  # tokens in a page of the KV cache
+    "graph_rows": Range(least=0),  # the largest CUDA graph, in tokens
+    "graph_streams": Range(least=0),  # the same, in requests
     "tensor_ranks": Range(),
     "nodes": Range(),
     "expert_ranks": Range(),

@@ -19,12 +19,12 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 # Every id that has been declared, and whether its error should suggest a waiver.
-WAIVER_HELPS: dict[str, bool] = {}
+SUGGESTS_WAIVER: dict[str, bool] = {}
 
 
 def declare(id: str, *, waiver_helps: bool = True) -> str:
     """Declares a finding's id, and returns it. A rule's decorator does this for the rule."""
-    WAIVER_HELPS[id] = waiver_helps
+    SUGGESTS_WAIVER[id] = waiver_helps
     return id
 
 
