@@ -2,7 +2,7 @@
 
 import pytest
 
-from sparkgap.config.default import default_recipe
+from sparkgap.config.spec import default_recipe
 from sparkgap.core.errors import SparkgapError
 from sparkgap.recipes.recipe_file import CATALOG
 from tests.recipes.offline import flags_of, plan_of
@@ -108,5 +108,5 @@ def test_a_bare_up_goes_by_the_number_of_sparks(sparks, name):
     ("gpu", "workers", "name"), [("GB10", "b", NAME), ("GB10", "", "starter"), ("H100", "b", "starter")]
 )
 def test_only_machines_with_a_gb10_count_as_sparks(monkeypatch, gpu, workers, name):
-    monkeypatch.setattr("sparkgap.config.default.gpus", lambda: [f"NVIDIA {gpu}"])
+    monkeypatch.setattr("sparkgap.config.spec.gpus", lambda: [f"NVIDIA {gpu}"])
     assert default_recipe([f"workers={workers}", "context=8192"]) == name

@@ -50,15 +50,12 @@ app = typer.Typer(
 )
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+@app.callback(invoke_without_command=True)
+def _root(version: bool = typer.Option(False, "--version", help="Print the version")) -> None:
+    """Serve a large model from a few DGX Sparks, and keep it serving. Start with `sparkgap up`."""
+    if version:
         print(f"sparkgap {importlib.metadata.version('sparkgap')}")
         raise typer.Exit
-
-
-@app.callback()
-def _root(_: bool = typer.Option(False, "--version", callback=_print_version, help="Print the version")) -> None:
-    """Serve a large model from a few DGX Sparks, and keep it serving. Start with `sparkgap up`."""
 
 
 def main() -> None:

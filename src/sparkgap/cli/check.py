@@ -9,8 +9,8 @@ import typer
 from sparkgap.checks.memory_plan import SPARK_BANDWIDTH, MemoryPlan
 from sparkgap.checks.report import CheckReport
 from sparkgap.cli import options
-from sparkgap.config.default import new_request
 from sparkgap.config.request import Request
+from sparkgap.config.spec import new_request
 from sparkgap.core.errors import UsageError
 from sparkgap.core.value import gib
 from sparkgap.deploy import check as deploy

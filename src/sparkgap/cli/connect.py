@@ -33,6 +33,8 @@ QUOTE: dict[str, Callable[[str], str]] = {
 
 @dataclass(frozen=True)
 class Access:
+    """What a client needs to know about the server."""
+
     url: str
     key: str
     model: str

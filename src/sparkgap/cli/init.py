@@ -11,10 +11,10 @@ from sparkgap.cluster import netplan
 from sparkgap.cluster.fabric import Fabric, NodePorts, derive
 from sparkgap.cluster.node import HEAD, describe
 from sparkgap.config import loading
-from sparkgap.config.default import default_recipe
 from sparkgap.config.foreign import env_file as dotenv
 from sparkgap.config.request import Request, parse_assignments
 from sparkgap.config.settings import config_path, resolve_settings, save
+from sparkgap.config.spec import default_recipe
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.value import gib
 from sparkgap.deploy.survey import connect_to, read_cluster
@@ -67,7 +67,7 @@ def init(
 
 
 def _sort_by_scope(assignments: list[str]) -> tuple[list[str], dict[str, dict[str, Scalar]]]:
-    """The assignments to save for every recipe, and the values to save for single catalog recipes, by recipe."""
+    """Returns the assignments to save for every recipe, and the values to save for single catalog recipes."""
     shared, own = [], {name: dict[str, Scalar]() for name in loading.catalog_names()}
     for name, text in parse_assignments(assignments).items():
         general = name in loading.load(loading.DEFAULT).recipe.all_settings

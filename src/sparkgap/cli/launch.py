@@ -7,8 +7,7 @@ from sparkgap.cli import options
 from sparkgap.cli.connect import Access
 from sparkgap.cli.logs import log_line
 from sparkgap.cli.terminal import TerminalUi
-from sparkgap.config.default import new_request
-from sparkgap.config.spec import LaunchSpec
+from sparkgap.config.spec import LaunchSpec, new_request
 from sparkgap.core.errors import SparkgapError
 from sparkgap.deploy import up as deploy
 from sparkgap.deploy.down import down
@@ -52,6 +51,7 @@ def rollback(yes: options.Yes = False, as_json: options.Json = False) -> None:
 
 
 def start(spec: LaunchSpec, yes: bool, as_json: bool, *, restart: bool = False) -> None:
+    """Runs `up`, and prints how to reach the server."""
     deployment, ui = Deployment(), TerminalUi(yes=yes)
     was_ready = deployment.state().phase == "ready"
     try:

@@ -11,7 +11,7 @@ from sparkgap.cli import options
 from sparkgap.cli.check import as_text
 from sparkgap.cli.logs import Back, earlier_launch
 from sparkgap.cli.terminal import TerminalUi
-from sparkgap.config.default import new_request
+from sparkgap.config.spec import new_request
 from sparkgap.core.errors import SparkgapError, UsageError
 from sparkgap.core.text import printable
 from sparkgap.deploy.check import check

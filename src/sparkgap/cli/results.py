@@ -14,7 +14,6 @@ from sparkgap.measure.report.blocks import Block
 from sparkgap.measure.report.changes import comparison_page
 from sparkgap.measure.report.files import ReportFiles
 from sparkgap.measure.report.pages import index, page
-from sparkgap.measure.results import AnyRun
 from sparkgap.measure.store import Store
 
 RUN_HELP = "A result file, a stored run's id, or bench, bench~1, verify... for the newest and those before"
@@ -29,7 +28,7 @@ def results(
 ) -> None:
     """Show stored runs again; by default the newest bench and verify, as one report."""
     files, store = ReportFiles(markdown, html), Store.usual()
-    runs: Sequence[AnyRun] = [store.find(name) for name in names] if names else store.stored(every=list_runs)
+    runs = [store.find(name) for name in names] if names else store.stored(every=list_runs)
     if not runs and not list_runs:
         raise UsageError("No run is stored yet.", fix="run `sparkgap bench` or `sparkgap verify`.")
     show_report({"runs": runs}, index(runs) if list_runs else page(runs), as_json, files)

@@ -8,8 +8,7 @@ import typer
 from sparkgap.cli import options
 from sparkgap.cli.options import say
 from sparkgap.cluster.node import describe
-from sparkgap.config.default import new_request
-from sparkgap.config.spec import LaunchSpec
+from sparkgap.config.spec import LaunchSpec, new_request
 from sparkgap.core.errors import UsageError
 from sparkgap.deploy.assess import Assessment, assess
 from sparkgap.deploy.survey import connect_to, hosts_to_contact

@@ -19,7 +19,7 @@ def catalog_names() -> list[str]:
 
 
 def load(source: str, faults: list[SparkgapError] | None = None) -> RecipeFile:
-    """Raises the first fault. If `faults` is given, it collects those in spite of which `check` can go on."""
+    """Reads a catalog recipe or a file. Raises its first fault; given `faults`, it puts the lesser ones there."""
     path = CATALOG / f"{source}.toml" if source in catalog_names() else Path(source).expanduser()
     if not path.exists():
         if Path(f"{path}.toml").is_file():

@@ -35,7 +35,7 @@ def config_path() -> Path:
 
 
 def resolve_settings(recipe_file: RecipeFile, request: Request) -> dict[str, ResolvedSetting]:
-    """Every setting's value for this recipe, and where it came from."""
+    """Returns every setting's value for this recipe, and where it came from."""
     declared = recipe_file.recipe.all_settings
     resolved = {name: ResolvedSetting(each.parse(each.default), "default") for name, each in declared.items()}
     resolved |= {name: ResolvedSetting(value, "saved") for name, value in _saved(recipe_file, declared)}
@@ -78,7 +78,7 @@ def _saved(recipe_file: RecipeFile, declared: Mapping[str, Setting]) -> Iterator
 
 
 def save(values: Mapping[str, Scalar], recipe: str | None = None) -> None:
-    """Save settings for every recipe or for one, keeping the file's other lines and comments."""
+    """Saves settings for every recipe or for one, keeping the file's other lines and comments."""
     import tomlkit  # slow to import, and most commands only read
 
     path = config_path()

@@ -1,19 +1,24 @@
-"""What is to be launched, before any machine has been asked."""
+"""Decides what is to be launched, before any worker has been asked: which recipe, and with what settings."""
 
+import hashlib
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Self
 
 from sparkgap.cluster.node import HEAD
 from sparkgap.config import loading
 from sparkgap.config.request import Request
 from sparkgap.config.settings import resolve_settings
-from sparkgap.config.swaps import swapped
 from sparkgap.core.errors import SparkgapError
+from sparkgap.node.facts import gpus
 from sparkgap.recipes.common import CommonSettings
 from sparkgap.recipes.recipe import Recipe
 from sparkgap.recipes.recipe_file import RecipeFile
 from sparkgap.recipes.setting import Scalar
+
+MOST_DOCKERFILE_BYTES = 2**20
+FOR_SPARKS = {4: "deepseek-v4.1-flash-4x", 2: "deepseek-v4.1-flash"}  # the most Sparks first
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,7 @@ class LaunchSpec:
         """Reads the recipe that the request names, unless one is given."""
         recipe_file = recipe_file or loading.load(request.recipe)
         settings = {name: resolved.value for name, resolved in resolve_settings(recipe_file, request).items()}
-        recipe_file = replace(recipe_file, recipe=swapped(recipe_file.recipe, recipe_file.recipe.common(settings)))
+        recipe_file = replace(recipe_file, recipe=_with_swaps(recipe_file.recipe, recipe_file.recipe.common(settings)))
         return LaunchSpec(request.model_copy(update={"recipe": recipe_file.source}), recipe_file, settings)
 
     def with_recipe_keys(self, **keys: object) -> Self:
@@ -49,7 +54,7 @@ class LaunchSpec:
 
     @property
     def hosts(self) -> list[str]:
-        """In rank order. Raises if the cluster has too few."""
+        """The machines to use, in rank order. Raises if the cluster has too few."""
         workers, needed = self.common.worker_list, self.recipe.nodes
         if len(workers) < needed - 1:
             raise SparkgapError(
@@ -57,3 +62,44 @@ class LaunchSpec:
                 fix="name the workers with `sparkgap init WORKER...`, or with --set workers=A,B.",
             )
         return [HEAD, *workers[: needed - 1]]
+
+
+def new_request(recipe: str | None, assignments: list[str] | None, sparks: int | None = None) -> Request:
+    return Request.of(recipe or default_recipe(assignments or [], sparks), assignments or [])
+
+
+def default_recipe(assignments: list[str], sparks: int | None = None) -> str:
+    """Returns DeepSeek's recipe on two or more Sparks, and the starter on anything else."""
+    count = sparks or _sparks(assignments)
+    return next((name for needed, name in FOR_SPARKS.items() if count >= needed), loading.DEFAULT)
+
+
+def _sparks(assignments: list[str]) -> int:
+    about_workers = [text for text in assignments if text.partition("=")[0].strip() == "workers"]
+    request = Request.of(loading.DEFAULT, about_workers)
+    workers = str(resolve_settings(loading.load(loading.DEFAULT), request)["workers"].value)
+    return 2 + workers.count(",") if workers and any("GB10" in name for name in gpus()) else 1
+
+
+def _with_swaps(recipe: Recipe, common: CommonSettings) -> Recipe:
+    """Puts the user's own image or model, from the settings, in place of the recipe's."""
+    changes: dict[str, object] = {}
+    if common.image and common.dockerfile:
+        raise SparkgapError("Both `image` and `dockerfile` are set.", fix="empty one of them, as in --set image=")
+    image = _built_name(Path(common.dockerfile)) if common.dockerfile else common.image
+    if image and image != recipe.docker_image:
+        changes |= {"docker_image": image, "image_labels": {}, "requirements": []}
+    if common.pack:
+        model, _, revision = (common.pack, "", "") if common.pack.startswith("/") else common.pack.partition("@")
+        changes |= {"model": model, "model_revision": revision or (recipe.model_revision * (model == recipe.model))}
+    if common.overlay and not (recipe.model or common.pack):
+        raise SparkgapError("`overlay` is set, and this recipe has no model.", fix="empty it with --set overlay=")
+    return recipe.model_copy(update=changes)
+
+
+def _built_name(dockerfile: Path) -> str:
+    """Names the image to build after its Dockerfile's path and text, so that a change builds it again."""
+    if not dockerfile.is_file() or dockerfile.stat().st_size > MOST_DOCKERFILE_BYTES:
+        flaw = "is larger than 1 MiB" if dockerfile.is_file() else "is no file"
+        raise SparkgapError(f"`dockerfile`: {dockerfile} {flaw}.", fix="give the path of the Dockerfile itself.")
+    return f"localhost/sparkgap-built:{hashlib.sha256(bytes(dockerfile) + dockerfile.read_bytes()).hexdigest()[:12]}"

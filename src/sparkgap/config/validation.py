@@ -16,7 +16,7 @@ from sparkgap.recipes.setting import Scalar
 
 
 def validate(recipe_file: RecipeFile) -> Iterator[SparkgapError]:
-    """Raises a fault that makes the recipe unusable. Yields those in spite of which `check` can still judge it."""
+    """Raises a fault that makes the recipe unusable. Yields lesser faults, with which `check` can go on."""
     _check_engine(recipe_file)
     for key, cause, fix in ENGINES[recipe_file.recipe.engine].validate(recipe_file.recipe):
         yield recipe_file.file.error([key], cause, fix)
@@ -64,9 +64,8 @@ def _check_folders(recipe_file: RecipeFile) -> None:
         for source in (source for source in step.start_from if source not in folders):
             cause = f"`{source}` is not the model, an input or an earlier step."
             raise error(["steps", name, "start_from"], cause, suggest(source, folders))
-        if any(
-            pattern.startswith(("/", "../", *(f"{{{each}}}" for each in (*folders, name)))) for pattern in step.makes
-        ):
+        outside = ("/", "../", *(f"{{{each}}}" for each in (*folders, name)))
+        if any(pattern.startswith(outside) for pattern in step.makes):
             cause = "`makes` holds the names of files inside the step's folder."
             raise error(["steps", name, "makes"], cause, "leave out the folder; `*` and `?` may stand in a name.")
         folders.append(name)
@@ -111,7 +110,7 @@ def _check_texts(
 
 
 def _wrong_claims(recipe_file: RecipeFile) -> Iterator[SparkgapError]:
-    """A misspelt name would promise nothing, in silence."""
+    """Yields an error for each claim that `verify` or `bench` would not test, such as a misspelt one."""
     recipe, error = recipe_file.recipe, recipe_file.file.error
     for index, feature in enumerate(recipe.features):
         if feature not in claims.FEATURES:

@@ -9,7 +9,7 @@ from prometheus_client.samples import Sample
 
 
 def samples(text: str, names: str) -> Iterator[Sample]:
-    """The finite samples whose name matches that pattern. A line that does not parse costs only itself."""
+    """Yields the finite samples whose name matches the pattern `names`. Skips a line that does not parse."""
     for line in re.finditer(rf"^(?:{names})[{{ \t].*", text, re.MULTILINE):
         try:
             sample = next(iter(text_string_to_metric_families(line[0]))).samples[0]

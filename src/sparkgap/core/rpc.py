@@ -33,13 +33,13 @@ class Connection(ABC):
         return await self._call(function, args, kwargs)
 
     async def follow(self, listener: Listener, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """As `run`, and passes each progress update of the function to `listener`."""
+        """Calls like `run`, and passes each progress update of the function to `listener`."""
         return await self._call(function, args, kwargs, listener=listener)
 
     async def send(
         self, data: AsyncIterable[bytes], function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """As `run`, and streams `data` to the function's standard input."""
+        """Calls like `run`, and streams `data` to the function's standard input."""
         return await self._call(function, args, kwargs, data=data)
 
     async def close(self) -> None:
@@ -66,7 +66,7 @@ class Connection(ABC):
 
     @abstractmethod
     def _error(self, error: CallError) -> SparkgapError:
-        """The error to raise for a failed call. Its `kind` is `timeout` or `ended` if there was no answer."""
+        """Returns the error to raise for a failed call. Its `kind` is `timeout` or `ended` if there was no answer."""
 
     async def _call(
         self,

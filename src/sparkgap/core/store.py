@@ -30,7 +30,7 @@ class Format(Generic[T]):
         return 1 + len(self.migrations)
 
     def migrate(self, fields: dict[str, Any], where: object) -> None:
-        """Brings a file's fields to today's version. Those that name none have version 1."""
+        """Brings a file's fields to today's version. A file that names no version has version 1."""
         found = fields.pop("format", 1)
         if str(found) not in map(str, range(1, self.version + 1)):
             raise SparkgapError(
@@ -41,7 +41,7 @@ class Format(Generic[T]):
             migration(fields)
 
     def load(self, path: Path, fix: str = "delete it; sparkgap writes it anew.") -> T | None:
-        """None if there is no such file. `fix` is the advice for a damaged one."""
+        """Returns None if there is no such file. `fix` is the advice for a damaged one."""
         try:
             with path.open("rb") as file:
                 data = file.read(self.most_bytes + 1 if self.most_bytes else None)

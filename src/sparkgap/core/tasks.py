@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:
-    """Run side by side. The first failure cancels the rest and is raised as it is."""
+    """Returns the results in order. The first failure cancels the rest and is raised as it is."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:
         return await asyncio.gather(*tasks)

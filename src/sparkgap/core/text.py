@@ -13,12 +13,12 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def decode(raw: bytes, errors: str = "replace") -> str:
-    """UTF-8, or the UTF-16 that Windows tools write, with or without a byte order mark."""
+    """Decodes UTF-8, or the UTF-16 that Windows tools write, with or without a byte order mark."""
     return raw.decode(json.detect_encoding(raw), errors)
 
 
 def read_text(path: Path) -> str:
-    """A small file that a user wrote, with plain line ends."""
+    """Reads a small file that a user wrote, and makes its line ends plain."""
     try:
         with path.open("rb") as file:
             raw = file.read(LIMIT_BYTES + 1)
@@ -34,7 +34,7 @@ def read_text(path: Path) -> str:
 
 
 def printable(text: str) -> str:
-    """Without control characters, so that text from a recipe, a log or a model cannot steer the terminal."""
+    """Removes control characters, so that text from a recipe, a log or a model cannot steer the terminal."""
     return CONTROL.sub("", text)
 
 
@@ -43,7 +43,7 @@ def nearest(name: str, valid: Iterable[str], cutoff: float = 0.6) -> str | None:
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:
-    """The fix for a misspelt name."""
+    """Returns the fix for a misspelt name: the nearest valid one, or else all of them."""
     names = sorted(valid)
     match = nearest(name, names)
     return f"did you mean `{match}`?" if match else f"use one of: {', '.join(names)}."

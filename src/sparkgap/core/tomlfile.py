@@ -61,7 +61,7 @@ class TomlFile:
         return SparkgapError(f"{self.locate(keys)}: {cause}", fix=fix)
 
     def locate(self, keys: KeyPath) -> str:
-        """`file:line` of a key or list item: the first place where changing a word changes that value."""
+        """Returns `file:line` of a key or list item: the first place where changing a word changes that value."""
         value = _lookup(self.data, keys)
         if not keys or value is None:
             return f"{self.path}:1"
@@ -95,7 +95,7 @@ def _lookup(data: Any, keys: KeyPath) -> Any:
 
 
 def _as_written(data: dict[str, Any], location: KeyPath) -> KeyPath:
-    """The part of pydantic's error location that is in the file; the rest names types."""
+    """Returns the part of pydantic's error location that is in the file; the rest names types."""
     return max((location[:n] for n in range(len(location) + 1) if _lookup(data, location[:n]) is not None), key=len)
 
 

@@ -6,10 +6,10 @@ from typing import Protocol
 
 class ProgressTask(Protocol):
     def advance(self, size: int) -> None:
-        """That many more bytes are done."""
+        """Counts that many more bytes as done."""
 
     def say(self, line: str) -> None:
-        """What is happening now; the next line replaces it."""
+        """Shows what is happening now; the next line replaces it."""
 
 
 class Ui(Protocol):
@@ -18,4 +18,4 @@ class Ui(Protocol):
     def note(self, message: str) -> None: ...
 
     def confirm(self, question: str, *, unattended: bool = False) -> bool:
-        """The user's answer, or `unattended` if there is nobody to ask."""
+        """Returns the user's answer, or `unattended` if there is nobody to ask."""

@@ -1,9 +1,8 @@
 """Turns earlier launches into new ones, for `restart`, `rollback` and `tune`."""
 
 from sparkgap.config import loading
-from sparkgap.config.default import new_request
 from sparkgap.config.request import Request
-from sparkgap.config.spec import LaunchSpec
+from sparkgap.config.spec import LaunchSpec, new_request
 from sparkgap.core.errors import SparkgapError
 from sparkgap.plan.launch import Plan
 from sparkgap.recipes.recipe_file import RecipeFile

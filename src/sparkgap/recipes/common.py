@@ -2,16 +2,16 @@
 
 import functools
 import ipaddress
-import os
 import re
 from collections.abc import Callable, Mapping
+from os.path import expanduser
 from typing import Any
 
 from pydantic import Field
 
 from sparkgap.core.value import Value
 from sparkgap.recipes.setting import Scalar, Setting
-from sparkgap.recipes.words import FOLDER, HUB_ID, IMAGE, REVISION, fitted
+from sparkgap.recipes.words import FOLDER, HUB_ID, IMAGE, REVISION, require_form
 
 IPV4 = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}"
 # Admission allows this much more than a prompt's expected memory, and the memory plan follows it.
@@ -40,40 +40,39 @@ def _workers(text: str) -> str:
 
 def _host(text: str) -> str:
     pattern = r"[A-Za-z0-9.-]+|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*"
-    return fitted(text, pattern, "an address of this machine, with no port")
+    return require_form(text, pattern, "an address of this machine, with no port")
 
 
-def _about(default: Scalar, help: str, **more: Any) -> Any:
-    return Field(default, description=help, json_schema_extra=more)
+def _field(default: Scalar, help: str, **more: Any) -> Any:
+    """Declares a field of CommonSettings. `more` holds keys of CommonSetting."""
+    return Field(default, json_schema_extra={"type": type(default).__name__, "default": default, "help": help, **more})
 
 
-def _optional(help: str, pattern: str, wanted: str) -> Any:
-    """A takeable setting that is empty, or text of one form."""
-    return _about(
-        "", help, takeable=True, normalize=lambda text: text and fitted(os.path.expanduser(text), pattern, wanted)
-    )
+def _optional(help: str, form: str, wanted: str) -> Any:
+    """Declares a takeable setting that is empty, or text of one form."""
+    return _field("", help, takeable=True, normalize=lambda text: text and require_form(expanduser(text), form, wanted))
 
 
 class CommonSettings(Value):
-    workers: str = _about("", "SSH targets of the other nodes, comma-separated, in rank order", normalize=_workers)
-    host: str = _about("127.0.0.1", "Address that the gateway listens on; 0.0.0.0 is every address", normalize=_host)
-    port: int = _about(8888, "Port that the gateway listens on", min=1, max=65535)
-    api_key: str = _about("auto", "Whether clients need the key; auto: off loopback", choices=["auto", "on", "off"])
-    served_name: str = _about("", "The model's name in the API; empty: the name that the recipe gives it")
-    container_runtime: str = _about("auto", "auto: Docker if it answers", choices=["auto", "docker", "podman"])
-    min_avail_gib: float = _about(0.0, "Memory that each node must have available to start", min=0)
-    memguard_gib: float = _about(2.5, "The guard's floor; 0 turns the guard off", min=0)
-    memguard_hold_s: float = _about(4.0, "How long memory may stay under the floor", min=0)
-    memguard_hard_gib: float = _about(1.0, "Under this the guard kills the rank at once", min=0)
-    admission: bool = _about(True, "Hold back or refuse prompts that would reach the floor")
-    prompt_kib: float = _about(0.0, "Memory that a prompt token takes beyond the idle server's, if known", min=0)
-    start_timeout_s: float = _about(3600.0, "How long a start may take", min=1)
-    stall_s: float = _about(60.0, "Time without progress before a hang is suspected; longer in a prefill", min=0.1)
-    prefill_tok_s: float = _about(200.0, "The slowest prefill that is not a hang, in tokens a second", min=0.1)
-    max_restarts: int = _about(5, "Restarts in a row before the supervisor gives up", min=0)
-    keepalive_s: float = _about(15.0, "Longest silence on a stream", min=0.05)
-    hold_s: float = _about(30.0, "How long a request waits for a server that is not ready", min=0)
-    drain_s: float = _about(60.0, "How long `restart` lets live requests finish", min=0)
+    workers: str = _field("", "SSH targets of the other nodes, comma-separated, in rank order", normalize=_workers)
+    host: str = _field("127.0.0.1", "Address that the gateway listens on; 0.0.0.0 is every address", normalize=_host)
+    port: int = _field(8888, "Port that the gateway listens on", min=1, max=65535)
+    api_key: str = _field("auto", "Whether clients need the key; auto: off loopback", choices=["auto", "on", "off"])
+    served_name: str = _field("", "The model's name in the API; empty: the name that the recipe gives it")
+    container_runtime: str = _field("auto", "auto: Docker if it answers", choices=["auto", "docker", "podman"])
+    min_avail_gib: float = _field(0.0, "Memory that each node must have available to start", min=0)
+    memguard_gib: float = _field(2.5, "The guard's floor; 0 turns the guard off", min=0)
+    memguard_hold_s: float = _field(4.0, "How long memory may stay under the floor", min=0)
+    memguard_hard_gib: float = _field(1.0, "Under this the guard kills the rank at once", min=0)
+    admission: bool = _field(True, "Hold back or refuse prompts that would reach the floor")
+    prompt_kib: float = _field(0.0, "Memory that a prompt token takes beyond the idle server's, if known", min=0)
+    start_timeout_s: float = _field(3600.0, "How long a start may take", min=1)
+    stall_s: float = _field(60.0, "Time without progress before a hang is suspected; longer in a prefill", min=0.1)
+    prefill_tok_s: float = _field(200.0, "The slowest prefill that is not a hang, in tokens a second", min=0.1)
+    max_restarts: int = _field(5, "Restarts in a row before the supervisor gives up", min=0)
+    keepalive_s: float = _field(15.0, "Longest silence on a stream", min=0.05)
+    hold_s: float = _field(30.0, "How long a request waits for a server that is not ready", min=0)
+    drain_s: float = _field(60.0, "How long `restart` lets live requests finish", min=0)
     image: str = _optional("Another image in place of the recipe's", IMAGE, "an image name such as `org/name:tag`")
     dockerfile: str = _optional(
         "Your own Dockerfile, built once on the head, for the image", FOLDER, "an absolute path"
@@ -96,8 +95,8 @@ class CommonSettings(Value):
         f"{IPV4}([, ]+{IPV4})*",
         "IPv4 addresses, with commas between them",
     )
-    max_rails: int = _about(2, "The most RDMA rails to use", min=1, max=2, takeable=True)
-    waive: str = _about("", "Ids of findings that are not to stop a launch, comma-separated", takeable=True)
+    max_rails: int = _field(2, "The most RDMA rails to use", min=1, max=2, takeable=True)
+    waive: str = _field("", "Ids of findings that are not to stop a launch, comma-separated", takeable=True)
 
     @property
     def on_loopback(self) -> bool:
@@ -125,13 +124,10 @@ def is_loopback(host: str) -> bool:
 
 @functools.cache
 def common_settings() -> Mapping[str, CommonSetting]:
-    return {
-        name: CommonSetting.model_validate({"default": field.default, "help": field.description, **more})
-        for name, field in CommonSettings.model_fields.items()
-        if isinstance(more := field.json_schema_extra, dict)
-    }
+    fields = CommonSettings.model_fields
+    return {name: CommonSetting.model_validate(field.json_schema_extra) for name, field in fields.items()}
 
 
 def reserved_settings() -> list[str]:
-    """The names that mean the same in every recipe."""
+    """Returns the names that mean the same in every recipe."""
     return [name for name, setting in common_settings().items() if not setting.takeable]

@@ -19,12 +19,12 @@ STRING_OR_PLACEHOLDER = re.compile(rf'"(?:\\.|[^"\\])*"|{PLACEHOLDER.pattern}', 
 
 
 def fill(template: str, values: Mapping[str, Scalar]) -> str:
-    """One pass, so braces in a value stay as they are."""
+    """Replaces each placeholder with its value. Braces in a value stay as they are."""
     return PLACEHOLDER.sub(lambda match: render(values[match[1]]), template)
 
 
 def fill_argument(template: str, values: Mapping[str, Scalar]) -> str:
-    """`fill`, where JSON stays JSON whatever a value holds. Raises ValueError if it does not parse."""
+    """Fills an argument so that JSON stays JSON whatever a value holds. Raises ValueError if it does not parse."""
     flag = match[0] if (match := FLAG_WITH_VALUE.match(template)) else ""
     text = _without_shell_quotes(template.removeprefix(flag))
     if JSON_START.match(text.lstrip()):
@@ -38,7 +38,7 @@ def fill_argument(template: str, values: Mapping[str, Scalar]) -> str:
 
 
 def _without_shell_quotes(text: str) -> str:
-    """Recipes written for launchers that go through a shell wrap their JSON in single quotes."""
+    """Removes the single quotes around JSON, which recipes have if their launcher goes through a shell."""
     bare = text.strip()
     return bare[1:-1] if bare[:1] == bare[-1:] == "'" and JSON_START.match(bare[1:-1].lstrip()) else text
 

@@ -85,7 +85,7 @@ class Recipe(Value):
 
     @cached_property
     def own_settings(self) -> dict[str, Setting]:
-        """Those that it declares for itself, as against its defaults for the common ones."""
+        """The settings that the recipe declares for itself, without its defaults for the common ones."""
 
         def is_own(name: str) -> bool:
             common = common_settings().get(name)
@@ -95,26 +95,21 @@ class Recipe(Value):
 
     @cached_property
     def all_settings(self) -> dict[str, Setting]:
-        """Its own settings, then the common ones with its defaults."""
+        """The recipe's own settings, then the common ones with the recipe's defaults."""
         common = {name: setting for name, setting in common_settings().items() if name not in self.own_settings}
         for name in common.keys() & self.settings.keys():
             usual, given = common[name], self.settings[name]
-            update = {
-                "type": usual.kind,
-                "default": given.default,
-                "tune": given.tune,
-                "help": given.help or usual.help,
-            }
+            update = {"default": given.default, "tune": given.tune, "help": given.help or usual.help}
             common[name] = usual.model_copy(update=update)
         return {**self.own_settings, **common}
 
     def common(self, values: Mapping[str, Scalar]) -> CommonSettings:
-        """The common settings among a launch's values. One whose name the recipe has taken keeps its default."""
+        """Picks the common settings from a launch's values. One whose name the recipe took keeps its default."""
         names = (values.keys() & common_settings().keys()) - self.own_settings.keys()
         return CommonSettings.model_validate({name: values[name] for name in names})
 
     def as_written(self) -> dict[str, object]:
-        """By the file's own keys, less those at their defaults. So a digest outlasts a new key or a renamed field."""
+        """Returns the keys that differ from their defaults, so that a digest of them outlasts a new key."""
         return self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
 
 

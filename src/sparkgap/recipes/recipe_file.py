@@ -24,7 +24,7 @@ class RecipeFile:
 
     @classmethod
     def remembered(cls, name: str, recipe: Recipe) -> "RecipeFile":
-        """A recipe from a stored launch, which has no file."""
+        """Wraps the recipe of a stored launch, which has no file."""
         return cls(name, recipe, TomlFile(Path(name), "", {}))
 
     @property
@@ -38,17 +38,16 @@ class RecipeFile:
 
     @property
     def opening_comment(self) -> str:
-        """Launcher recipes keep their status there, such as BLOCKED."""
+        """The comment at the top of the file. Other launchers' recipes keep their status there, such as BLOCKED."""
         lines = itertools.takewhile(lambda line: line.startswith("# "), self.file.text.splitlines())
         return " ".join(line[2:].strip() for line in lines)
 
     def arguments(self, values: dict[str, Scalar]) -> list[str]:
-        """The recipe's, then those that its settings switch on or off."""
+        """Returns the engine's arguments, filled in: the recipe's, then those that its settings switch on or off."""
         templates: list[tuple[KeyPath, str]] = [(["args", index], text) for index, text in enumerate(self.recipe.args)]
         for name, setting in self.recipe.settings.items():
-            templates += [
-                (["settings", name], text) for text in (setting.args if values[name] else setting.args_if_off)
-            ]
+            switched = setting.args if values[name] else setting.args_if_off
+            templates += [(["settings", name], text) for text in switched]
         filled = []
         for keys, template in templates:
             try:

@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import PlainValidator, field_validator, model_validator
+from pydantic import BeforeValidator, PlainValidator, model_validator
 
 from sparkgap.core.value import Value
 from sparkgap.recipes.words import Word, render
@@ -17,11 +17,12 @@ def _scalar(value: object) -> bool | int | float | str:
 
 Scalar = Annotated[bool | int | float | str, PlainValidator(_scalar)]
 TYPE_SPELLINGS = {"integer": "int", "number": "float", "boolean": "bool", "string": "str"}
+TypeName = Annotated[Literal["int", "float", "bool", "str"], BeforeValidator(lambda t: TYPE_SPELLINGS.get(str(t), t))]
 TRUTHS = dict.fromkeys(("true", "on", "yes", "1"), True) | dict.fromkeys(("false", "off", "no", "0"), False)
 
 
 class Setting(Value):
-    type: Literal["int", "float", "bool", "str"] | None = None
+    type: TypeName | None = None
     default: Scalar
     help: str = ""
     choices: list[Scalar] = []
@@ -38,11 +39,6 @@ class Setting(Value):
     def _expand_shorthand(cls, declared: Any) -> Any:
         return declared if isinstance(declared, dict) else {"default": declared}
 
-    @field_validator("type", mode="before")
-    @classmethod
-    def _accept_long_names(cls, name: Any) -> Any:
-        return TYPE_SPELLINGS.get(str(name), name)
-
     @model_validator(mode="after")
     def _check_own_values(self) -> Self:
         for value in (self.default, *self.tune):
@@ -54,7 +50,7 @@ class Setting(Value):
         return self.type or type(self.default).__name__
 
     def parse(self, given: Scalar) -> Scalar:
-        """The value that `given` spells. A ValueError says what it should have been."""
+        """Returns the value that `given` spells. A ValueError says what it should have been."""
         value = self._convert(render(given))
         if self.choices and value not in self.choices:
             raise ValueError(f"it must be one of: {', '.join(render(each) or '(empty)' for each in self.choices)}")

@@ -12,21 +12,19 @@ FOLDER = r"/[^\0]*"
 
 
 def render(value: bool | int | float | str) -> str:
-    """As JSON and most command lines spell it."""
+    """Returns the value as JSON and most command lines spell it."""
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def fitted(text: str, pattern: str, wanted: str) -> str:
+def require_form(text: str, pattern: str, wanted: str) -> str:
+    """Returns the text, stripped. Raises a ValueError that says what is `wanted` if it does not match."""
     if not re.fullmatch(pattern, text.strip(), re.ASCII):
         raise ValueError(f"it must be {wanted}")
     return text.strip()
 
 
 def matching(pattern: str, wanted: str) -> AfterValidator:
-    def check(text: str) -> str:
-        return fitted(text, pattern, wanted)
-
-    return AfterValidator(check)
+    return AfterValidator(lambda text: require_form(text, pattern, wanted))
 
 
 def as_word(value: object) -> str:
