@@ -31,4 +31,4 @@ def engine_not_probed(recipe: Recipe) -> list[str]:
     if not (recipe.docker_image or (recipe.requirements and ENGINES[recipe.engine].package)):
         return []
     what = f"the image {recipe.docker_image}" if recipe.docker_image else "the engine's environment"
-    return [f"{what}: `up` will fetch and inspect it before it downloads the model."]
+    return [f"{what}: `up` probes it once it is on the head, before the model."]
