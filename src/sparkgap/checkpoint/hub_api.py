@@ -59,7 +59,7 @@ def _fetch(model: str, revision: str, folder: str, file: ModelFile) -> bool:
             _complete(hf_hub_url(model, file.name, revision=revision), partial)
             if partial.finish(file.blob):
                 mark_verified(Path(folder, file.name), file.blob)
-                progress(("whole", file.name))
+                progress(("finished", file.name))
                 return True
         progress(("bytes", -file.size))
     return False

@@ -31,7 +31,7 @@ async def run_checks(
             return report + await _probe(ctx, nodes, dry, site_packages)
         return report + CheckReport(unchecked=failures.engine_not_probed(survey.recipe))
 
-    at_first = apply_waivers(survey, survey.recipe_file.unsupported, map(str, survey.unlisted))
+    at_first = apply_waivers(survey, survey.recipe_file.unsupported, failures.files_not_listed(survey))
     return sum(await gather_or_cancel([of_hosts(), of_model()]), at_first)
 
 

@@ -10,7 +10,7 @@ from sparkgap.state.deployment import Deployment
 
 
 def last_request(deployment: Deployment, recipe: str | None, assignments: list[str] | None) -> Request:
-    """What was asked for last, with these changes. Naming another recipe starts afresh."""
+    """Returns what was asked for last, with these changes. Naming another recipe starts afresh."""
     last = deployment.last_plan()
     if last and (recipe is None or loading.load(recipe).source == last.request.recipe):
         return last.request.amended(assignments or [])
@@ -18,12 +18,12 @@ def last_request(deployment: Deployment, recipe: str | None, assignments: list[s
 
 
 def spec_of(plan: Plan) -> LaunchSpec:
-    """The launch as it was, whatever has become of its recipe file and the saved settings."""
+    """Returns the launch as it was, whatever has become of its recipe file and the saved settings."""
     return LaunchSpec(plan.request, RecipeFile.remembered(plan.name, plan.recipe), plan.settings)
 
 
 def rollback_spec(deployment: Deployment) -> LaunchSpec:
-    """The last launch that worked, other than the one that runs or has just failed."""
+    """Returns the last launch that worked, other than the one that runs or has just failed."""
     last = deployment.last_plan()
     leaving = last.identity if last and deployment.state().phase != "stopped" else None
     if plan := next((each for each in deployment.plans_that_worked() if each.identity != leaving), None):

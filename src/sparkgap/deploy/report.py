@@ -1,7 +1,6 @@
 """The text of a bug report. A part that cannot be read says why, since a report is wanted when things are broken."""
 
 import contextlib
-import functools
 import itertools
 import json
 import os
@@ -29,36 +28,36 @@ LAST_BYTES = 2**21
 
 
 def bug_report(deployment: Deployment, found: Assessment | None, checked: str, launch: Launch | None) -> str:
-    """`checked` is what `check` prints."""
+    """Returns the report as Markdown, with secrets removed. `checked` is what `check` prints."""
     nodes = found.survey.nodes if found and found.nodes else []
     current = to_jsonable_python(found.plan if found else None)
     plan = _tried(launch.plan) if launch else current
     parts = {
         "Versions": f"sparkgap {version('sparkgap')}, Python {platform.python_version()}, {platform.platform()}",
         "Check": checked,
-        "Status": _tried(lambda: read_status(deployment)),
+        "Status": _tried(read_status, deployment),
         "Facts": {node.host: to_jsonable_python(node.facts) for node in nodes},
         "Plan": plan,
     }
     if launch:
-        parts["First error"] = _tried(lambda: failures.explain_launch(launch))
+        parts["First error"] = _tried(failures.explain_launch, launch)
         for rank in range(len(plan["ranks"]) if isinstance(plan, dict) else 0):
-            parts[f"Log of rank {rank}"] = _tried(functools.partial(_rank_log, launch, rank))
-    parts["Log of the supervisor"] = _tried(lambda: _supervisor_log(deployment.supervisor_log))
+            parts[f"Log of rank {rank}"] = _tried(_rank_log, launch, rank)
+    parts["Log of the supervisor"] = _tried(_supervisor_log, deployment.supervisor_log)
     scrubber = Scrubber([*named_secrets([plan, current, dict(os.environ)]), *_stored_secrets()])
     sections = [_section(title, scrubber.data(part)) for title, part in parts.items() if part]
     return "\n".join(["# sparkgap report\n", *sections])
 
 
-def _tried(read: Callable[[], Any]) -> Any:
+def _tried(read: Callable[..., Any], *args: object) -> Any:
     try:
-        return to_jsonable_python(read())
+        return to_jsonable_python(read(*args))
     except (SparkgapError, OSError) as error:
         return f"It could not be read: {error}"
 
 
 def _rank_log(launch: Launch, rank: int) -> str:
-    """Its start has the engine's version and configuration, and its end has the failure."""
+    """Returns the log's start, which has the engine's version and configuration, and its end, with the failure."""
     first = list(itertools.islice(logs.Reader(launch, rank).lines(), FIRST_LINES))
     last = list(logs.Reader(launch, rank, last_bytes=LAST_BYTES).lines())[-LAST_LINES:]
     if last and last[0] in first:

@@ -39,7 +39,7 @@ def is_secret(name: object, value: object) -> bool:
 
 
 def named_secrets(data: Any) -> Iterator[str]:
-    """The values under a secret's name or after its flag, anywhere in JSON data."""
+    """Yields the values under a secret's name or after its flag, anywhere in JSON data."""
     if isinstance(data, Mapping):
         for name, value in data.items():
             default = value.get("default") if isinstance(value, Mapping) else value
@@ -53,7 +53,7 @@ def named_secrets(data: Any) -> Iterator[str]:
 
 
 def _inside(word: str) -> Iterator[str]:
-    """Of `--flag=value`, `NAME=value`, a JSON argument or a URL."""
+    """Yields the secrets in `--flag=value`, `NAME=value`, a JSON argument or a URL."""
     name, _, value = word.partition("=")
     if re.fullmatch(r"[\w.-]{1,100}", name) and is_secret(name, value) and not value.startswith("{"):
         yield value
@@ -62,7 +62,7 @@ def _inside(word: str) -> Iterator[str]:
 
 
 def _after_flags(words: list[Any]) -> Iterator[tuple[Any, bool]]:
-    """Each word, and whether it is a value of a secret's flag."""
+    """Yields each word, and whether it is a value of a secret's flag."""
     flag = ""
     for word in words:
         if not isinstance(word, str) or word.startswith("--"):

@@ -18,16 +18,15 @@ from sparkgap.engines.base import ENGINE_HOST
 from sparkgap.node import derived, facts, files, network
 from sparkgap.node.facts import EngineNeeds, Facts
 from sparkgap.node.images import Image
-from sparkgap.plan import images
 from sparkgap.plan.planner import private_ports
-from sparkgap.plan.survey import NodeSurvey, Survey
+from sparkgap.plan.survey import NodeSurvey, Survey, image_alias
 from sparkgap.recipes.placeholders import BUILT_IN_NAMES, fill
 from sparkgap.state.deployment import Deployment
 
 
 @contextlib.asynccontextmanager
 async def connect_to(hosts: Sequence[str], deployment: Deployment) -> AsyncIterator[list[Node]]:
-    """Afterwards it ends the shared SSH connections, unless a supervisor uses them, so the next try logs in anew."""
+    """Yields the nodes. Then closes the shared SSH connections that no supervisor uses, so the next try logs in."""
     try:
         async with connect(hosts) as nodes:
             yield nodes
@@ -38,7 +37,7 @@ async def connect_to(hosts: Sequence[str], deployment: Deployment) -> AsyncItera
 
 
 async def survey_nodes(spec: LaunchSpec, deployment: Deployment, nodes: Sequence[Node], *, dry: bool) -> Survey:
-    """`dry` stores no listing, and goes on without one that the hub does not give."""
+    """Surveys real nodes. With `dry` it stores no listing, and goes on without one that the hub does not give."""
     listing = asyncio.ensure_future(resolve(spec, dry=dry))
     try:
         cluster = await read_cluster(nodes, deployment, spec)
@@ -53,7 +52,7 @@ async def survey_nodes(spec: LaunchSpec, deployment: Deployment, nodes: Sequence
 
 
 async def survey_stock_sparks(spec: LaunchSpec, deployment: Deployment) -> Survey:
-    """Of stock Sparks that have the engine and nothing else. No node is contacted."""
+    """Returns the survey of stock Sparks that have the engine and nothing else. Contacts no node."""
     recipe, hosts, found = spec.recipe, [HEAD, *spec.common.worker_list], []
     sources, unlisted = await resolve(spec, dry=True)
     runtime, image = spec.common.container_runtime.replace("auto", "docker"), Image("", recipe.image_labels)
@@ -75,7 +74,7 @@ def hosts_to_contact(spec: LaunchSpec, sparks: int | None) -> list[str]:
 
 
 async def read_cluster(nodes: Sequence[Node], deployment: Deployment, spec: LaunchSpec | None = None) -> list[Facts]:
-    """Every node's facts. The head pings each of its RDMA links, and an end that does not answer is marked."""
+    """Returns every node's facts. The head pings each of its RDMA links, and marks an end that is silent."""
     found = await gather_or_cancel(read_facts(node, deployment, spec) for node in nodes)
     links = [each for (first, _), between in link.by_pair(found).items() if first == 0 for each in between]
     paths = [(own.name, str(end.address.ip), min(own.mtu, end.mtu)) for own, end in links]
@@ -95,7 +94,7 @@ async def read_facts(node: Node, deployment: Deployment, spec: LaunchSpec | None
 def _needs(spec: LaunchSpec, rank: int) -> EngineNeeds:
     recipe, runtime = spec.recipe, spec.common.container_runtime
     values = dict.fromkeys([*BUILT_IN_NAMES, *recipe.inputs, *recipe.steps], "") | spec.settings | {"rank": rank}
-    names = [recipe.docker_image, *[images.alias(recipe.docker_image)] * bool(rank)]
+    names = [recipe.docker_image, *[image_alias(recipe.docker_image)] * bool(rank)]
     return EngineNeeds(
         images=names if recipe.docker_image else [],
         runtimes=["docker", "podman"] if runtime == "auto" else [runtime],
@@ -128,7 +127,7 @@ async def _with_made_folders(survey: Survey, node: Node) -> NodeSurvey:
 
 
 def _without_own_ports(head: Facts, deployment: Deployment) -> Facts:
-    """Ports that the running launch holds will be free by the time the next one needs them."""
+    """Counts the running launch's ports as free, which they will be by the time the next launch needs them."""
     state = deployment.state()
     if not (plan := deployment.launch(state.launch).plan()):
         return head

@@ -11,6 +11,7 @@ from sparkgap.node import programs
 from sparkgap.node.disk import write_whole
 
 UNIT = "sparkgap.service"
+TEMPLATE = Path(__file__).with_name(UNIT)
 # What decides where things are. Never a token: the model is in the cache by then, or `hf auth login` has stored one.
 CARRIED = ["PATH", "HF_HOME", "HF_HUB_CACHE", "XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME", "DOCKER_HOST"]
 
@@ -31,32 +32,14 @@ def unit_text(request: Request) -> str:
     environment |= {PREFIX + name.upper(): value for name, value in request.environment.items()}
     if home := os.environ.get("SPARKGAP_HOME"):
         environment["SPARKGAP_HOME"] = str(Path(home).expanduser().resolve())
-    lines = [
-        "# Written by `sparkgap service install`.",
-        "[Unit]",
-        "Description=sparkgap model server",
-        "# After a power cut the workers may boot later than the head, so a failed start is tried again.",
-        "StartLimitIntervalSec=2h",
-        "StartLimitBurst=10",
-        "",
-        "[Service]",
-        f"ExecStart={' '.join([_quoted(sys.executable), *(_quoted(word).replace('$', '$$') for word in arguments)])}",
-        *(f"Environment={_quoted(f'{name}={value}')}" for name, value in environment.items()),
-        "Restart=on-failure",
-        "RestartSec=30",
-        "# The main process stops the ranks on every node. One rank's death is for the supervisor to handle.",
-        "KillMode=mixed",
-        "OOMPolicy=continue",
-        "TimeoutStopSec=330",
-        "",
-        "[Install]",
-        "WantedBy=default.target",
-    ]
-    return "\n".join(lines) + "\n"
+    return TEMPLATE.read_text().format(
+        command=" ".join([_quoted(sys.executable), *(_quoted(word).replace("$", "$$") for word in arguments)]),
+        environment="\n".join(f"Environment={_quoted(f'{name}={value}')}" for name, value in environment.items()),
+    )
 
 
 def install(request: Request) -> list[str]:
-    """Write, enable and start the unit. Returns the commands that are left for the user."""
+    """Writes, enables and starts the unit. Returns the commands that are left for the user."""
     write_whole(unit_path(), unit_text(request))
     unit_path().chmod(0o644)  # systemd warns of any other mode
     left = _systemctl(["daemon-reload"], ["enable", "--now", UNIT])
@@ -67,7 +50,7 @@ def install(request: Request) -> list[str]:
 
 
 def remove() -> bool:
-    """Returns whether there was a unit."""
+    """Stops and deletes the unit. Returns whether there was one."""
     if not unit_path().exists():
         return False
     _systemctl(["disable", "--now", UNIT])
@@ -78,6 +61,7 @@ def remove() -> bool:
 
 
 def _systemctl(*steps: list[str]) -> list[str]:
+    """Runs the steps in order. Returns the one that failed and those after it, as shell commands."""
     commands = [["systemctl", "--user", *step] for step in steps]
     while commands and programs.run(*commands[0], timeout_s=340)[0]:
         commands.pop(0)

@@ -19,39 +19,34 @@ from sparkgap.recipes.common import reserved_settings
 from sparkgap.recipes.recipe import PublishedSpeed
 from sparkgap.recipes.words import render
 from sparkgap.state import logs
-from sparkgap.state.deployment import Deployment, Launch
+from sparkgap.state.deployment import Deployment
 from sparkgap.state.keys import client_key
 from sparkgap.state.status import read_status, serving, usable_context
 
 
 def find_target(deployment: Deployment, url: str | None = None) -> Target:
-    """The deployment's key goes only to the deployment's own address."""
+    """Returns the running server, or else the one at `url`, which is never given the deployment's key."""
     if url and url != read_status(deployment).endpoint:
         return Target(url)
     plan, status = serving(deployment)
-    info = _server_info(deployment, plan, deployment.launch(status.launch or ""))
+    info = ServerInfo(
+        setup=_setup(plan),
+        features=frozenset(plan.recipe.features),
+        known_limits=plan.recipe.known_limits,
+        expect_log=tuple(plan.recipe.expect_log),
+        published=tuple(map(_reference, plan.recipe.published)),
+        read_memory=lambda: _memory(deployment),
+        read_clocks=lambda: asyncio.run(_clocks(plan.hosts)),
+        read_log=lambda: (line.text for line in logs.Reader(deployment.launch(status.launch or "")).lines()),
+    )
     return Target(f"{plan.url}/v1", client_key(plan), status.model or "", usable_context(plan, status), info)
 
 
 async def smoke_warnings(deployment: Deployment) -> list[str]:
-    """What `up` should say about the server that it has just started."""
+    """Returns what `up` should say about the server that it has just started."""
     target = await asyncio.to_thread(find_target, deployment)
     problem = "" if "answers" in target.deployment.known_limits else await smoke_problem(target)
     return [f"The server runs, but {problem}. `sparkgap verify --quick` says more."] if problem else []
-
-
-def _server_info(deployment: Deployment, plan: Plan, launch: Launch) -> ServerInfo:
-    recipe = plan.recipe
-    return ServerInfo(
-        setup=_setup(plan),
-        features=frozenset(recipe.features),
-        known_limits=recipe.known_limits,
-        expect_log=tuple(recipe.expect_log),
-        published=tuple(map(_reference, recipe.published)),
-        read_memory=lambda: _memory(deployment),
-        read_clocks=lambda: asyncio.run(_clocks(plan.hosts)),
-        read_log=lambda: (line.text for line in logs.Reader(launch).lines()),
-    )
 
 
 def _setup(plan: Plan) -> Setup:
@@ -90,7 +85,7 @@ def _memory(deployment: Deployment) -> list[NodeMemory]:
 
 
 async def _clocks(hosts: Sequence[str]) -> dict[str, int]:
-    """A node that does not tell its clock is no reason to lose a result."""
+    """Returns each node's lowest GPU clock. A node that does not tell it is no reason to lose a result."""
     try:
         async with connect(hosts) as nodes:
             gpus = await gather_or_cancel(node.run(read_gpus) for node in nodes)

@@ -51,7 +51,7 @@ class DeploymentRig:
 
 
 def candidates(plan: Plan, wanted: list[str]) -> dict[str, list[str]]:
-    """The values to try for each setting. `wanted` holds NAME or NAME=A,B; if it is empty, the recipe decides."""
+    """Returns the values to try for each setting. `wanted` holds NAME or NAME=A,B; if empty, the recipe decides."""
     declared, space = plan.recipe.all_settings, {}
     tunable = [name for name, setting in declared.items() if setting.tune]
     if not tunable:
@@ -68,7 +68,7 @@ def candidates(plan: Plan, wanted: list[str]) -> dict[str, list[str]]:
 
 
 def search(rig: DeploymentRig, space: dict[str, list[str]], budget_s: float, fresh: bool) -> Tuning:
-    """Resumes an unfinished search of the same subject, unless `fresh`."""
+    """Runs the search and saves what won. Unless `fresh`, it resumes an unfinished search that was the same."""
     plan, deployment, path = rig.plan, rig.deployment, rig.deployment.folder / "tune.json"
     with sole_search(path):
         if fresh:
@@ -88,7 +88,7 @@ def search(rig: DeploymentRig, space: dict[str, list[str]], budget_s: float, fre
 
 
 def _subject(rig: DeploymentRig, space: dict[str, list[str]]) -> str:
-    """A digest of all that must be the same for earlier trials to count."""
+    """Returns a digest of all that must be the same for earlier trials to count."""
     recipe, workload = rig.plan.recipe.model_dump(by_alias=True), rig.workload.model_dump(by_alias=True)
     fixed = {name: value for name, value in rig.plan.settings.items() if name not in space}
     subject = [recipe, rig.plan.revision, fixed, space, workload, len(rig.checks)]

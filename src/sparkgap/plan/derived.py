@@ -33,18 +33,19 @@ class DerivedFolder:
         return isinstance(self.how, Step) and bool(self.how.run)
 
 
-def digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
+def digest(*parts: object, length: int = 12) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:length]
 
 
 def derived_folders(
     recipe: Recipe, settings: Mapping[str, Scalar], sources: Mapping[str, Checkpoint], rank: int
 ) -> dict[str, DerivedFolder]:
-    """What one rank could need, by name. Ranks share a folder unless its step, or one before it, uses `{rank}`."""
+    """Returns one rank's folders by name. Ranks share one unless its step, or a step before it, uses `{rank}`."""
     keys = {name: source_key(source) for name, source in sources.items()}
     found: dict[str, DerivedFolder] = {}
     if recipe.plugin:
-        found[PLUGIN] = DerivedFolder(PLUGIN, "Pack the vLLM plugin", _plugin_key())
+        key = digest([(path.name, hashlib.sha256(path.read_bytes()).hexdigest()) for path in plugin_files()])
+        found[PLUGIN] = DerivedFolder(PLUGIN, "Pack the vLLM plugin", key)
     for name, each in recipe.inputs.items():
         if each.url:
             key = digest(each.sha256 or each.url, each.file_name)
@@ -59,7 +60,7 @@ def derived_folders(
 
 
 def resolve_overlay(name: str, made: Mapping[str, DerivedFolder]) -> str:
-    """With an overlay, `{model}` is the overlaid model."""
+    """Returns the name that a placeholder stands for: with an overlay, `{model}` is the overlaid model."""
     return OVERLAID if name == MODEL and OVERLAID in made else name
 
 
@@ -87,14 +88,10 @@ def _of_step(
 
 
 def source_key(source: Checkpoint) -> str:
-    """By content where the hub tells it, so that a new revision of the same files redoes nothing."""
+    """Digests a source, by its files' hashes if it has them, so that a new revision with those redoes nothing."""
     files = [(file.name, file.size, file.blob or file.modified or source.revision) for file in source.files]
     return digest(files if source.on_hub and files else [source.model, source.revision, files])
 
 
 def plugin_files() -> list[Path]:
     return sorted(path for path in PLUGIN_SOURCE.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
-
-
-def _plugin_key() -> str:
-    return digest([(path.name, hashlib.sha256(path.read_bytes()).hexdigest()) for path in plugin_files()])

@@ -6,7 +6,6 @@ from typing import Literal
 
 from sparkgap.core.value import gib
 from sparkgap.node.facts import Disk, Facts
-from sparkgap.plan import images
 from sparkgap.plan.derived import DerivedFolder
 from sparkgap.plan.launch import Plan
 from sparkgap.plan.survey import Survey
@@ -69,7 +68,7 @@ class Deliver(Job):
 
 
 def find_jobs(survey: Survey, plan: Plan) -> list[Job]:
-    """Each comes after those that it waits for."""
+    """Returns the jobs that the plan still needs, each after those that it waits for."""
     finder = _Finder(survey)
     for rank in plan.ranks:
         finder.engine(rank.rank)
@@ -102,10 +101,10 @@ class _Finder:
         if not recipe.docker_image:
             needed = recipe.requirements and not survey.nodes[node].facts.engine_present
             return self.once("", Install(node, f"install {' '.join(recipe.requirements)}")) if needed else []
-        if images.on_node(survey, node)[1]:
+        if survey.image(node)[1]:
             return []
         image, size, dockerfile = recipe.docker_image, int(recipe.image_gb * 1e9), survey.common.dockerfile
-        if not images.pulls_itself(survey, node):
+        if not survey.pulls_image(node):
             size = size or sum(each.size for each in survey.nodes[0].facts.images.values())
             job: Job = SendImage(node, f"copy {image} from the head", disk="images", size=size, after=self.engine(0))
         elif dockerfile:

@@ -1,7 +1,5 @@
 """Turns a Survey into a Plan. It is pure, so a dry run prints exactly what a real run executes."""
 
-import hashlib
-import json
 from pathlib import Path
 
 from sparkgap.cluster.fabric import NodePorts
@@ -10,9 +8,8 @@ from sparkgap.engines import ENGINES
 from sparkgap.engines.base import ENGINE_HOST, RankContext, flag_values
 from sparkgap.node.runs import Container
 from sparkgap.node.software import environment_folder
-from sparkgap.plan import images
 from sparkgap.plan.container import CONTAINER_ENV, run_command
-from sparkgap.plan.derived import resolve_overlay, source_key
+from sparkgap.plan.derived import digest, resolve_overlay, source_key
 from sparkgap.plan.launch import Gid, Plan, Rank
 from sparkgap.plan.survey import Survey
 from sparkgap.recipes.preparation import MODEL, OVERLAY, PLUGIN
@@ -23,7 +20,7 @@ ENGINE_ENV = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TR
 
 
 def private_ports(public: int) -> list[int]:
-    """Candidates for the engine and the rendezvous: below the ephemeral range, and apart for each public port."""
+    """Returns ports for the engine and the rendezvous: below the ephemeral range, and apart for each public port."""
     first = 10_000 + public * 8 % 19_992
     return [port for port in range(first, first + 8) if port != public]
 
@@ -66,7 +63,7 @@ def _context(survey: Survey, rank: int, engine_port: int, rendezvous_port: int) 
     return RankContext(
         rank=rank,
         model_folder=folders[MODEL],
-        served_name=survey.common.served_name or _own_name(survey.recipe, args),
+        served_name=survey.common.served_name or _default_served_name(survey.recipe, args),
         address=address,
         interface=ports.interface.name,
         head_address=head,
@@ -89,7 +86,7 @@ def _folders_read(survey: Survey, rank: Rank) -> list[str]:
     return [survey.folder(name, rank.rank, rank.rank) for name in survey.with_linked(rank.reads, rank.rank, rank.rank)]
 
 
-def _own_name(recipe: Recipe, args: list[str]) -> str:
+def _default_served_name(recipe: Recipe, args: list[str]) -> str:
     by_model = Path(recipe.model).name if recipe.model.startswith("/") else recipe.model
     default = "" if ENGINES[recipe.engine].runs_any_program else by_model
     return next(iter(flag_values(args, "--served-model-name")), default)
@@ -104,7 +101,7 @@ def _identity(survey: Survey) -> str:
     launch = [survey.recipe.as_written(), changed, revision or files]
     launch += [source_key(source) for name, source in survey.sources.items() if name != MODEL]
     launch += [folder.key for folder in survey.derived_folders[0].values()]
-    return hashlib.sha256(json.dumps(launch, sort_keys=True).encode()).hexdigest()[:16]
+    return digest(*launch, length=16)
 
 
 def _rank(survey: Survey, context: RankContext) -> Rank:
@@ -117,7 +114,7 @@ def _rank(survey: Survey, context: RankContext) -> Rank:
     reads = _reads(survey, rank, [*argv, *env.values()])
     container = environment = local_image = None
     if recipe.docker_image:
-        local_image = images.on_node(survey, rank)[0]
+        local_image = survey.image(rank)[0]
         container = Container(runtime=node.facts.runtime, name=f"sparkgap-{survey.owner}-rank{rank}")
         command = run_command(survey, rank, container, env, survey.mounts(reads, rank, rank))
         command += [local_image, *argv] if recipe.keep_entrypoint else ["--entrypoint", argv[0], local_image, *argv[1:]]
@@ -142,7 +139,7 @@ def _rank(survey: Survey, context: RankContext) -> Rank:
 
 
 def _reads(survey: Survey, rank: int, texts: list[str]) -> list[str]:
-    """The model, and whatever else the engine is told the folder of."""
+    """Returns the names of the model, and of each other folder that the engine's arguments or variables mention."""
     made = survey.derived_folders[rank]
     others = [name for name in (*survey.sources, *made) if name not in (MODEL, OVERLAY)]
     named = [name for name in others if any(survey.folder(name, rank, rank) in text for text in texts)]

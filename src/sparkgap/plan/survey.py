@@ -1,4 +1,4 @@
-"""Everything that was read for a launch."""
+"""The Survey: all that was read for a launch, and the names of its image and folders on each node."""
 
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
@@ -7,6 +7,7 @@ from functools import cached_property
 from sparkgap.checkpoint.files import Checkpoint
 from sparkgap.cluster import fabric
 from sparkgap.config.spec import LaunchSpec
+from sparkgap.core.errors import SparkgapError
 from sparkgap.node.facts import Facts
 from sparkgap.node.files import SourceFiles
 from sparkgap.node.partial import ModelFile
@@ -29,23 +30,8 @@ class NodeSurvey:
         return any("GB10" in name for name in self.facts.gpus)
 
     @property
-    def model_folder(self) -> str:
-        return self.sources[MODEL].folder if MODEL in self.sources else ""
-
-    @property
     def missing(self) -> Sequence[ModelFile]:
         return self.sources[MODEL].missing if MODEL in self.sources else ()
-
-
-@dataclass(frozen=True, order=True)
-class Unlisted:
-    """A hub source whose files a dry run could not list."""
-
-    model: str
-    refusal: str = ""  # empty if the hub did not answer
-
-    def __str__(self) -> str:
-        return f"the files of {self.model}: {self.refusal or 'the hub cannot be reached.'}"
 
 
 @dataclass(frozen=True)
@@ -55,7 +41,7 @@ class Survey(LaunchSpec):
     owner: str
     sources: dict[str, Checkpoint]  # the model, the overlay and the hub inputs, by name
     nodes: list[NodeSurvey]
-    unlisted: list[Unlisted]
+    unlisted: dict[str, SparkgapError]  # why a dry run could not list a hub repository's files, by its id
 
     @property
     def model(self) -> Checkpoint | None:
@@ -67,11 +53,25 @@ class Survey(LaunchSpec):
 
     @cached_property
     def derived_folders(self) -> list[dict[str, DerivedFolder]]:
-        """For each rank."""
+        """Each rank's derived folders, by name."""
         return [derived_folders(self.recipe, self.settings, self.sources, rank) for rank in range(len(self.nodes))]
 
+    def pulls_image(self, node: int) -> bool:
+        """Tells whether the node gets the image by itself. The head's is of no use to another kind of processor."""
+        return node == 0 or self.nodes[node].facts.machine != self.nodes[0].facts.machine
+
+    def image(self, node: int) -> tuple[str, bool]:
+        """Returns the name by which the node runs the recipe's image, and whether it has that image."""
+        reference, images = self.recipe.docker_image, self.nodes[node].facts.images
+        if self.pulls_image(node) or ("@" in reference and reference in images):
+            return reference, reference in images
+        wanted = self.nodes[0].facts.images.get(reference)
+        same = [name for name, image in images.items() if wanted and image.fingerprint == wanted.fingerprint]
+        name = reference if reference in same else image_alias(reference)
+        return name, name in same
+
     def folder(self, name: str, rank: int, node: int) -> str:
-        """Where a node keeps a source, or that rank's derived folder."""
+        """Returns where a node keeps a source, or that rank's derived folder."""
         if not (derived := self.derived_folders[rank].get(name)):
             return self.nodes[node].sources[name].folder
         some_shards = self.recipe.worker_shards if name == OVERLAID and node else []
@@ -84,7 +84,7 @@ class Survey(LaunchSpec):
         return {MODEL: ""} | {name: self.folder(resolve_overlay(name, made), rank, node) for name in names}
 
     def with_linked(self, names: Sequence[str], rank: int, node: int) -> list[str]:
-        """These sources and derived folders, and those that their links lead into. A delivered folder has no links."""
+        """Returns these names, and those of the folders that their links lead into. A delivered folder has no links."""
         found = []
         for name in names:
             derived = self.derived_folders[rank].get(name)
@@ -93,7 +93,7 @@ class Survey(LaunchSpec):
         return list(dict.fromkeys(found))
 
     def mounts(self, names: Sequence[str], rank: int, node: int) -> list[str]:
-        """What a container must see to read them. Folders keep their paths, so that links still lead somewhere."""
+        """Returns what a container must mount to read them. Folders keep their paths, so that links still work."""
         surveyed, found = self.nodes[node], []
         for name in self.with_linked(names, rank, node):
             folder, source = self.folder(name, rank, node), self.sources.get(name)
@@ -102,3 +102,8 @@ class Survey(LaunchSpec):
             else:
                 found += [folder, *(source.linked_folders if source and folder == source.model else [])]
         return list(dict.fromkeys(found))
+
+
+def image_alias(reference: str) -> str:
+    """Returns the name of a worker's copy: `load` cannot restore a digest, and a tag there may be the user's own."""
+    return f"localhost/sparkgap-copy:{digest(reference)}"

@@ -60,11 +60,11 @@ class Deployment:
         return order
 
     def last_plan(self) -> Plan | None:
-        """The plan that runs, or ran last."""
+        """Returns the plan that runs, or ran last."""
         return order.plan if (order := self.order()) else None
 
     def running_plan(self) -> Plan | None:
-        """The plan that a supervisor is starting or serving."""
+        """Returns the plan that a supervisor is starting or serving."""
         state = self.state()
         return self.last_plan() if state.supervisor_pid and state.phase != "failed" else None
 
@@ -79,7 +79,7 @@ class Deployment:
         return Launch(launch_id, self.folder / "launches" / launch_id)
 
     def launches(self) -> list[Launch]:
-        """Oldest first."""
+        """Returns the launches that are kept, the oldest first."""
         return [self.launch(path.parent.name) for path in sorted(self.folder.glob("launches/*/plan.json"))]
 
     def new_launch(self, plan: Plan) -> Launch:

@@ -14,12 +14,12 @@ def key_path() -> Path:
 
 
 def client_key(plan: Plan) -> str:
-    """The key that this launch's clients must show; empty if it asks for none."""
+    """Returns the key that this launch's clients must show, or an empty one if it asks for none."""
     return api_key() if plan.common.needs_key else ""
 
 
 def api_key() -> str:
-    """It is made at first use."""
+    """Returns the stored key, and makes one if there is none."""
     path = key_path()
     if not (path.exists() and (key := decode(path.read_bytes()).strip())):
         write_whole(path, (key := f"sk-{secrets.token_urlsafe(32)}") + "\n")

@@ -34,9 +34,9 @@ class Reader:
         while (found := log.read(self._offsets[rank]))[1]:
             self._offsets[rank] = found[0] + len(found[1])
             for raw in found[1].decode(errors="replace").split("\n")[:-1]:
-                stamp, _, text = raw.partition(" ")
-                if stamp.replace(".", "", 1).isdecimal():
-                    yield Line(float(stamp), rank, ESCAPES.sub("", text))
+                seconds, _, text = raw.partition(" ")
+                if seconds.replace(".", "", 1).isdecimal():
+                    yield Line(float(seconds), rank, ESCAPES.sub("", text))
 
 
 class Follower:

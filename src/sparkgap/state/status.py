@@ -101,7 +101,7 @@ def stored_status(state: State, plan: Plan | None) -> Status:
 
 
 def read_status(deployment: Deployment) -> Status:
-    """From the gateway if it answers, and else from what is stored."""
+    """Returns the gateway's status if it answers, and else the stored one."""
     state = deployment.state()
     plan = deployment.launch(state.launch).plan() or deployment.last_plan()
     stored = stored_status(state, plan)
@@ -118,7 +118,7 @@ def read_status(deployment: Deployment) -> Status:
 
 
 def serving(deployment: Deployment) -> tuple[Plan, Status]:
-    """The running launch's plan and status, for a command that needs a server."""
+    """Returns the running launch's plan and status. Raises if no model is being served."""
     status = read_status(deployment)
     plan = deployment.launch(status.launch or "").plan()
     if not (plan and status.endpoint) or status.state == "failed":
@@ -127,7 +127,7 @@ def serving(deployment: Deployment) -> tuple[Plan, Status]:
 
 
 def usable_context(plan: Plan, status: Status) -> int | None:
-    """The longest prompt that the engine, or else the recipe, allows and that fits in memory, if either is known."""
+    """Returns the longest prompt that the engine, or else the recipe, allows and that fits in memory, if known."""
     context, prompt_limit = (status.context, status.prompt_limit) if isinstance(status, LiveStatus) else (None, None)
     limits = [context or plan.settings.get("context"), prompt_limit]
     return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)

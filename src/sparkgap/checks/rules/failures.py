@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from sparkgap.checks.rules.registry import RuleSet, declare
+from sparkgap.core.errors import HubUnreachable
 from sparkgap.core.finding import Finding
 from sparkgap.engines import ENGINES
 from sparkgap.plan.survey import Survey
@@ -21,9 +22,16 @@ listing_rule = RuleSet[[Survey]]()  # Only `check` runs these; `up` has stopped 
 def _hub_refusals(survey: Survey) -> Iterator[Finding]:
     """Only a warning, since a proxy that refuses looks like a hub that does."""
     fix = "correct its name or revision; if it is private or gated, run `hf auth login`."
-    for source in survey.unlisted:
-        if source.refusal:
-            yield Finding(id="model-not-listed", severity="warning", message=source.refusal, fix=fix)
+    for _, error in sorted(survey.unlisted.items()):
+        if not isinstance(error, HubUnreachable):
+            yield Finding(id="model-not-listed", severity="warning", message=error.cause, fix=fix)
+
+
+def files_not_listed(survey: Survey) -> Iterator[str]:
+    """The lines under "Not checked" for the repositories that the hub did not list."""
+    for model, error in sorted(survey.unlisted.items()):
+        reason = "the hub cannot be reached." if isinstance(error, HubUnreachable) else error.cause
+        yield f"the files of {model}: {reason}"
 
 
 def engine_not_probed(recipe: Recipe) -> list[str]:

@@ -64,6 +64,6 @@ def _compile_caches(node: NodeSurvey, rank: Rank) -> list[str]:
 
 def _download_folders(survey: Survey, node: NodeSurvey) -> list[str]:
     if not (survey.model and survey.model.on_hub):
-        return [node.model_folder] if node.missing else []
+        return [node.sources[MODEL].folder] if node.missing else []
     snapshot = survey.model.snapshot(node.facts.hub_cache)
     return [] if node.sources[MODEL].shared else [snapshot, f"{os.path.dirname(os.path.dirname(snapshot))}/blobs"]

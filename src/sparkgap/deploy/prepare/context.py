@@ -24,7 +24,7 @@ class JobContext:
         self.step_locks = [asyncio.Lock() for _ in self.nodes]
 
     def own_connection(self, rank: int) -> Node:
-        """For a long call, since a node answers one at a time on each connection."""
+        """Returns a new connection for a long call, since a node answers one call at a time on each."""
         return Node(rank, self.nodes[rank].host)
 
     async def send_files(self, what: str, source: CopySource, files: list[ModelFile], rank: int, folder: str) -> None:

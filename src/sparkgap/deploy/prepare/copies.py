@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import hashlib
 import os
-from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -22,27 +21,26 @@ class CopySource:
     """A folder on the head, some of whose files are yet to be downloaded or verified."""
 
     def __init__(self, folder: str, pending: Sequence[ModelFile] = ()) -> None:
-        self.folder, self._pending = folder, {file.name for file in pending}
-        self._begun: dict[str, asyncio.Event] = defaultdict(asyncio.Event)
-        self._whole: dict[str, asyncio.Event] = defaultdict(asyncio.Event)
+        self.folder = folder
+        self._pending = {file.name: asyncio.Event() for file in pending}  # Each is set when its download begins.
 
     def began(self, name: str) -> None:
-        self._begun[name].set()
+        self._pending[name].set()
 
     def finished(self, name: str) -> None:
-        self._pending.discard(name)
-        self._begun[name].set()
-        self._whole[name].set()
+        self._pending.pop(name).set()
 
-    def is_whole(self, name: str) -> bool:
+    def is_finished(self, name: str) -> bool:
         return name not in self._pending
 
-    async def wait(self, name: str, *, until_whole: bool) -> None:
-        if not self.is_whole(name):
-            await (self._whole if until_whole else self._begun)[name].wait()
+    async def wait(self, name: str, *, until_finished: bool) -> None:
+        if begun := self._pending.get(name):
+            await begun.wait()
+        while until_finished and not self.is_finished(name):
+            await asyncio.sleep(GROWTH_POLL_S)
 
     async def open(self, file: ModelFile) -> BinaryIO:
-        while not self.is_whole(file.name):
+        while not self.is_finished(file.name):
             with contextlib.suppress(FileNotFoundError):  # It is just being renamed, or begun anew.
                 return partial_of(target_of(self.folder, file)).open("rb", buffering=0)
             await asyncio.sleep(GROWTH_POLL_S)
@@ -50,9 +48,9 @@ class CopySource:
 
 
 async def copy_file(source: CopySource, file: ModelFile, pool: CopyPool, folder: str, task: ProgressTask) -> None:
-    # A first copy that followed a download may have followed one that went wrong.
-    for until_whole in (False, True):
-        await source.wait(file.name, until_whole=until_whole)
+    # The first try follows the download as it grows. If that went wrong, the second waits for the finished file.
+    for until_finished in (False, True):
+        await source.wait(file.name, until_finished=until_finished)
         async with pool.borrow() as worker:
             # Opened first: a worker that shares this cache makes a partial file of the same name.
             with await source.open(file) as stream:
@@ -69,11 +67,11 @@ async def copy_file(source: CopySource, file: ModelFile, pool: CopyPool, folder:
 async def _bytes_of(stream: BinaryIO, source: CopySource, file: ModelFile, task: ProgressTask) -> AsyncIterator[bytes]:
     digest, dropped = None if file.blob else hashlib.sha256(), 0
     while left := file.size - stream.tell():
-        was_whole = source.is_whole(file.name)
+        was_finished = source.is_finished(file.name)
         if data := await asyncio.to_thread(_read, stream, min(left, 4 * CHUNK_BYTES), digest):
             yield data
             task.advance(len(data))
-        elif was_whole:
+        elif was_finished:
             raise SparkgapError(f"{source.folder}/{file.name} shrank while it was being copied.", fix="try again.")
         else:
             await asyncio.sleep(GROWTH_POLL_S)

@@ -15,9 +15,8 @@ from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.core.ui import ProgressTask
 from sparkgap.deploy.prepare.context import JobContext
 from sparkgap.node import images, software
-from sparkgap.plan.images import alias
 from sparkgap.plan.jobs import Job
-from sparkgap.plan.survey import Survey
+from sparkgap.plan.survey import Survey, image_alias
 
 
 async def install(job: Job, context: JobContext) -> None:
@@ -45,7 +44,7 @@ async def pull(job: Job, context: JobContext) -> None:
 
 
 async def fingerprint(node: Node, survey: Survey, name: str) -> str:
-    """Of the node's image of that name; empty if it has none."""
+    """Returns the fingerprint of the node's image of that name, or an empty one if it has none."""
     image = await node.run(images.inspect, survey.nodes[node.rank].facts.runtime, name)
     return image.fingerprint if image else ""
 
@@ -57,7 +56,7 @@ async def send(job: Job, context: JobContext) -> None:
 
 
 async def _send(survey: Survey, head: Node, worker: Node, pool: CopyPool, task: ProgressTask) -> None:
-    reference, name = survey.recipe.docker_image, alias(survey.recipe.docker_image)
+    reference, name = survey.recipe.docker_image, image_alias(survey.recipe.docker_image)
     ours, theirs = survey.nodes[0].facts.runtime, survey.nodes[worker.rank].facts.runtime
     wanted, complaint = await fingerprint(head, survey, reference), ""
     if await fingerprint(worker, survey, reference) == wanted:
@@ -80,7 +79,7 @@ async def _send(survey: Survey, head: Node, worker: Node, pool: CopyPool, task: 
 
 
 async def _pipe(source: Sequence[str], sink: Sequence[str]) -> str:
-    """`source | sink`, with no byte passing through this process. Returns the end of what they complained of."""
+    """Runs `source | sink`, with no byte passing through this process. Returns the end of their standard error."""
     reading, writing = os.pipe()
     started: list[asyncio.subprocess.Process] = []
     nothing = asyncio.subprocess.DEVNULL

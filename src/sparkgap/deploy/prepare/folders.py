@@ -22,12 +22,9 @@ async def make(job: Make, context: JobContext) -> None:
     async with context.step_locks[job.node], context.own_connection(job.node) as node:
         with context.ui.step(title) as task:
             if isinstance(how, Step):
-                image = (
-                    await fingerprint(context.nodes[0], survey, survey.recipe.docker_image)
-                    if job.derived.by_image
-                    else ""
-                )
-                await node.follow(task.say, steps.run, _filled(how, folder, job, context), image)
+                reference = survey.recipe.docker_image
+                image = await fingerprint(context.nodes[0], survey, reference) if job.derived.by_image else ""
+                await node.follow(task.say, steps.run, _step_spec(how, folder, job, context), image)
             elif isinstance(how, Input):
                 await node.run(fetching.fetch, folder, how.url, how.file_name, how.sha256)
             elif job.derived.name == OVERLAID:
@@ -38,7 +35,7 @@ async def make(job: Make, context: JobContext) -> None:
                 await _pack_plugin(node, folder)
 
 
-def _filled(step: Step, folder: str, job: Make, context: JobContext) -> steps.StepSpec:
+def _step_spec(step: Step, folder: str, job: Make, context: JobContext) -> steps.StepSpec:
     survey, rank, node, held = context.survey, job.rank, job.node, context.survey.nodes[job.node].sources
     values = survey.settings | {"rank": rank, "nodes": len(survey.nodes)} | survey.placeholders(rank, node)
     return steps.StepSpec(
@@ -59,7 +56,7 @@ def _filled(step: Step, folder: str, job: Make, context: JobContext) -> steps.St
 
 
 async def _pack_plugin(node: Node, folder: str) -> None:
-    """The package, and the little metadata by which vLLM finds its entry point once the folder is on PYTHONPATH."""
+    """Copies the package, with the metadata by which vLLM finds its entry point once it is on PYTHONPATH."""
     version = metadata.version("sparkgap")
     about = f"sparkgap_vllm-{version}.dist-info"
     texts = {

@@ -18,7 +18,7 @@ async def download(job: Download, context: JobContext) -> None:
     if needed := await _needed(job, context, on_verified=source.finished):
         with context.ui.step(f"Download {checkpoint.model}", sum(file.size for file in needed)) as task:
             listeners: dict[str, Listener] = {"bytes": task.advance, "waiting": task.say}
-            listeners |= {"began": source.began, "whole": source.finished}
+            listeners |= {"began": source.began, "finished": source.finished}
             await hub.download(checkpoint, needed, source.folder, listeners)
 
 
