@@ -9,14 +9,13 @@ from pydantic_core import to_json
 from sparkgap.cluster.node import connect, describe
 from sparkgap.core.errors import NodeError
 from sparkgap.core.tasks import gather_or_cancel
-from sparkgap.measure.results import Reference, Setup, decode_label, prefill_label
-from sparkgap.measure.target import NodeMemory, ServerInfo, Target
+from sparkgap.measure.results import Setup
+from sparkgap.measure.target import NodeMemory, ServerInfo, Target, as_reference
 from sparkgap.measure.verify.smoke import smoke_problem
 from sparkgap.node.guard import GIB
 from sparkgap.node.host import read_gpus
 from sparkgap.plan.launch import Plan
 from sparkgap.recipes.common import reserved_settings
-from sparkgap.recipes.recipe import PublishedSpeed
 from sparkgap.recipes.words import render
 from sparkgap.state import logs
 from sparkgap.state.deployment import Deployment
@@ -34,7 +33,7 @@ def find_target(deployment: Deployment, url: str | None = None) -> Target:
         features=frozenset(plan.recipe.features),
         known_limits=plan.recipe.known_limits,
         expect_log=tuple(plan.recipe.expect_log),
-        published=tuple(map(_reference, plan.recipe.published)),
+        published=tuple(map(as_reference, plan.recipe.published)),
         read_memory=lambda: _memory(deployment),
         read_clocks=lambda: asyncio.run(_clocks(plan.hosts)),
         read_log=lambda: (line.text for line in logs.Reader(deployment.launch(status.launch or "")).lines()),
@@ -66,13 +65,6 @@ def _setup(plan: Plan) -> Setup:
         settings=settings,
         nodes=tuple(describe(rank.rank, rank.host) for rank in plan.ranks),
     )
-
-
-def _reference(speed: PublishedSpeed) -> Reference:
-    # Others publish the length that their prompt came to, such as 4,113 for 4K.
-    size = 1024 * round((speed.tokens or 0) / 1024)
-    label = prefill_label(size) if speed.kind == "prefill" else decode_label(speed.kind, speed.streams)
-    return Reference(label=label, tok_s=speed.tok_s, source=speed.source)
 
 
 def _memory(deployment: Deployment) -> list[NodeMemory]:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from sparkgap.core.errors import UsageError
-from sparkgap.measure.results import Reference, Setup
+from sparkgap.measure.results import Reference, Setup, decode_label, prefill_label
+from sparkgap.recipes.recipe import PublishedSpeed
 
 GIVE_KEY = "put the server's key in an environment variable, and name that with --key-env."
 
@@ -40,6 +41,14 @@ class Target:
     model: str = ""  # empty: the one that the server lists
     context: int | None = None  # lowers what the server says, or stands in where it says nothing
     deployment: ServerInfo = field(default_factory=ServerInfo)
+
+
+def as_reference(speed: PublishedSpeed) -> Reference:
+    """Returns a recipe's published speed under the label of the result that it compares with."""
+    # Others publish the length that their prompt came to, such as 4,113 for 4K.
+    size = 1024 * round((speed.tokens or 0) / 1024)
+    label = prefill_label(size) if speed.kind == "prefill" else decode_label(speed.kind, speed.streams)
+    return Reference(label=label, tok_s=speed.tok_s, source=speed.source)
 
 
 def base_url(text: str) -> str:

@@ -28,10 +28,6 @@ class DerivedFolder:
     per_rank: bool = False
     by_image: bool = False  # The image's programs made it, or something that went into it.
 
-    @property
-    def in_container(self) -> bool:
-        return isinstance(self.how, Step) and bool(self.how.run)
-
 
 def digest(*parts: object, length: int = 12) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:length]

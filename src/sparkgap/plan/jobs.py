@@ -9,7 +9,7 @@ from sparkgap.node.facts import Disk, Facts
 from sparkgap.plan.derived import DerivedFolder
 from sparkgap.plan.launch import Plan
 from sparkgap.plan.survey import Survey
-from sparkgap.recipes.preparation import MODEL, OVERLAID
+from sparkgap.recipes.preparation import MODEL, OVERLAID, Step
 
 Store = Literal["cache", "hub", "images"]
 
@@ -147,7 +147,8 @@ class _Finder:
         else:
             summary = derived.title[0].lower() + derived.title[1:] + f" for rank {rank}" * derived.per_rank
             after = self.want(derived.needs, rank, node) + (self.engine(node) if derived.by_image else [])
-            job = Make(node, summary, derived, rank, after=after, runs_code=derived.in_container)
+            runs_code = isinstance(derived.how, Step) and bool(derived.how.run)
+            job = Make(node, summary, derived, rank, after=after, runs_code=runs_code)
         job.size = derived.size
         if derived.name == OVERLAID:  # Which shards it rewrites is known only once they are there.
             job.size = sum(file.size for file in self.survey.nodes[node].sources[MODEL].files)

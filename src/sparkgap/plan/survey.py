@@ -10,7 +10,6 @@ from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import SparkgapError
 from sparkgap.node.facts import Facts
 from sparkgap.node.files import SourceFiles
-from sparkgap.node.partial import ModelFile
 from sparkgap.plan.derived import DerivedFolder, derived_folders, digest, resolve_overlay
 from sparkgap.recipes.preparation import MODEL, OVERLAID
 
@@ -28,10 +27,6 @@ class NodeSurvey:
     def is_spark(self) -> bool:
         """Several makers sell the machine, so it is known by its GPU."""
         return any("GB10" in name for name in self.facts.gpus)
-
-    @property
-    def missing(self) -> Sequence[ModelFile]:
-        return self.sources[MODEL].missing if MODEL in self.sources else ()
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from sparkgap.checks.rules import preflight
-from sparkgap.checks.rules.host_state import Host, read_host
+from sparkgap.checks.rules.host_state import Host, lacks_model_files, read_host
 from sparkgap.checks.rules.registry import RuleSet
 from sparkgap.cluster.node import Node
 from sparkgap.core.finding import Finding
@@ -192,7 +192,7 @@ def _unwritable_cache(host: Host) -> Iterator[Finding]:
     if folders := host.state.unwritable:
         yield host.finding(
             "cache-not-writable",
-            "error" if host.node.missing else "info",
+            "error" if lacks_model_files(host.node) else "info",
             f"you may not write to {', '.join(folders)}, so nothing can be fetched into it.",
             evidence="A container that ran as root often leaves such folders.",
             fix=f"if that folder is meant to be yours, run `sudo chown -R $USER: {shlex.join(folders)}` there.",

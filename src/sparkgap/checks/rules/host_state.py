@@ -62,8 +62,12 @@ def _compile_caches(node: NodeSurvey, rank: Rank) -> list[str]:
     return named or [os.path.dirname(node.facts.cache_folder)]
 
 
+def lacks_model_files(node: NodeSurvey) -> bool:
+    return MODEL in node.sources and bool(node.sources[MODEL].missing)
+
+
 def _download_folders(survey: Survey, node: NodeSurvey) -> list[str]:
     if not (survey.model and survey.model.on_hub):
-        return [node.sources[MODEL].folder] if node.missing else []
+        return [node.sources[MODEL].folder] if lacks_model_files(node) else []
     snapshot = survey.model.snapshot(node.facts.hub_cache)
     return [] if node.sources[MODEL].shared else [snapshot, f"{os.path.dirname(os.path.dirname(snapshot))}/blobs"]

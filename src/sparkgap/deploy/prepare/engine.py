@@ -1,9 +1,9 @@
 """Gives a node the engine: an environment that it builds, or the image, which only the head pulls."""
 
-import asyncio
 import contextlib
 import os
 import tempfile
+from asyncio.subprocess import DEVNULL, Process, create_subprocess_exec
 from collections.abc import Sequence
 
 from sparkgap.checks.rules.preparation import wrong_labels
@@ -81,19 +81,16 @@ async def _send(survey: Survey, head: Node, worker: Node, pool: CopyPool, task: 
 async def _pipe(source: Sequence[str], sink: Sequence[str]) -> str:
     """Runs `source | sink`, with no byte passing through this process. Returns the end of their standard error."""
     reading, writing = os.pipe()
-    started: list[asyncio.subprocess.Process] = []
-    nothing = asyncio.subprocess.DEVNULL
-    with tempfile.TemporaryFile() as complaints:
+    started: list[Process] = []
+    with tempfile.TemporaryFile() as errors:
         try:
             with open(reading, "rb"), open(writing, "wb"):
-                for argv, stdin, stdout in ((source, nothing, writing), (sink, reading, nothing)):
-                    started.append(
-                        await asyncio.create_subprocess_exec(*argv, stdin=stdin, stdout=stdout, stderr=complaints)
-                    )
+                started.append(await create_subprocess_exec(*source, stdin=DEVNULL, stdout=writing, stderr=errors))
+                started.append(await create_subprocess_exec(*sink, stdin=reading, stdout=DEVNULL, stderr=errors))
             await gather_or_cancel(process.wait() for process in started)
         finally:
             for process in (process for process in started if process.returncode is None):
                 process.kill()
                 await process.wait()
-        complaints.seek(0)
-        return "\n".join(complaints.read().decode(errors="replace").strip().splitlines()[-4:])
+        errors.seek(0)
+        return "\n".join(errors.read().decode(errors="replace").strip().splitlines()[-4:])
