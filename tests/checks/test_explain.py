@@ -137,6 +137,11 @@ def test_saved_output_of_the_logs_command_is_read(tmp_path, encoding):
     assert (explained(path)["first_error"], explained(path)["rank"]) == ("ValueError: é", 3)
 
 
+def test_a_log_that_was_copied_from_a_web_page_is_known(tmp_path):
+    (path := tmp_path / "log").write_text("torch.OutOfMemoryError: CUDA out of memory.\n".replace(" ", "\xa0"))
+    assert [finding["id"] for finding in explained(path)["findings"]] == ["driver-out-of-memory"]
+
+
 def test_a_compressed_file_is_refused_and_not_called_healthy(tmp_path):
     (path := tmp_path / "log.gz").write_bytes(gzip.compress(b"ValueError: x\n"))
     with pytest.raises(SparkgapError, match="unpack it"):

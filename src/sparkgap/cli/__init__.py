@@ -1,6 +1,7 @@
 """The command line. Each command parses its options, calls `deploy/` or `measure/`, and prints."""
 
 import importlib.metadata
+import io
 import json
 import os
 import sys
@@ -59,6 +60,8 @@ def _root(version: bool = typer.Option(False, "--version", help="Print the versi
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a character of the user's text.
     try:
         app(prog_name="sparkgap")
     except SparkgapError as error:

@@ -55,7 +55,7 @@ def _lines(path: Path) -> Iterator[tuple[int | None, str]]:
             text, at_start = io.TextIOWrapper(raw, json.detect_encoding(start), errors="replace"), True
             while piece := text.readline(LONGEST_LINE):
                 if at_start:  # The rest of a very long line is passed over.
-                    line = ESCAPES.sub("", piece.rstrip())
+                    line = ESCAPES.sub("", piece.rstrip()).replace("\xa0", " ")  # as copied from a web page
                     yield (int(own[1]), line[own.end() :]) if (own := OWN_PREFIX.match(line)) else (None, line)
                 at_start = piece.endswith("\n")
     except OSError as error:

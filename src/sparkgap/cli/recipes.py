@@ -3,7 +3,6 @@
 from typing import Any
 
 from sparkgap.cli import options
-from sparkgap.cli.options import table
 from sparkgap.config import loading
 from sparkgap.config.request import Request
 from sparkgap.config.settings import resolve_settings
@@ -48,7 +47,7 @@ def _entry(recipe_file: RecipeFile, assignments: list[str], *, shown: bool) -> d
 
 def _listing(entries: list[dict[str, Any]]) -> str:
     rows = [[each["name"], each["engine"], str(each["nodes"]), each["description"]] for each in entries]
-    return table([["NAME", "ENGINE", "NODES", "DESCRIPTION"], *rows])
+    return options.table([["NAME", "ENGINE", "NODES", "DESCRIPTION"], *rows])
 
 
 def _details(entry: dict[str, Any]) -> str:
@@ -66,4 +65,4 @@ def _details(entry: dict[str, Any]) -> str:
     for name, each in entry["settings"].items():
         choices = f" [{' | '.join(render(one) or '(empty)' for one in each['choices'])}]" if each["choices"] else ""
         rows.append([name, render(each["value"]), each["origin"], each["help"] + choices])
-    return f"{table(about)}\n\n{table(rows)}"
+    return f"{options.table(about)}\n\n{options.table(rows)}"

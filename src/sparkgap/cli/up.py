@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from sparkgap.cli import options
-from sparkgap.cli.options import say
 from sparkgap.cluster.node import describe
 from sparkgap.config.spec import LaunchSpec, new_request
 from sparkgap.core.errors import UsageError
@@ -64,19 +63,19 @@ def _print_json(found: Assessment) -> None:
 
 
 def _print(found: Assessment) -> None:
-    say(f"{found.plan.name} would serve at {found.plan.url}/v1. Nothing has been changed.")
+    options.say(f"{found.plan.name} would serve at {found.plan.url}/v1. Nothing has been changed.")
     for rank in found.plan.ranks:
-        say(f"\n# rank {rank.rank}, on the {describe(rank.rank, rank.host)}")
+        options.say(f"\n# rank {rank.rank}, on the {describe(rank.rank, rank.host)}")
         for job in _jobs(found, rank):
-            say(f"# first: {job}")
+            options.say(f"# first: {job}")
         if rank.container:
-            say("# the variables reach the container through its --env-file")
-        say(_as_shell_command(rank))
+            options.say("# the variables reach the container through its --env-file")
+        options.say(_as_shell_command(rank))
     for reason in found.report.unchecked:
-        say(f"\nNot checked: {reason}")
+        options.say(f"\nNot checked: {reason}")
     for finding in found.report.findings:
         if lead := {"error": "A real run would stop here", "warning": "Warning"}.get(finding.severity):
-            say(f"\n{lead}: {finding.as_error()}")
+            options.say(f"\n{lead}: {finding.as_error()}")
 
 
 def _as_shell_command(rank: Rank) -> str:
