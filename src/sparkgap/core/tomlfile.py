@@ -38,7 +38,8 @@ class TomlFile:
             file = cls(path, text, tomllib.loads(text))
         except (ValueError, RecursionError) as error:
             raise _syntax_error(path, text, error) from error
-        kind.migrate(file.data, file.locate(["format"]))
+        is_current = file.data.get("format") == kind.version  # `locate` parses the file again, so it is spared.
+        kind.migrate(file.data, path if is_current else file.locate(["format"]))
         return file
 
     def validate(self, kind: type[V]) -> V:
