@@ -3,7 +3,7 @@
     python -m benchmarks.whole_rank [FOLDER] [--json] [--set NAME=VALUE]
 
 It runs the catalog's recipe deepseek-v4.1-flash-vllm with its own flags and variables, on one rank. It needs a GPU with
-125 GiB to itself, vLLM 0.36.0 on the PATH and 12 GB under FOLDER, and takes about six minutes. The weights are random
+125 GiB to itself, vLLM 0.36.0 on the PATH and 12 GB under FOLDER, and takes about four minutes. The weights are random
 (see whole_rank_model.py), so no draft is accepted and each token is one step. Engram is read from FOLDER; the default
 is in memory, so that the figures do not depend on a disk.
 """
@@ -20,7 +20,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,6 +50,7 @@ class Server:
     gateway: Engine  # what clients see
     engine: Engine  # vLLM's own port, for the probe and for timings
     launch: Sequence[str]  # the recipe and its settings, as words of a command
+    settings: Mapping[str, Any]
     processes: Sequence[int]  # with their descendants, all that sparkgap keeps running
 
     def memory_bytes(self) -> tuple[int, int]:
@@ -119,6 +120,8 @@ def fill_memory(server: Server, idle: tuple[int, int], prompt_tokens: int) -> Fi
     sizes = {"idle": sum(idle), "idle_host": idle[1], "peak": sum(peak), "peak_host": peak[1]}
     sizes["hopper_only"] = int(server.engine.probe("hopper_only_bytes"))
     sizes["planned"] = plan["weights_bytes_per_rank"] + plan["kv_bytes"] + plan["workspace_bytes"]
+    # The plan is for a prompt as long as the context.
+    sizes["planned"] -= 1024 * server.settings["prompt_kib"] * (plan["context"] - prompt_tokens)
     yield "memory", {f"{name}_gib": round(size / GIB, 2) for name, size in sizes.items()}
 
 
@@ -133,7 +136,8 @@ def speeds(server: Server) -> Figures:
     decode, prefill = [], []
     for streams in STREAMS:
         times, experts = zip(*(step_ms(streams) for _ in range(ROUNDS)), strict=True)
-        decode.append({"streams": streams, "wall_ms": round(median(times), 2), "experts": round(mean(experts), 1)})
+        wall_ms, distinct = round(median(times), 2), round(mean(experts), 1)
+        decode.append({"streams": streams, "wall_ms": wall_ms, "distinct_experts": distinct})
     for tokens in PREFILLS:
         took = median(seconds(engine.complete, token_ids(1, tokens), 1) for _ in range(ROUNDS))
         prefill.append({"tokens": tokens, "tok_s": round(tokens / took)})
@@ -170,11 +174,12 @@ def serve(launch: Sequence[str], prompt_tokens: int, log: Path | None) -> Figure
         began = time.monotonic()
         status = json.loads(output("up", *launch, "--json"))
         yield "ready_s", round(time.monotonic() - began)
-        argv = json.loads(output("up", *launch, "--dry-run", "--json"))["ranks"][0]["argv"]
+        dry_run = json.loads(output("up", *launch, "--dry-run", "--json"))
+        argv = dry_run["ranks"][0]["argv"]
         gateway = Engine(status["endpoint"].removesuffix("/v1"), status["model"])
         engine = Engine(f"http://127.0.0.1:{argv[argv.index('--port') + 1]}", status["model"])
         processes = [status["supervisor_pid"], status["ranks"][0]["pid"], status["ranks"][0]["guard_pid"]]
-        yield from measure(Server(gateway, engine, launch, processes), prompt_tokens)
+        yield from measure(Server(gateway, engine, launch, dry_run["settings"], processes), prompt_tokens)
     finally:
         if log:
             log.write_text(output("logs"))

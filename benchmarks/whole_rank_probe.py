@@ -6,6 +6,8 @@ from statistics import mean
 from typing import Any
 
 import torch
+from vllm.config import CUDAGraphMode
+from vllm.forward_context import get_forward_context
 from vllm.v1.worker.workspace import current_workspace_manager
 
 from benchmarks import serving_probe
@@ -29,7 +31,9 @@ def with_repeated_experts(folder: Path) -> dict[str, shards.Stored]:
 
 
 def keeping_routes(experts: Experts, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+    # Decode steps replay whole graphs. vLLM captures piecewise ones of the same sizes for prompts.
+    is_capturing = torch.cuda.is_current_stream_capturing()
+    if is_capturing and get_forward_context().cudagraph_runtime_mode != CUDAGraphMode.PIECEWISE:
         routes.setdefault(len(x), {})[experts] = ids
     return run_experts(experts, x, ids, weights)
 

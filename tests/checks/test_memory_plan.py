@@ -45,6 +45,14 @@ def test_the_plugins_cache_is_planned_as_the_plugin_fits_it(desk, context, given
     assert not any(each.id.startswith(("kv-", "memory-", "prompts-")) for each in report.findings)
 
 
+def test_the_plugins_recipe_has_room_for_a_million_tokens_on_two_sparks(desk):
+    memory = plan_of_the_plugins_recipe(desk).memory
+    assert (memory.context, memory.prompt_tokens, memory.fits) == (2**20, None, True)
+    # A calibration: one rank took 111.4 GiB on an H200, and the head of two adds a process and NCCL.
+    planned = memory.weights_bytes_per_rank + memory.kv_bytes + memory.workspace_bytes
+    assert planned / GIB == pytest.approx(111.4 + 1.5, abs=0.3)
+
+
 @pytest.mark.parametrize(("context", "stock_gib"), [(2**18, 1.29), (2**20, 2.06)])
 def test_the_plugin_shrinks_the_indexers_workspace_to_one_context(desk, context, stock_gib):
     def indexer_gib(*args):

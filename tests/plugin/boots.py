@@ -66,10 +66,10 @@ class Boots:
         return self._record("experts-only", ["plain", "trace"], self._plugin(Form.EXPERTS))
 
     def two_ranks(self):
-        """In chunks as long as the recipe's, for which vLLM shares more work between the ranks."""
+        """In long chunks, for which vLLM shares more work between the ranks."""
         flags = [*self._plugin(Form.EXL3), "--max-num-batched-tokens", "2048"]
         group = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-        runs = ["plain", "after_long_prompt"]
+        runs = ["warm_up", "plain", "after_long_prompt"]
         with ThreadPoolExecutor(2) as pool:
             ranks = [pool.submit(self._record, f"rank-{n}", runs, flags, RANK=str(n), **group) for n in range(2)]
             first, _ = (rank.result() for rank in ranks)

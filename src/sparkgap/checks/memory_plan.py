@@ -17,6 +17,8 @@ SPARK_SYSTEM_BYTES = 3 * GIB
 GPU_WORKSPACE_BYTES, GPU_PROCESS_BYTES = 3 * GIB, 5 * GIB
 CPU_WORKSPACE_BYTES = GIB
 PLUGIN_STREAM_BYTES = 16 * 2**20
+# V4.1 with the plugin takes this much more. Several ranks add one of vLLM's processes (measured) and NCCL (a guess).
+PLUGIN_RANK_BYTES, PLUGIN_GROUP_BYTES = 900 * 2**20, 1500 * 2**20
 VLLM_BATCH_TOKENS = 8192
 # A server that cannot take a prompt this long does not fit, whatever the gateway turns away.
 SHORT_PROMPT_TOKENS = 32768
@@ -192,6 +194,8 @@ def make_memory_plan(ctx: RecipeContext, choice: Choice | None = None) -> Memory
     inside += ctx.family.b12x_bytes.get(ctx.engine.name, 0) if ctx.uses_b12x else 0
     pool = _pool_bytes(ctx, choice, token_bytes, weights + inside)
     workspace = inside + GPU_PROCESS_BYTES * on_gpu
+    if on_gpu and ctx.uses_plugin and ctx.shape.model_type == "deepseek_v41":
+        workspace += PLUGIN_RANK_BYTES + PLUGIN_GROUP_BYTES * (choice.tensor_ranks > 1)
 
     floor = int(common.memguard_gib * GIB) // ranks_per_node(ctx)
     available = available_bytes(ctx) if ctx.on_sparks or not on_gpu else None

@@ -15,6 +15,7 @@ from vllm.distributed import get_world_group
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from sparkgap_vllm.adapter.loader import Loader
+from sparkgap_vllm.adapter.v41 import staging, warmup
 from sparkgap_vllm.engram.reader import Reader
 from sparkgap_vllm.errors import Refusal
 from tests.plugin.inside import memory, standin_nccl
@@ -84,10 +85,13 @@ def trace(engine, model):
     return outputs
 
 
+def warm_up(engine, model):
+    """The plugin's, which these boots leave out along with vLLM's."""
+    engine.collective_rpc(warmup.warm_up)
+
+
 def with_changed_hash_arguments(engine, model):
     """How the engine ends if the plugin's call of the hash differs from the model's. No other run can follow."""
-    from sparkgap_vllm.adapter.v41 import staging  # Stock vLLM's boots are to import none of the plugin's hooks.
-
     in_image = staging.image_sentinel_mask
     # The tokens before a step count as an image's, so only the decode steps are wrong.
     with mock.patch.object(staging, "image_sentinel_mask", lambda ids: in_image(ids) | (ids.dim() == 2)):
@@ -125,7 +129,8 @@ def stale_rows(model, read=Reader.read):
 
 FAULTS = {fault.__name__: fault for fault in (swapped_slices, wrong_row_offset, stale_rows)}
 OTHER_RUNS = {
-    run.__name__: run for run in (trace, after_long_prompt, with_reversed_indexers, with_changed_hash_arguments)
+    run.__name__: run
+    for run in (trace, warm_up, after_long_prompt, with_reversed_indexers, with_changed_hash_arguments)
 }
 
 
