@@ -1,6 +1,7 @@
 """`up`, which `restart`, `rollback` and `tune` call too, and `prepare`, which is its first half."""
 
 import asyncio
+import importlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -88,7 +89,7 @@ def _should_start(plan: Plan, running: Plan | None, ui: Ui) -> bool:
 
 async def _smoke_test(deployment: Deployment, ui: Ui) -> list[str]:
     """Asks a few trivial questions, and returns warnings about the answers."""
-    from sparkgap.deploy.target import smoke_warnings  # Its HTTP client is slow to import, and would delay the start.
+    from sparkgap.deploy.target import smoke_warnings  # `_wait_until_ready` has loaded it.
 
     try:
         with ui.step("Check its first answers"):
@@ -105,6 +106,8 @@ async def _wait_until_ready(order: Order, deployment: Deployment, ui: Ui) -> Non
         return
     follower, doing = Follower(deployment), ""
     with ui.step(f"Start {order.plan.name}") as step:
+        # The smoke test's HTTP client takes a quarter of a second to import, which costs nothing while the ranks start.
+        importlib.import_module("sparkgap.deploy.target")
         while True:
             alive = state.supervisor_pid  # before the state: a supervisor writes its last one, then exits
             state = deployment.state()
