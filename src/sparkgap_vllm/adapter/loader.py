@@ -10,6 +10,7 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from sparkgap_vllm.adapter import contract
 from sparkgap_vllm.adapter.options import Options, check_served
 from sparkgap_vllm.adapter.quantization import MODEL_TYPE, Exl3Config
+from sparkgap_vllm.checkpoint import shards
 from sparkgap_vllm.errors import Refusal
 
 if TYPE_CHECKING:
@@ -59,7 +60,6 @@ class Loader(BaseModelLoader):
 
     def _family_of(self, vllm_config: Any, model_config: Any, prefix: str) -> "Family":
         from sparkgap_vllm.adapter.family import Family
-        from sparkgap_vllm.checkpoint import shards
 
         stored = shards.checkpoint_in(Path(model_config.model))
         if model_config.hf_config.model_type != MODEL_TYPE:
