@@ -42,6 +42,18 @@ class Dense:
         return [{f"{self.name}.{suffix}": tensor for suffix, tensor in form.items()} for form in (packed, decoded)]
 
 
+class Split:
+    """One matrix of the original, which ExLlamaV3 stores in parts."""
+
+    def __init__(self, name, parts):
+        self.name, self.parts = name, parts
+
+    def draw(self):
+        packed, decoded = zip(*(part.draw() for part in self.parts), strict=True)
+        whole = torch.cat([weight for part in decoded for weight in part.values()])
+        return [{name: tensor for part in packed for name, tensor in part.items()}, {f"{self.name}.weight": whole}]
+
+
 class Plain:
     def __init__(self, name, *shape):
         self.name, self.shape = name, shape
@@ -156,7 +168,21 @@ def qwen3_5():
     ]
 
 
-ARCHITECTURES = [granite, llama, qwen2, qwen3_moe, mixtral, minimax_m2, glm4_moe, qwen3_5]
+def phi3():
+    """vLLM's model knows only the fused names, and takes the gate and up as one part."""
+    first, second, *qkv, out = attention()
+    *gate_up, down = mlp(f"{LAYER}.mlp")
+    fused = [Split(f"{LAYER}.self_attn.qkv_proj", qkv), Split(f"{LAYER}.mlp.gate_up_proj", gate_up)]
+    return {"architectures": ["Phi3ForCausalLM"], "model_type": "phi3"}, [*ends(), first, second, out, down, *fused]
+
+
+def llama4():
+    """vLLM reorders the rows of its queries and keys, so it is refused."""
+    config = {"architectures": ["Llama4ForCausalLM"], "model_type": "llama4_text", "intermediate_size_mlp": WIDTH}
+    return config | {"interleave_moe_layer_step": 2}, [*ends(), *attention(), *mlp(f"{LAYER}.feed_forward")]
+
+
+ARCHITECTURES = [granite, llama, qwen2, phi3, qwen3_moe, mixtral, minimax_m2, glm4_moe, qwen3_5]
 
 
 def write(folder, architecture):

@@ -81,6 +81,10 @@ def with_quantized_embedding(tensors):
     return without("embed_tokens")(tensors) | table
 
 
+def with_ups_divided(tensors):
+    return {name: tensor / 128 if name.endswith("up_proj.suh") else tensor for name, tensor in tensors.items()}
+
+
 @pytest.mark.parametrize(
     ("architecture", "config", "change", "complaint"),
     [
@@ -103,6 +107,8 @@ def with_quantized_embedding(tensors):
         ("granite", {}, with_quantized_embedding, "model.embed_tokens is a quantized embedding"),
         ("glm4_moe", {}, without("k_proj.bias"), r"nothing for 1 .* such as model.layers.0.self_attn.qkv_proj.bias.k"),
         ("glm4_moe", {"architectures": ["LagunaForCausalLM"]}, dict, "rescales the weights of LagunaForCausalLM"),
+        ("granite", {}, with_ups_divided, r"experts.0.up_proj is far smaller than its gate"),
+        ("llama4", {}, dict, r"loading code for this model reorders model.layers.0.self_attn.q_proj\."),
         ("qwen3_moe", GPT_OSS, dict, r"layers.0.mlp.experts have the activation swigluoai and biases"),
     ],
 )
@@ -114,6 +120,22 @@ def test_what_cannot_be_served_is_refused_by_name_before_a_matrix_is_read(
     save_file(change(load_file(pack / "model.safetensors")), tmp_path / "model.safetensors")
     message, matrices_read = ranks.one("any_model:refusal", with_plugin(tmp_path))
     assert re.search(complaint, message) and not matrices_read, message
+
+
+@pytest.mark.parametrize(
+    ("planted", "complaint"),
+    [
+        ("swaps_keys_and_values", "moves model.layers.0.self_attn.k_proj."),
+        ("swaps_gates_and_ups", "moves model.layers.0.block_sparse_moe.experts.0.gate_proj."),
+        ("drops_a_matrix", "leaves out all or part of model.layers.0.self_attn.o_proj."),
+        ("folds_a_scale_in_afterwards", "applies `mul_` to model.layers.0.self_attn.o_proj."),
+        ("replaces_a_parameter", "replaces model.layers.0.self_attn.o_proj."),
+    ],
+)
+def test_loading_code_that_would_change_a_matrix_is_refused_before_one_is_read(ranks, folder_of, planted, complaint):
+    argv = with_plugin(folder_of(architectures.granite) / "exl3")
+    message, matrices_read = ranks.one("planted:refusal", argv, planted=planted)
+    assert complaint in message and not matrices_read, message
 
 
 def test_experts_may_have_either_set_of_names(ranks, folder_of, tmp_path):

@@ -63,6 +63,11 @@ def test_a_rank_gets_its_own_outputs_of_each_part(piece, owns, ranks, is_one_mat
         torch.testing.assert_close(product(share, x), torch.cat([part.chunk(ranks, 1)[rank] for part in whole], 1))
 
 
+def test_padded_matrices_are_refused_where_nothing_says_where_they_end(piece):
+    with pytest.raises(Refusal, match="does not say where each one ends"):
+        share_dense([piece(100, 480), piece(100, 480)], Axis.split(100, 0, 1), [Axis.split(960, 0, 1)])
+
+
 def test_an_experts_blocks_are_dealt_out_in_turn_while_each_rank_gets_one(piece):
     experts = [(piece(128, 600), piece(128, 600), piece(600, 128))]
     for turn, widths in enumerate([(128, 256, 256), (256, 256, 128), (256, 128, 256)]):

@@ -16,16 +16,17 @@ OLDEST, TESTED = (0, 35), "0.36.0"  # The launcher reads these before it downloa
 FIX = f"Use vLLM {TESTED}, or a later sparkgap."
 
 COMMON = {
-    "vllm.model_executor.layers.fused_moe": """RoutedExperts
+    "vllm.model_executor.layers.fused_moe": """RoutedExperts.weight_loader
         FusedMoEMethodBase.create_weights FusedMoEMethodBase.get_fused_moe_quant_config
         FusedMoEMethodBase.apply(self,layer,x,topk_weights,topk_ids)""",
-    "vllm.model_executor.layers.linear": """LinearBase QKVParallelLinear RowParallelLinear
-        StackedColumnParallelLinear UnquantizedLinearMethod
+    "vllm.model_executor.layers.linear": """LinearBase QKVParallelLinear.weight_loader
+        RowParallelLinear.weight_loader StackedColumnParallelLinear.pop_missing_shards UnquantizedLinearMethod
         LinearMethodBase.create_weights(self,layer) LinearMethodBase.apply(self,layer,x,bias)""",
     "vllm.model_executor.layers.quantization": "QUANTIZATION_METHODS register_quantization_config",
     "vllm.model_executor.layers.quantization.base_config": """QuantizationConfig.override_quantization_method
         QuantizationConfig.apply_vllm_mapper QuantizationConfig.get_quant_method(self,layer,prefix)""",
-    "vllm.model_executor.layers.vocab_parallel_embedding": "ParallelLMHead",
+    "vllm.model_executor.layers.vocab_parallel_embedding": "ParallelLMHead.tie_weights ParallelLMHead.weight_loader",
+    "vllm.model_executor.models.utils": "WeightsMapper.apply_dict",
     "vllm.model_executor.model_loader": "register_model_loader",
     "vllm.model_executor.model_loader.base_loader": """BaseModelLoader.load_weights(self,model,model_config)
         BaseModelLoader.create_model(self,vllm_config,model_config,prefix)""",

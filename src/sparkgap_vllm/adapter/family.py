@@ -29,6 +29,8 @@ SPLIT_QKV = re.compile(r"\.[qkv]_proj\.\w+$")
 class Family:
     """Serves any model of vLLM's standard layers. A subclass adds what one architecture needs besides."""
 
+    is_known = False  # If not, its loading code and its pack's scales are checked at each load.
+
     def __init__(self, tensors: Mapping[str, Stored], root: str = "") -> None:
         """`root` is the prefix that vLLM puts before the names of a whole model's layers, if any."""
         self.pack = Pack({name: tensor for name, tensor in tensors.items() if not _is_spare_copy(name, tensors)})

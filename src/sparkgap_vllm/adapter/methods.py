@@ -44,7 +44,7 @@ class Exl3LinearMethod(Exl3Method, LinearMethodBase):
     def create_weights(self, layer: Any, *_: Any, **__: Any) -> None:
         share = share_dense(self._pieces, *axes_of(layer))
         self._pieces, self._padding, self._kept = share.pieces, share.padding, share.kept
-        self._outputs = sum(layer.output_partition_sizes)
+        self.widths, self._outputs = share.widths, sum(layer.output_partition_sizes)
         if sum(columns.stop - columns.start for columns in share.kept) != self._outputs:
             raise Refusal(
                 f"vLLM pads {layer.prefix} wider than {self.matrices[-1]} is. Use a pack that leaves it plain."
@@ -96,6 +96,7 @@ class Exl3MoEMethod(Exl3Method, FusedMoEMethodBase):
         self.matrices, self._pieces = [piece.name for expert in experts for piece in expert], experts
 
     def create_weights(self, layer: Any, hidden_size: int, **_: Any) -> None:
+        self.hidden_size = hidden_size
         width, rank, ranks = self.moe.intermediate_size, self.moe.tp_rank, self.moe.tp_size
         self._pieces = share_experts(self._pieces, hidden_size, width, rank, ranks, self._turn)
         self._swiglu_limit, self._padding = layer.swiglu_limit or math.inf, padded(hidden_size) - hidden_size

@@ -1,9 +1,10 @@
 """Streams a checkpoint into a model that vLLM has built, holding only a little of it at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from sparkgap_vllm.adapter import log
 from sparkgap_vllm.adapter.family import Family
-from sparkgap_vllm.adapter.methods import Destination, Exl3Method, axes_of
-from sparkgap_vllm.checkpoint.pack import Piece
+from sparkgap_vllm.adapter.methods import Destination, Exl3Method, Exl3MoEMethod, axes_of
+from sparkgap_vllm.adapter.tracing import Trace
+from sparkgap_vllm.checkpoint.pack import Pack, Piece
 from sparkgap_vllm.checkpoint.read_ahead import read_ahead
 from sparkgap_vllm.checkpoint.shares import padded
 from sparkgap_vllm.errors import Refusal
@@ -22,6 +24,8 @@ from sparkgap_vllm.exl3 import Kernel, compile_ahead, reference
 
 # A drafter is given the model's own once it is loaded.
 BORROWED_BY_DRAFTER = ("embed_tokens.weight", "lm_head.weight", "shared_head.head.weight")
+# An expert's gate and up are of about one size, unless ExLlamaV3 has divided the up by 128.
+MAX_GATE_TO_UP = 32
 
 
 class Weights:
@@ -29,8 +33,9 @@ class Weights:
 
     def __init__(self, model: Any, family: Family, device: torch.device, is_drafter: bool) -> None:
         self._model, self._family, self._device = model, family, device
-        methods = (getattr(module, "quant_method", None) for module in model.modules())
-        self._methods = [method for method in methods if isinstance(method, Exl3Method)]
+        layers = [layer for layer in model.modules() if isinstance(getattr(layer, "quant_method", None), Exl3Method)]
+        self._methods: list[Exl3Method] = [layer.quant_method for layer in layers]
+        self._checked = [] if family.is_known else layers
         packed = {matrix for method in self._methods for matrix in method.matrices}
         self._shapes = dict(_unpadded_shapes(model, family))
         self._borrowed = BORROWED_BY_DRAFTER if is_drafter else ()
@@ -57,6 +62,9 @@ class Weights:
 
     def load(self) -> None:
         """The EXL3 matrices come last: they take the time, and nothing about them can be refused by then."""
+        for layer in self._checked:
+            if isinstance(layer.quant_method, Exl3MoEMethod):
+                _check_scales(self._family.pack, layer.quant_method.matrices)
         if (loaded := self._load_parameters()) is not None:
             _check_complete(self._model, set(loaded), self._borrowed)
         reads = ((piece.trellis.nbytes, piece.read) for piece, _ in self._destinations)
@@ -68,22 +76,28 @@ class Weights:
             count, first = len(self._decoded), self._decoded[0]
             log.info("sparkgap: decoded %d matrices to BF16 for vLLM's unquantized layers, such as %s.", count, first)
 
-    def _load_parameters(self) -> Any:
+    def _load_parameters(self, respelled: Sequence[str] = ()) -> Any:
         """Through the model's own loading code. Gives the names of the parameters that got a value, if it tells."""
-        last = "its tensors"
+        last, trace = "its tensors", Trace(self._checked, respelled)
 
         def noting() -> Iterator[tuple[str, torch.Tensor]]:
             nonlocal last
-            for name, tensor in self._parameter_values():
+            for name, tensor in chain(trace.offers(), self._parameter_values()):
                 last = name
                 yield name, tensor
 
         try:
-            return self._model.load_weights(noting())
+            with trace:
+                loaded = self._model.load_weights(noting())
+                trace.check()
         except Refusal:
             raise
         except (KeyError, ValueError, AttributeError, AssertionError) as error:
-            raise Refusal(f"the model has no place for {last}. Use the config.json that came with it.") from error
+            if trace.respellable:  # The tracers come first, so nothing has been loaded yet.
+                return self._load_parameters([*respelled, trace.respellable])
+            fix = "Serve this model in another format" if trace.is_offering else "Use the config.json that came with it"
+            raise Refusal(f"the model has no place for {last}. {fix}.") from error
+        return loaded
 
     def _parameter_values(self) -> Iterator[tuple[str, torch.Tensor]]:
         for piece in self._unpacked:
@@ -149,6 +163,16 @@ def _unpadded_shapes(model: Any, family: Family) -> Iterator[tuple[str, tuple[in
                 yield from zip(matrices, ((width, inputs.width) for width in widths), strict=True)
         elif isinstance(layer, torch.nn.Linear):
             yield family.matrices_of(name)[0], (layer.out_features, layer.in_features)
+
+
+def _check_scales(pack: Pack, matrices: Sequence[str]) -> None:
+    """`matrices` are the gate, up and down of each of a layer's experts. The first three experts stand for all."""
+    experts = zip(matrices[:9:3], matrices[1:9:3], strict=True)
+    if all(pack.piece(gate).read_scale() > MAX_GATE_TO_UP * pack.piece(up).read_scale() for gate, up in experts):
+        raise Refusal(
+            f"{matrices[1]} is far smaller than its gate, as when ExLlamaV3 divides a model's experts by 128. "
+            "vLLM would answer wrongly. Serve this model in another format."
+        )
 
 
 def _check_complete(model: Any, loaded: set[str], borrowed: tuple[str, ...]) -> None:

@@ -1,5 +1,6 @@
 """The EXL3 matrices among a checkpoint's tensors."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
@@ -35,6 +36,10 @@ class Piece:
     def cut_outputs(self, channels: slice) -> Self:
         """`channels` are whole blocks of a piece that still has all its outputs."""
         return replace(self, output_tiles=tiles(channels), svh=self.svh.rows(channels))
+
+    def read_scale(self) -> float:
+        """The typical size of its weights, but for a factor near 1. Only the scales are read."""
+        return math.prod(scales.read().float().square().mean().sqrt().item() for scales in (self.suh, self.svh))
 
     def read(self) -> Matrix:
         return Matrix(self.trellis.read_columns(self.output_tiles), self.suh.read(), self.svh.read(), self.codebook)

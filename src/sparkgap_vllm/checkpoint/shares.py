@@ -30,6 +30,7 @@ class DenseShare:
     pieces: list[Piece]
     padding: tuple[int, int]  # zeros before and after the rank's inputs
     kept: list[slice]  # the rank's outputs, among those of the pieces side by side
+    widths: list[int]  # each whole matrix's outputs, without its padding
 
 
 def padded(width: int) -> int:
@@ -41,14 +42,14 @@ def share_dense(matrices: Sequence[Piece], inputs: Axis, parts: Sequence[Axis]) 
     widths = _unpadded_widths(matrices, [part.width for part in parts])
     rows = _whole_blocks(inputs.own)
     pieces, kept, filled = [], [], 0
-    for matrix, width, wanted in zip(matrices, widths, _own_outputs(widths, parts), strict=True):
+    for matrix, width, wanted in zip(matrices, widths, own_outputs(widths, parts), strict=True):
         _check_shape(matrix, inputs.width, width)
         for own in wanted:
             columns = _whole_blocks(own)
             pieces.append(matrix.cut_inputs(rows).cut_outputs(columns))
             kept.append(slice(filled + own.start - columns.start, filled + own.stop - columns.start))
             filled += columns.stop - columns.start
-    return DenseShare(pieces, (inputs.own.start - rows.start, rows.stop - inputs.own.stop), kept)
+    return DenseShare(pieces, (inputs.own.start - rows.start, rows.stop - inputs.own.stop), kept, widths)
 
 
 def share_experts(experts: Sequence[Expert], hidden: int, width: int, rank: int, ranks: int, turn: int) -> list[Expert]:
@@ -71,14 +72,21 @@ def share_experts(experts: Sequence[Expert], hidden: int, width: int, rank: int,
 
 
 def _unpadded_widths(matrices: Sequence[Piece], parts: list[int]) -> list[int]:
-    """Where matrices and parts do not pair off, only the last matrix can be padded."""
+    """A pack does not record how much of a matrix is padding, so that must follow from the layer's parts."""
     if len(matrices) == len(parts):
         return parts
-    first = [matrix.spec.outputs for matrix in matrices[:-1]]
+    if [matrix.name.rpartition(".")[2] for matrix in matrices] == ["gate_proj", "up_proj"]:
+        return [sum(parts) // 2] * 2
+    *first, last = [matrix.spec.outputs for matrix in matrices]
+    if sum(first) + last > sum(parts) and not set(accumulate(first)) <= set(accumulate(parts)):
+        raise Refusal(
+            f"{matrices[0].name} and the matrices that vLLM fuses with it are padded to multiples of {BLOCK} outputs, "
+            "and vLLM's layer does not say where each one ends. Serve this model in another format."
+        )
     return [*first, sum(parts) - sum(first)]
 
 
-def _own_outputs(widths: Sequence[int], parts: Sequence[Axis]) -> list[list[slice]]:
+def own_outputs(widths: Sequence[int], parts: Sequence[Axis]) -> list[list[slice]]:
     """For each matrix, the runs of its outputs that belong to the rank."""
     runs: list[list[slice]] = [[] for _ in widths]
     for part, part_start in zip(parts, accumulate((part.width for part in parts), initial=0), strict=False):

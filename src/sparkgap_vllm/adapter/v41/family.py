@@ -21,6 +21,8 @@ DRAFTER = "DSparkV41DraftModel"
 
 
 class V41(Family):
+    is_known = True
+
     def __init__(self, stored: Mapping[str, Stored], vllm_config: Any, model_config: Any, options: Options) -> None:
         self._config, self._is_exl3 = model_config.hf_config, isinstance(vllm_config.quant_config, Exl3Config)
         self._context = vllm_config.model_config.max_model_len
