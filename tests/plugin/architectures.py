@@ -118,6 +118,14 @@ def qwen2():
     return {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}, [*ends(), *parts, *mlp(f"{LAYER}.mlp")]
 
 
+def qwen2_moe():
+    """vLLM builds it from Transformers' model, where the router's weight has two names."""
+    config = {"architectures": ["Qwen2MoeForCausalLM"], "model_type": "qwen2_moe", "num_experts": EXPERTS}
+    config |= {"moe_intermediate_size": WIDTH, "shared_expert_intermediate_size": WIDTH}
+    shared = [*mlp(f"{LAYER}.mlp.shared_expert"), Plain(f"{LAYER}.mlp.shared_expert_gate.weight", 1, HIDDEN)]
+    return config, [*ends(), *attention(bias=True), *experts(f"{LAYER}.mlp"), *shared]
+
+
 def qwen3_moe():
     config = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
     config |= {"num_experts": EXPERTS, "moe_intermediate_size": WIDTH}
@@ -182,7 +190,7 @@ def llama4():
     return config | {"interleave_moe_layer_step": 2}, [*ends(), *attention(), *mlp(f"{LAYER}.feed_forward")]
 
 
-ARCHITECTURES = [granite, llama, qwen2, phi3, qwen3_moe, mixtral, minimax_m2, glm4_moe, qwen3_5]
+ARCHITECTURES = [granite, llama, qwen2, phi3, qwen2_moe, qwen3_moe, mixtral, minimax_m2, glm4_moe, qwen3_5]
 
 
 def write(folder, architecture):

@@ -177,7 +177,9 @@ def _check_scales(pack: Pack, matrices: Sequence[str]) -> None:
 
 def _check_complete(model: Any, loaded: set[str], borrowed: tuple[str, ...]) -> None:
     """vLLM would serve a parameter that nothing was loaded into, with whatever its memory held."""
-    unloaded = (name for name, _ in model.named_parameters() if name not in loaded)
+    # A parameter may have several names, such as a router that its experts' layer holds too.
+    filled = {id(value) for name, value in model.named_parameters(remove_duplicate=False) if name in loaded}
+    unloaded = (name for name, value in model.named_parameters() if id(value) not in filled)
     missing = [name for name in unloaded if _is_stored(model, name) and not name.endswith(borrowed)]
     for name, layer in model.named_modules():
         if isinstance(layer, StackedColumnParallelLinear):
