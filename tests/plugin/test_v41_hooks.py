@@ -97,8 +97,7 @@ from vllm.plugins import load_general_plugins
 load_general_plugins()
 assert "sparkgap" not in sys.modules and "sparkgap_vllm.exl3" not in sys.modules
 print(type(get_model_loader(LoadConfig())).__name__)
-from sparkgap_vllm.adapter import contract
-contract.require(contract.V41)
+get_model_loader(LoadConfig(load_format="sparkgap"))
 """
     env = os.environ | {"PYTHONPATH": f"{CHECKOUT / 'src'}:{plugin_metadata}", "PYTHONDONTWRITEBYTECODE": ""}
     done = subprocess.run([engines.vllm().with_name("python"), "-c", script], env=env, capture_output=True, text=True)

@@ -46,7 +46,7 @@ def serve(argv, engram):
 
     with mock.patch.object(DiskEngram, "forward", compare):
         # Without CUDA graphs the plugin does not warm up by itself. Here it has fewer sizes.
-        with mock.patch.multiple(warmup, SHORT_CHUNKS=(19,), IMAGE_GRIDS=((3, 3),)):
+        with mock.patch.multiple(warmup, SHORT_CHUNKS=(19,), MOST_STREAMS=1, IMAGE_GRIDS=((3, 3),)):
             engine.collective_rpc(warmup.warm_up)
         send_requests(engine)
     assert engine.vllm_config.scheduler_config.async_scheduling

@@ -24,6 +24,8 @@ TOKEN = 100
 SAMPLINGS: list[dict[str, float]] = [{"temperature": 0}, {"temperature": 1}, {"temperature": 1, "top_p": 0.95}]
 # Two odd lengths in a row, so that the context's length is also a multiple of 16 at one time and not at another.
 SHORT_CHUNKS = (1, 15, 16, 19, 45, 64, 135, 297, 512)
+# Streams' rows come first in a step, and shift the prompt's by an amount that may or may not be aligned.
+MOST_STREAMS = 4
 IMAGE_GRIDS = ((21, 21), (24, 24))  # in patches
 
 
@@ -128,8 +130,7 @@ def _long_prompt(steps: Steps, runner: Any, longest: int, short: Sequence[int]) 
     """Goes past the context at which the indexers keep only some blocks, and then on beside more and more streams."""
     config = runner.model_config.hf_text_config
     alone = [longest] * (config.candidate_topk_blocks * config.candidate_block_size // longest + 1)
-    # Streams' rows come first in a step, and shift the prompt's by an amount that may or may not be aligned.
-    beside = range(min(runner.max_num_reqs - 1, 4) + 1)
+    beside = range(min(runner.max_num_reqs - 1, MOST_STREAMS) + 1)
     reply = runner.decode_query_len * len(beside) * (len(short) + 1)
     prompt = runner.decode_query_len + 1
     while True:
