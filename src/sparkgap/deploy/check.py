@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -80,16 +80,21 @@ def _read_spec(request: Request, faults: list[Finding]) -> LaunchSpec | None:
 def _without_absent_files(spec: LaunchSpec, faults: list[Finding]) -> LaunchSpec | None:
     """Leaves out an overlay or a model folder that is not there. Returns None if the recipe's steps need the model."""
     overlay, model = spec.common.overlay, spec.recipe.model
-    checkable = no_overlay = replace(spec, settings=spec.settings | {"overlay": ""}) if overlay else spec
-    with _as_finding(failures.NO_PLAN, faults):
-        if overlay.startswith("/"):
-            from_file(Path(overlay))
-        checkable = spec  # Its overlay is there.
-    with _as_finding(failures.MODEL_UNAVAILABLE, faults):
-        if model.startswith("/"):
-            from_folder(model, spec.recipe.model_files)
-        return checkable
-    return None if spec.recipe.steps else no_overlay.with_recipe_keys(model="")
+
+    def is_absent(source: str, read: Callable[[], object], finding_id: str) -> bool:
+        before = len(faults)
+        with _as_finding(finding_id, faults):
+            if source.startswith("/"):
+                read()
+        return len(faults) > before
+
+    no_overlay = is_absent(overlay, lambda: from_file(Path(overlay)), failures.NO_PLAN)
+    no_model = is_absent(model, lambda: from_folder(model, spec.recipe.model_files), failures.MODEL_UNAVAILABLE)
+    if no_model and spec.recipe.steps:
+        return None
+    if overlay and (no_overlay or no_model):
+        spec = replace(spec, settings=spec.settings | {"overlay": ""})
+    return spec.with_recipe_keys(model="") if no_model else spec
 
 
 async def _reach(
