@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from benchmarks.launch_cost import spread, timed
-from sparkgap.node.guard import GIB, meminfo
+from sparkgap.node.guard import GIB, meminfo, per_cpu_free_bytes
 from tests.bed import hosts
 from tests.bed.head import Head, is_running
 
@@ -37,9 +37,13 @@ def kill_after_rule(folder: Path, hard: bool) -> float:
     head, floor = Head(folder), meminfo()["MemAvailable"] / GIB - 1
     limits = {"memguard_gib": floor, "memguard_hold_s": HOLD_S, "memguard_hard_gib": floor if hard else 0}
     pid = head.up(head.standin_recipe(), **limits)["ranks"][0]["pid"]
-    body = {"model": "standin-model", "messages": [], "standin": {"allocate_mib": 2500, "silent_s": 30}}
+    size_mib = 2500 + per_cpu_free_bytes() // 2**20  # Taking those pages does not lower MemAvailable.
+    body = {"model": "standin-model", "messages": [], "standin": {"allocate_mib": size_mib, "silent_s": 30}}
     (request := threading.Thread(target=head.http, args=["/v1/chat/completions", body])).start()
     while meminfo()["MemAvailable"] >= floor * GIB:
+        if not request.is_alive():
+            head.close()
+            sys.exit("The stand-in's memory never reached the floor. Run it again on an idle machine.")
         time.sleep(0.005)
     met = time.monotonic() + (0 if hard else HOLD_S)
     while is_running(pid):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sparkgap.node.guard import GIB, meminfo
+from sparkgap.node.guard import GIB, meminfo, per_cpu_free_bytes
 from tests.bed.head import eventually, is_running
 
 pytestmark = pytest.mark.alone
@@ -21,6 +21,11 @@ def floor(room_gib):
     return round(meminfo()["MemAvailable"] / GIB - room_gib, 2)
 
 
+def visible_mib(size_mib):
+    """What to allocate for MemAvailable to fall by that much. The kernel first hands out pages that it leaves out."""
+    return size_mib + per_cpu_free_bytes() // 2**20
+
+
 def ask(head, words=1, **script):
     messages = [{"role": "user", "content": "abc " * words}]
     return head.http("/v1/chat/completions", {"model": "standin-model", "messages": messages, "standin": script})
@@ -30,12 +35,12 @@ def test_a_dip_is_recorded_and_staying_under_the_floor_is_fatal(head):
     # A virtual machine may take five seconds to touch that much fresh memory.
     settings = {"memguard_gib": floor(1.5), "memguard_hold_s": 12}
     (rank,) = head.up(head.standin_recipe(), **settings)["ranks"]
-    assert ask(head, allocate_mib=3000, silent_s=0.6)[0] == 200
+    assert ask(head, allocate_mib=visible_mib(3000), silent_s=0.6)[0] == 200
     memory = eventually(lambda: (now := head.get("/status.json")["ranks"][0]["memory"])["dips"] and now)
     assert memory["low_water_bytes"] < memory["floor_bytes"]
     assert is_running(rank["pid"])
 
-    assert ask(head, allocate_mib=3000, silent_s=60)[0] == 503
+    assert ask(head, allocate_mib=visible_mib(3000), silent_s=60)[0] == 503
     events = head.wait_for(phase="ready", restarts=1)["events"]
     assert any("killed by the memory guard" in event["message"] for event in events)
     assert "Largest now" in head.run("logs", "--back", 1).stdout
@@ -44,7 +49,7 @@ def test_a_dip_is_recorded_and_staying_under_the_floor_is_fatal(head):
 def test_the_guard_kills_at_the_hard_floor_with_no_supervisor(head):
     status = head.up(head.standin_recipe(), memguard_gib=floor(1), memguard_hard_gib=floor(1.5), memguard_hold_s=600)
     os.kill(status["supervisor_pid"], signal.SIGKILL)
-    held = b"\1" * (3 * GIB)
+    held = b"\1" * (visible_mib(3072) * 2**20)
     eventually(lambda: not is_running(status["ranks"][0]["pid"]), 10)
     del held
     head.run("down")
