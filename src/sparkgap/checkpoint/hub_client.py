@@ -37,7 +37,7 @@ def summarise(model: str, revision: str, sizes: dict[str, int]) -> contents.Cont
 
 @call(timeout_s=None)
 def download(model: str, revision: str, folder: str, files: list[ModelFile]) -> None:
-    """Downloads the files. Progress is ('bytes', count), ('waiting', why), ('began', name) or ('whole', name)."""
+    """Downloads the files. Progress is ('bytes', count), ('waiting', why), ('began', name) or ('finished', name)."""
     from sparkgap.checkpoint import hub_api
 
     with hub_api.explained(model, revision):

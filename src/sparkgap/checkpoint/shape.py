@@ -20,6 +20,7 @@ def positive(value: object) -> int:
 class Shape:
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.model_type = str(config.get("model_type", ""))
+        self.is_v41 = self.model_type == "deepseek_v41"
         self.text = {**config, **table(config, "text_config")}
         self.quantization = str(table(self.text, "quantization_config").get("quant_method", ""))
         self.layers = self.number("num_hidden_layers", "n_layer")

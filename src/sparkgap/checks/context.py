@@ -58,6 +58,11 @@ class RecipeContext:
     def on_sparks(self) -> bool:
         return all(node.is_spark for node in self.survey.nodes)
 
+    @property
+    def total_bytes(self) -> int:
+        """The memory of the smallest node."""
+        return min(node.facts.total_bytes for node in self.survey.nodes)
+
     @cached_property
     def options(self) -> Options:
         return Options(self.plan.ranks[0].argv, self.plan.ranks[0].env)

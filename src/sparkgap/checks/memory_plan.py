@@ -90,7 +90,7 @@ def fraction_bytes(ctx: RecipeContext) -> int:
     if share_gib := ctx.options.number("share_gib"):
         return int(share_gib * GIB)
     fraction = ctx.options.number("fraction") or ctx.engine.default_memory_fraction
-    return int(fraction * min(node.facts.total_bytes for node in ctx.survey.nodes))
+    return int(fraction * ctx.total_bytes)
 
 
 def _fits_cache(ctx: RecipeContext) -> bool:
@@ -114,7 +114,7 @@ def kv_token_bytes(ctx: RecipeContext, tensor_ranks: int) -> tuple[int, int]:
     """What a token of the pool costs a rank: as a rule, and at the least. 0 is unknown."""
     shape, stages = ctx.shape, ctx.recipe.pipeline_parallel_size
     if known := ctx.family.kv_bytes:
-        packed = ctx.uses_b12x and shape.model_type == "deepseek_v41"
+        packed = ctx.uses_b12x and shape.is_v41
         return known.get("least" if packed else ctx.engine.name, known["least"]) // stages, known["least"] // stages
     layers = kinds.count("full_attention") if isinstance(kinds := shape.text.get("layer_types"), list) else shape.layers
     if isinstance(pattern := shape.text.get("hybrid_override_pattern"), str):
@@ -194,7 +194,7 @@ def make_memory_plan(ctx: RecipeContext, choice: Choice | None = None) -> Memory
     inside += ctx.family.b12x_bytes.get(ctx.engine.name, 0) if ctx.uses_b12x else 0
     pool = _pool_bytes(ctx, choice, token_bytes, weights + inside)
     workspace = inside + GPU_PROCESS_BYTES * on_gpu
-    if on_gpu and ctx.uses_plugin and ctx.shape.model_type == "deepseek_v41":
+    if on_gpu and ctx.uses_plugin and ctx.shape.is_v41:
         workspace += PLUGIN_RANK_BYTES + PLUGIN_GROUP_BYTES * (choice.tensor_ranks > 1)
 
     floor = int(common.memguard_gib * GIB) // ranks_per_node(ctx)

@@ -82,4 +82,5 @@ def connect(
 
 def key(as_json: options.Json = False) -> None:
     """Print the API key."""
-    options.answer(as_json, api_key(), key=api_key())
+    stored = api_key()
+    options.answer(as_json, stored, key=stored)

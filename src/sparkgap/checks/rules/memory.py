@@ -40,8 +40,7 @@ def findings(ctx: RecipeContext, memory: MemoryPlan) -> list[Finding]:
 
 def most_bytes(ctx: RecipeContext) -> int:
     """What a rank could have if nothing else ran."""
-    total = min(node.facts.total_bytes for node in ctx.survey.nodes)
-    return max(available_bytes(ctx), (total - SPARK_SYSTEM_BYTES * ctx.on_sparks) // ranks_per_node(ctx))
+    return max(available_bytes(ctx), (ctx.total_bytes - SPARK_SYSTEM_BYTES * ctx.on_sparks) // ranks_per_node(ctx))
 
 
 def _resident_bytes(memory: MemoryPlan) -> int:
@@ -164,8 +163,7 @@ def _ways(ctx: RecipeContext, memory: MemoryPlan) -> Iterator[str]:
     if short < memory.kv_bytes and ctx.options.count("pool_bytes"):
         yield f"--kv-cache-memory-bytes {(memory.kv_bytes - short) // 2**20}M"
     elif short < memory.kv_bytes and (share := fraction_bytes(ctx)):
-        total = min(node.facts.total_bytes for node in ctx.survey.nodes)
-        yield f"a memory fraction of {int(100 * (share - short) / total) / 100}"
+        yield f"a memory fraction of {int(100 * (share - short) / ctx.total_bytes) / 100}"
     if _fits(ctx, now):
         return  # Only its pool is too large, which more nodes would not change.
     on_disk = replace(now, engram_on_disk=True)

@@ -31,7 +31,7 @@ class Conversion:
     def __init__(
         self, file: YamlFile, document: Document, template: Template, unsupported: UnsupportedFeatures
     ) -> None:
-        self._file, self._document, self._template, self._obstacles = file, document, template, unsupported
+        self._file, self._document, self._template, self._unsupported = file, document, template, unsupported
 
     def keys(self, server: Server) -> dict[str, Any]:
         document, template = self._document, self._template
@@ -52,8 +52,8 @@ class Conversion:
             "model": model,
             "model_revision": revision,
             "inputs": others.inputs,
-            "docker_image": container.image(document, server.engine, self._obstacles),
-            **container.options(document, self._value_of(server, "--load-format"), self._obstacles),
+            "docker_image": container.image(document, server.engine, self._unsupported),
+            **container.options(document, self._value_of(server, "--load-format"), self._unsupported),
             **sizes,
             "entrypoint": server.entrypoint,
             "args": args,
@@ -72,12 +72,12 @@ class Conversion:
         replicas = server.take("-dp", "--data-parallel-size") if server.engine == "vllm" else ""
         if self._size("data_parallel", replicas) > 1:
             message = "the recipe runs several replicas (data parallelism), and sparkgap runs one."
-            self._obstacles.add("replicas", "error", ["args"], message, "for one replica, add --set waive=replicas.")
+            self._unsupported.add("replicas", "error", ["args"], message, "for one replica, add --set waive=replicas.")
         least = max(document.min_nodes, 2 if document.cluster_only else 1)
         tensor = 1 if document.solo else tensor or math.ceil(least / pipeline)
         if not least <= tensor * pipeline <= (1 if document.solo else document.max_nodes or math.inf):
             message = f"the command takes {tensor * pipeline} node(s), which is outside the recipe's own bounds."
-            self._obstacles.add("node-count", "warning", ["args"], message, "check `tensor_parallel` in `defaults`.")
+            self._unsupported.add("node-count", "warning", ["args"], message, "check `tensor_parallel` in `defaults`.")
         return {"tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline}
 
     def _size(self, name: str, in_command: str) -> int:
@@ -96,7 +96,7 @@ class Conversion:
         # eugr's launcher drops that flag too.
         if not self._document.for_eugr and (backend == "ray" or self._document.runtime == "vllm-ray"):
             message = "the recipe asks for Ray, and sparkgap starts the ranks with vLLM's `mp` backend."
-            self._obstacles.add("ray", "warning", ["args"], message, "use an image whose vLLM has --nnodes.")
+            self._unsupported.add("ray", "warning", ["args"], message, "use an image whose vLLM has --nnodes.")
 
     def _environment(self, server: Server) -> dict[str, str]:
         env = dict(EUGR_ENV if self._document.for_eugr else SPARKRUN_ENV)
@@ -107,7 +107,7 @@ class Conversion:
                 env[name] = self._template.variable(name, value)
             if name not in HUB_TOKENS and re.search(r"\$[A-Za-z_{]", env.get(name, "")):
                 message = f"`{name}` keeps its $ as text: nothing of this machine's environment is filled in."
-                self._obstacles.add("variable", "warning", ["env", name], message, "write the value out.")
+                self._unsupported.add("variable", "warning", ["env", name], message, "write the value out.")
         return env | server.env
 
     def _take_secrets(self, server: Server, env: dict[str, str]) -> dict[str, Any]:
@@ -118,7 +118,7 @@ class Conversion:
         if not any([server.take("--api-key", "--admin-api-key"), env.pop("VLLM_API_KEY", "")]):
             return {}
         message = "the recipe's API key is not used: clients need sparkgap's own."
-        self._obstacles.add("api-key", "warning", ["args"], message, "`sparkgap key` prints it.")
+        self._unsupported.add("api-key", "warning", ["args"], message, "`sparkgap key` prints it.")
         return {"api_key": "on"}
 
     def _start_timeout(self) -> dict[str, Any]:
@@ -131,15 +131,15 @@ class Conversion:
             message = f"the command is a script, and sparkgap runs nothing of it but the server: not {names}."
             lost = server.beside[-1].startswith("-")
             fix = "end the line before that flag with a backslash." if lost else f"{BAKE_IN}; add --set waive=script."
-            self._obstacles.add("script", "error", ["command"], message, fix)
+            self._unsupported.add("script", "error", ["command"], message, fix)
         words = [*server.args, *(f"{name}={value}" for name, value in env.items())]
         if unknown := [word for word in words if NEEDS_SHELL in word]:
             names = ", ".join(f"`{self._template.settled(word)[:60]}`" for word in unknown[:10])
             message = f"the command needs a shell, and sparkgap uses none: {names}."
-            self._obstacles.add("shell", "error", ["command"], message, "write values out, and drop pipes and `>`.")
+            self._unsupported.add("shell", "error", ["command"], message, "write values out, and drop pipes and `>`.")
 
     def _name_pooling(self, server: Server) -> None:
         pooling = any(self._value_of(server, flag) in values for flag, values in POOLING.items())
         if pooling or "--is-embedding" in server.args:
             message = "this model pools and writes no text, and sparkgap takes a server for ready only after a token."
-            self._obstacles.add("no-tokens", "error", ["args"], message, "run this recipe with its own launcher.")
+            self._unsupported.add("no-tokens", "error", ["args"], message, "run this recipe with its own launcher.")

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from sparkgap.checks.context import RecipeContext
+from sparkgap.checks.memory_plan import ranks_per_node
 from sparkgap.checks.rules.recipe.common import recipe_rule, refusal_severity
 from sparkgap.cluster.node import describe
 from sparkgap.core.finding import Finding
@@ -30,7 +31,7 @@ def blocked(ctx: RecipeContext) -> Iterator[Finding]:
 @recipe_rule("ranks-exceed-gpus")
 def ranks_against_gpus(ctx: RecipeContext) -> Iterator[Finding]:
     recipe = ctx.recipe
-    each = recipe.tensor_ranks * recipe.pipeline_parallel_size // recipe.nodes
+    each = ranks_per_node(ctx)
     for rank, node in enumerate(ctx.survey.nodes):
         if ctx.engine.splits_weights and 0 < (gpus := len(node.facts.gpus)) < each:
             yield Finding(

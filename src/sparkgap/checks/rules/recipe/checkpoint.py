@@ -141,7 +141,7 @@ def experts_against_ranks(ctx: RecipeContext) -> Iterator[Finding]:
 def exl3_misfit(ctx: RecipeContext, ranks: int, expert_ranks: int = 1) -> tuple[str, int, int] | None:
     """A matrix that would be cut inside a block: its name, the width to cut, and the number of pieces."""
     # For other models than V4.1 the plugin cuts a dense layer anywhere, and deals an expert's blocks out unevenly.
-    cuts_unevenly = ctx.uses_plugin and ctx.shape.model_type != "deepseek_v41"
+    cuts_unevenly = ctx.uses_plugin and not ctx.shape.is_v41
     for group in ctx.contents.groups:
         if group.name.endswith(".trellis") and len(group.shape) == 3 and is_split(group.name):
             pieces = max(1, ranks // expert_ranks) if ".experts." in group.name else ranks
@@ -230,7 +230,7 @@ def fused_mhc(ctx: RecipeContext) -> Iterator[Finding]:
 @recipe_rule("expandable-segments", engines=[Sglang])
 def allocator(ctx: RecipeContext) -> Iterator[Finding]:
     expandable = "expandable_segments:true" in ctx.options.env.get("PYTORCH_CUDA_ALLOC_CONF", "").lower()
-    if expandable and ctx.shape.model_type == "deepseek_v41":
+    if expandable and ctx.shape.is_v41:
         message = "expandable_segments:True has made DeepSeek-V4.1 on SGLang answer with NaN."
         fix = "set PYTORCH_CUDA_ALLOC_CONF to expandable_segments:False."
         yield Finding(id="expandable-segments", severity="warning", message=message, fix=fix)

@@ -11,7 +11,7 @@ from sparkgap.core.finding import Finding
 
 @recipe_rule("plugin-incomplete")
 def both_halves(ctx: RecipeContext) -> Iterator[Finding]:
-    is_for_plugin = ctx.shape.model_type == "deepseek_v41" or ctx.shape.quantization == "exl3"
+    is_for_plugin = ctx.shape.is_v41 or ctx.shape.quantization == "exl3"
     if ctx.uses_plugin and not ctx.recipe.plugin:
         message = "--load-format sparkgap comes from the plugin, which this recipe does not hand to the engine."
         fix = "add `plugin = true`, unless sparkgap is installed beside vLLM."
@@ -31,7 +31,7 @@ def tensor_parallel_alone(ctx: RecipeContext) -> Iterator[Finding]:
 
 @recipe_rule("plugin-block-size")
 def block_size(ctx: RecipeContext) -> Iterator[Finding]:
-    is_v41 = ctx.uses_plugin and ctx.shape.model_type == "deepseek_v41"
+    is_v41 = ctx.uses_plugin and ctx.shape.is_v41
     if is_v41 and ctx.on_sparks and (size := ctx.options.count("block")) not in (0, 64):
         message = f"On a Spark, V4.1's indexer takes cache blocks of 64 tokens, not {size}."
         yield Finding(id="plugin-block-size", severity="warning", message=message, fix="leave out --block-size.")
