@@ -1,8 +1,6 @@
 """Runs the search of `measure/tune.py` on the deployment, and saves the settings that won."""
 
 import asyncio
-import hashlib
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -12,6 +10,7 @@ from sparkgap.core.text import suggest
 from sparkgap.core.ui import Ui
 from sparkgap.deploy.history import spec_of
 from sparkgap.deploy.target import find_target
+from sparkgap.deploy.tune_subject import subject_digest
 from sparkgap.deploy.up import up
 from sparkgap.measure.bench.run import bench
 from sparkgap.measure.results import BenchRun, VerifyRun, Workload
@@ -74,7 +73,8 @@ def search(rig: DeploymentRig, space: dict[str, list[str]], budget_s: float, fre
         if fresh:
             path.unlink(missing_ok=True)
         baseline = {name: render(plan.settings[name]) for name in space}
-        journal = open_journal(path, _subject(rig, space), baseline, rig.ui.note)
+        subject = subject_digest(plan.recipe, plan.revision, plan.settings, space, rig.workload, rig.checks)
+        journal = open_journal(path, subject, baseline, rig.ui.note)
         running, earlier = Search(rig, journal, path, rig.ui.note), deployment.plans_that_worked()
         try:
             return running.run(space, budget_s)
@@ -85,11 +85,3 @@ def search(rig: DeploymentRig, space: dict[str, list[str]], budget_s: float, fre
             if won := {name: text for name, text in running.best.items() if text != journal.baseline[name]}:
                 save({name: plan.recipe.all_settings[name].parse(text) for name, text in won.items()}, plan.name)
                 rig.ui.note(f"Saved {', '.join(won)} for {plan.name} in {config_path()}")
-
-
-def _subject(rig: DeploymentRig, space: dict[str, list[str]]) -> str:
-    """Returns a digest of all that must be the same for earlier trials to count."""
-    recipe, workload = rig.plan.recipe.model_dump(by_alias=True), rig.workload.model_dump(by_alias=True)
-    fixed = {name: value for name, value in rig.plan.settings.items() if name not in space}
-    subject = [recipe, rig.plan.revision, fixed, space, workload, len(rig.checks)]
-    return hashlib.sha256(json.dumps(subject).encode()).hexdigest()
