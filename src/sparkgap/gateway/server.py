@@ -10,10 +10,12 @@ from aiohttp import ClientError, web
 from prometheus_client import generate_latest
 
 from sparkgap.core.ports import listen_problem
+from sparkgap.gateway.access import authenticate, screen
 from sparkgap.gateway.apis.base import ApiError
+from sparkgap.gateway.context import RequestContext
 from sparkgap.gateway.metrics import Metrics
 from sparkgap.gateway.route import DEFAULT_ROUTE, Route
-from sparkgap.gateway.stages import BODY_LIMIT, STAGES, RequestContext, Stage, authenticate, screen
+from sparkgap.gateway.stages import BODY_LIMIT, STAGES, Stage
 from sparkgap.recipes.common import CommonSettings
 
 PAGE = Path(__file__).parent / "page"
@@ -58,15 +60,12 @@ class Gateway:
     async def _handle(self, stages: list[Stage], request: web.Request) -> web.StreamResponse:
         context = RequestContext(request, self._settings, self._key, self._routes)
         response = context.stream.response
-        with contextlib.suppress(ConnectionError):  # The client has left.
-            try:
-                async with context.cleanup:
-                    for stage in stages:
-                        response = await stage(context) or response
-            except ApiError as error:
-                response = await context.send_error(error)
-            except (ClientError, TimeoutError):
-                response = await context.send_error(ApiError(503, "engine_unavailable", ENGINE_STOPPED))
+        try:
+            with contextlib.suppress(ConnectionError):  # The client has left.
+                response = await _run(stages, context)
+        finally:
+            for hook in context.on_end:
+                hook()
         if request.path.startswith("/v1/"):
             self._status_counts[response.status] += 1
         return response
@@ -95,3 +94,20 @@ class Gateway:
         if found := next((model for model in models if model.get("id") == name), None):
             return web.json_response(found)
         raise ApiError(404, "model_not_found", f"This server has only the model {models[0]['id']}.")
+
+
+async def _run(stages: list[Stage], context: RequestContext) -> web.StreamResponse:
+    """Returns the reply of the last stage, or the error of the first that fails. Sets the context's status."""
+    response = context.stream.response
+    try:
+        async with context.cleanup:
+            for stage in stages:
+                response = await stage(context) or response
+        context.status = response.status
+        return response
+    except ApiError as refusal:
+        error = refusal
+    except (ClientError, TimeoutError):
+        error = ApiError(503, "engine_unavailable", ENGINE_STOPPED)
+    context.status = error.status
+    return await context.send_error(error)
