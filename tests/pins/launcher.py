@@ -5,14 +5,13 @@ import contextlib
 import io
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 from unittest.mock import patch
 
 from sparkgap import cli
 from sparkgap.config.request import Request
 from sparkgap.config.spec import LaunchSpec
 from sparkgap.deploy import target as deployed
-from sparkgap.deploy import tuning
+from sparkgap.deploy import tune_subject as subject
 from sparkgap.deploy.survey import survey_stock_sparks
 from sparkgap.measure.bench.workloads import TUNING
 from sparkgap.plan import derived
@@ -56,4 +55,5 @@ def result_setup(plan):
 
 def tune_subject(plan):
     """The digest by which `tune` knows its unfinished search again."""
-    return tuning._subject(SimpleNamespace(plan=plan, workload=TUNING, checks=[None] * 5), {"stall_s": ["30", "90"]})
+    with patch.object(subject, "QUICK_CHECKS", 5):  # as many as the digests were recorded with
+        return subject.subject_digest(plan.recipe, plan.revision, plan.settings, {"stall_s": ["30", "90"]}, TUNING, [])
