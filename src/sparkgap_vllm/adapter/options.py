@@ -1,10 +1,10 @@
 """What the loader is told by `--model-loader-extra-config`, and which of vLLM's own options it cannot serve."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import torch
+from pydantic import BaseModel, ValidationError, field_validator
 
 from sparkgap_vllm.adapter import LOAD_FORMAT
 from sparkgap_vllm.adapter.quantization import MODEL_TYPE, Exl3Config
@@ -14,23 +14,26 @@ from sparkgap_vllm.errors import Refusal
 RESCALED = {"LagunaForCausalLM", "MiMoV2ForCausalLM", "mistral4"}
 
 
-@dataclass(frozen=True)
-class Options:
-    engram: Path | None
-    engram_in_memory: bool
-    fit_cache: bool
+class Options(BaseModel, frozen=True, strict=True, extra="forbid"):
+    engram: Path | None = None
+    engram_in_memory: bool = False
+    fit_cache: bool = False
 
     @classmethod
     def parse(cls, given: object) -> Self:
-        rest = dict(given) if isinstance(given, dict) else {None: given}
-        folder, in_memory = rest.pop("engram", ""), rest.pop("engram_in_memory", False)
-        fit = rest.pop("fit_cache", False)
-        if rest or not (isinstance(folder, str) and isinstance(in_memory, bool) and isinstance(fit, bool)):
-            raise Refusal(
-                f"--model-loader-extra-config cannot be {given!r}. "
-                'Its keys are "engram", a folder, and "engram_in_memory" and "fit_cache", true or false.'
-            )
-        return cls(Path(folder.strip()).expanduser() if folder.strip() else None, in_memory, fit)
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            first, keys = error.errors()[0], ", ".join(f'"{key}"' for key in cls.model_fields)
+            cause = ": ".join(map(str, [*first["loc"], first["msg"]]))
+            raise Refusal(f"--model-loader-extra-config cannot be {given!r} ({cause}). Its keys are {keys}.") from None
+
+    @field_validator("engram", mode="before")
+    @classmethod
+    def _folder(cls, text: object) -> Path | None:
+        if not isinstance(text, str):
+            raise ValueError("it should be a folder")
+        return Path(text.strip()).expanduser() if text.strip() else None
 
 
 def check_served(vllm_config: Any, model_config: Any) -> None:
