@@ -39,6 +39,7 @@ def _entry(recipe_file: RecipeFile, assignments: list[str], *, shown: bool) -> d
         "run_on": recipe.run_on,
         "file": str(recipe_file.file.path),
         "inputs": {name: each.url or f"{each.hub}@{each.revision or 'main'}" for name, each in recipe.inputs.items()},
+        "repairs": recipe.repairs or [],
         "settings": settings,
         "published": [speed.model_dump() for speed in recipe.published],
         "findings": [finding.model_dump() for finding in recipe_file.unsupported],
@@ -57,6 +58,7 @@ def _details(entry: dict[str, Any]) -> str:
         if value and not isinstance(value, list | dict)
     ]
     about += [[name.replace("_", " "), pin] for name, pin in entry["inputs"].items()]
+    about += [["repairs", ", ".join(entry["repairs"])]] if entry["repairs"] else []
     for speed in entry["published"]:
         load = f"{speed['tokens']:,} tokens" if speed["kind"] == "prefill" else f"{speed['streams']} at once"
         about.append(["published", f"{speed['kind']}, {load}: {speed['tok_s']:g} tok/s ({speed['source']})"])

@@ -7,7 +7,7 @@ from sparkgap.core.value import Value
 from sparkgap.engines.base import ENGINE_HOST
 from sparkgap.node.runs import Container
 from sparkgap.recipes.common import CommonSettings
-from sparkgap.recipes.recipe import Recipe
+from sparkgap.recipes.recipe import Recipe, Repair
 from sparkgap.recipes.setting import Scalar
 
 
@@ -54,6 +54,10 @@ class Plan(Value):
     @cached_property
     def common(self) -> CommonSettings:
         return self.recipe.common(self.settings)
+
+    @property
+    def repairs(self) -> list[Repair]:
+        return self.recipe.repairs or []
 
     @property
     def hosts(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt
 
@@ -15,6 +15,19 @@ from sparkgap.recipes.words import FOLDER, HUB_ID, IMAGE, REVISION, Word, as_wor
 
 Count = Annotated[int, Field(ge=1, le=1024), BeforeValidator(as_word)]
 Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
+# What sparkgap can do about an engine's faults. The supervisor does the last, and the gateway the others.
+Repair = Literal[
+    "responses_fields",
+    "messages_fields",
+    "context_error",
+    "tool_prose",
+    "control_tokens",
+    "past_thinking",
+    "top_k",
+    "forced_call",
+    "graph_memory",
+]
+REPAIRS: tuple[Repair, ...] = get_args(Repair)
 
 
 class PublishedSpeed(Value):
@@ -62,6 +75,7 @@ class Recipe(Value):
     settings: dict[str, Setting] = {}
 
     reasoning_efforts: list[Effort] = []
+    repairs: list[Repair] | None = None  # None: the engine's own
     features: list[str] = []
     known_limits: dict[str, str] = {}
     expect_log: list[str] = []
