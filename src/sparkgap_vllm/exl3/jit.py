@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 class Kernel:
     """One instance of a kernel template, such as `decode<6, MUL1>`, with the thread block that it needs."""
 
-    header: str
+    header: str  # in `cuda/`, or an absolute path
     instance: str
     threads: int
     shared_bytes: int = 0
@@ -76,7 +76,8 @@ def cache_folder() -> Path:
 
 
 def cached_binary(kernel: Kernel, architecture: str) -> Binary:
-    key = hashlib.sha256(repr((_toolchain(), OPTIONS, kernel.instance, architecture)).encode()).hexdigest()
+    toolchain = _toolchain((SOURCES / kernel.header).parent)
+    key = hashlib.sha256(repr((toolchain, OPTIONS, kernel.instance, architecture)).encode()).hexdigest()
     path = cache_folder() / key
     try:
         return Binary(*path.read_bytes().split(b"\n", 1))
@@ -169,8 +170,8 @@ def _function(kernel: Kernel, device: torch.device) -> Any:
 
 
 @cache
-def _toolchain() -> str:
-    sources = b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.cuh")))
+def _toolchain(folder: Path) -> str:
+    sources = b"".join(path.read_bytes() for path in sorted([*folder.glob("*.cuh"), *folder.glob("*.h")]))
     _, major, minor = nvrtc.nvrtcVersion()
     return f"{major}.{minor} {hashlib.sha256(sources).hexdigest()}"
 
