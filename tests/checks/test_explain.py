@@ -56,6 +56,8 @@ def test_each_error_line_that_owners_reported_gets_its_own_finding():
     ("line", "name"),
     [
         ("ImportError: cannot import name 'prepare_w4a16_mxfp4_native_weights' from 'b12x.moe'", "missing-symbol"),
+        ("error: MissingTritonVariant", "missing-kernel-variant"),
+        ("error: CudaFailed (901)", "cuda-failed"),
         ("ValueError: Duplicate layer name: language_model.model.layers.0.attn.swa_cache", "drafter-built-twice"),
         (
             "torch.AcceleratorError: CUDA error: operation not permitted when stream is capturing",

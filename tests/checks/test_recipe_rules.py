@@ -174,6 +174,18 @@ def test_a_drafter_that_was_dropped_or_widened_is_found(desk):
         assert name not in severities(desk.judge(changed))
 
 
+def test_a_pack_that_the_published_image_cannot_convert_is_refused_before_its_download(desk):
+    stock = inventory.contents("exl3")
+    bf16 = replace(stock, groups=[g._replace(dtype="BF16") if "weights_proj" in g.name else g for g in stock.groups])
+    reports = [
+        check_recipe(desk.case("deepseek-v4.1-flash", contents, settings))
+        for contents, settings in ((bf16, []), (stock, []), (bf16, ["image=me/later:1"]))
+    ]
+    assert [severities(report).get("pack-not-convertible") for report in reports] == ["error", None, None]
+    suggested = re.search(r"room for ([\d,]+) prompt", finding(reports[1], "prompts-limited").message)[1]
+    assert int(suggested.replace(",", "")) % 4096 == 0
+
+
 def test_a_context_that_rope_scaling_extends_is_no_error(desk):
     contents = Contents(config={"text_config": {"max_position_embeddings": 262144}})
     rope = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 262144}

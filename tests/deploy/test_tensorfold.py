@@ -58,7 +58,7 @@ def pointed_at(hub, image):
     for name, content in {"kit_archive": archive, "template": b"in pieces"}.items():
         hub.pages[path := inputs[name]["url"].removeprefix("https:/")] = content
         text = text.replace(inputs[name]["url"], hub.url + path)
-    text = text.replace(inputs["kit_archive"]["sha256"], hashlib.sha256(archive).hexdigest())
+        text = text.replace(inputs[name]["sha256"], hashlib.sha256(content).hexdigest())
     hub.publish(RECIPE["model"], PACK, RECIPE["model_revision"])
     hub.publish(inputs["engram"]["hub"], ENGRAM, inputs["engram"]["revision"])
     return re.sub(r"(size_gb|image_gb|min_avail_gib) = [\d.]+", r"\1 = 0.01", text)

@@ -13,11 +13,15 @@ from sparkgap.plan.planner import make_plan
 from sparkgap.state.deployment import Deployment
 
 
-def plan_of(recipe, *assignments):
+def survey_of(recipe, *assignments):
     spec = LaunchSpec.of(Request.of(str(recipe), list(assignments)))
     # Asking the hub's real client would cost a process each time.
     with patch.object(hub, "resolve", side_effect=HubUnreachable("The hub cannot be reached.")):
-        return make_plan(asyncio.run(survey_stock_sparks(spec, Deployment())))
+        return asyncio.run(survey_stock_sparks(spec, Deployment()))
+
+
+def plan_of(recipe, *assignments):
+    return make_plan(survey_of(recipe, *assignments))
 
 
 def flags_of(words):

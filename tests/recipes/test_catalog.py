@@ -69,7 +69,17 @@ def test_the_four_spark_recipe_has_the_image_flags_and_variables_of_its_source(s
     ours, theirs = (loading.load(str(each)).recipe for each in ("deepseek-v4.1-flash-4x", source))
     assert (ours.docker_image, ours.model_revision) == (theirs.docker_image, theirs.model_revision)
     flags, env = against("deepseek-v4.1-flash-4x", source)
-    assert flags == {"--model-type": ABSENT}  # It spares a look at the hub, and the model is a folder here.
+    assert flags == {
+        "--model-type": ABSENT,  # It spares a look at the hub, and the model is a folder here.
+        # These are from the launcher of the image's source, which this recipe bypasses.
+        "--fp8-gemm-backend": ["flashinfer_cutlass"],
+        "--watchdog-timeout": [1800],
+        "--min-free-slots-delay": [1],
+        "--enable-cache-report": [],
+        "--sleep-on-idle": [],
+    }
+    suspects = ("SPEC_SYNC_FREE", "SPLIT_COMPACT_GATHER", "L2_PREFETCH_WOA", "EAGER_GLUE")
+    assert [env.pop(f"DSV41_{name}") for name in (*suspects, "MXFP8_BACKEND")] == [ABSENT] * 4 + ["b12x"]
     folders = ("DSV41_PACKED_DIR", "STATE_PATH", "B12X_ROCE_CACHE_DIR", "B12X_COMPILE_CACHE_DIR")
     assert all(env.pop(name).startswith("/") for name in folders)
     # Only the source's mod reads the first four. The last is sparkrun's, for vLLM.

@@ -1,15 +1,19 @@
 """The catalog's TensorFold recipe."""
 
+from dataclasses import replace
+
 import pytest
 
 from sparkgap.config.spec import default_recipe
 from sparkgap.core.errors import SparkgapError
+from sparkgap.plan.jobs import find_jobs
 from sparkgap.recipes.recipe_file import CATALOG
-from tests.recipes.offline import flags_of, plan_of
+from tests.recipes.offline import flags_of, plan_of, survey_of
 
 NAME = "deepseek-v4.1-flash"
 RAILS = "rocep1s0f1,roceP2p1s0f1"
 BOTH = {"HF_HUB_OFFLINE": "1", "TF_DS_REPLAY_FLOOR": "1", "TF_DS_STREAMS": "4", "TF_DS_PREFILL_INTERLEAVE_MS": "250"}
+BOTH |= {"TF_DS_CACHE_PLACEMENT": "1"}
 BOTH |= {"NCCL_SOCKET_IFNAME": "enp1s0f1np1", "NCCL_IB_HCA": RAILS, "NCCL_IB_GID_INDEX": "3", "TF_RDMA_GID_INDEX": "3"}
 
 
@@ -76,6 +80,21 @@ def test_one_setting_reaches_both_ranks():
     }
 
 
+@pytest.mark.parametrize(("context", "nearest"), [(400000, 401408), (4097, 4096), (1048575, 1048576)])
+def test_with_graphs_the_context_must_be_one_that_the_kit_has_kernels_for(context, nearest):
+    with pytest.raises(SparkgapError, match=f"make it {nearest}, or turn `graphs` off"):
+        plan_of(NAME, f"context={context}")
+    assert flags_of(plan_of(NAME, f"context={nearest}").ranks[1].argv)["--pool"] == [nearest]
+    assert flags_of(plan_of(NAME, f"context={context}", "graphs=off").ranks[1].argv)["--pool"] == [context]
+
+
+def test_every_effort_reaches_the_engine_and_the_template_is_the_sources_own():
+    recipe = plan_of(NAME).recipe
+    assert recipe.reasoning_efforts == ["minimal", "low", "medium", "high", "xhigh", "max"]
+    assert recipe.inputs["template"].url.startswith("https://raw.githubusercontent.com/MiaAI-Lab/")
+    assert all(each.sha256 for each in recipe.inputs.values() if each.url)
+
+
 def test_a_second_context_is_refused(write):
     text = (CATALOG / f"{NAME}.toml").read_text().replace('"--backend",', '"--context=4096", "--backend",')
     with pytest.raises(SparkgapError, match="--context exactly once"):
@@ -85,18 +104,33 @@ def test_a_second_context_is_refused(write):
 @pytest.mark.parametrize(
     ("changes", "served", "weights"),
     [
-        ([], "ee041bb0e868", "caeaa70dacd8"),
-        (["context=8192", "port=9000"], "ee041bb0e868", "caeaa70dacd8"),
-        (["image=me/later:1"], "ee041bb0e868", "51d4c9b2de2f"),
-        (["pack=me/other@v2"], "152ed3e5ad07", "71879e183b5a"),
+        ([], "f47b27842a03", "caeaa70dacd8"),
+        (["context=8192", "port=9000"], "f47b27842a03", "caeaa70dacd8"),
+        (["image=me/later:1"], "f47b27842a03", "51d4c9b2de2f"),
+        (["pack=me/other@v2"], "74fc8c7bc736", "71879e183b5a"),
     ],
 )
 def test_a_setting_redoes_only_the_steps_that_depend_on_it(changes, served, weights):
-    """The names are those that the last release gave."""
+    """The weights' names are those that the last release gave."""
     head = plan_of(NAME, *changes).ranks[0]
     assert head.argv[2].endswith(f"/derived/served-{served}")
     assert head.env["TF_DS_RANK_CACHE"].endswith(f"/derived/weights-{weights}")
     assert head.env["TF_DS_ENGRAM"] == plan_of(NAME).ranks[0].env["TF_DS_ENGRAM"]
+
+
+def test_nodes_that_the_last_release_prepared_need_only_the_new_template():
+    on_both = ["kit-1af28f1d9a4c", "token_map-080dc6520670"]
+    on_head = ["weights-caeaa70dacd8", "template-8895b64250b4", "served-ee041bb0e868"]
+    survey = survey_of(NAME)
+    nodes = [
+        replace(node, made={f"{node.facts.cache_folder}/derived/{name}" for name in (*on_both, *own)})
+        for node, own in zip(survey.nodes, (on_head, ["weights-1abdb693fcbd"]), strict=True)
+    ]
+    jobs = find_jobs(replace(survey, nodes=nodes), plan_of(NAME))
+    assert [(job.node, job.derived.name, job.runs_code) for job in jobs] == [
+        (0, "template", False),
+        (0, "served", False),
+    ]
 
 
 @pytest.mark.parametrize(("sparks", "name"), [(1, "starter"), (2, NAME), (3, NAME), (4, f"{NAME}-4x")])

@@ -24,6 +24,7 @@ PAIRED = {
 }
 HEAD_ONLY = {*FOLDERS, *PAIRED, "TENSORFOLD_CUDA_KERNELS"} - {"TF_DS_ROUND_ROWS"}
 SWITCH_WORDS = {"true": "1", "false": "0"}
+POOL_STEP = 4096
 
 
 class TensorFold(Engine, name="tensorfold"):
@@ -49,6 +50,7 @@ class TensorFold(Engine, name="tensorfold"):
             yield "env", "TF_DS_STREAMS could disagree with --parallel.", "remove it; sparkgap sets it."
 
     def argv(self, recipe: Recipe, context: RankContext) -> list[str]:
+        _require_pool_with_kernels(context)
         if context.rank:
             return _follower(context)
         named = context.args[:1] if context.args and not context.args[0].startswith("-") else []
@@ -89,6 +91,21 @@ def _follower(context: RankContext) -> list[str]:
     env = _variables(context)
     argv = [FOLLOWER, context.model_folder, env.get("TF_DS_RANK_CACHE", ""), "1", "2"]
     argv += [context.head_address, str(context.rendezvous_port), env.get("TF_DS_KIT", "")]
-    argv += ["--pool", env.get("TF_DS_POOL") or _once(context, "--context"), "--streams", _once(context, "--parallel")]
+    argv += ["--pool", _pool(context), "--streams", _once(context, "--parallel")]
     argv += ["--drafts", "0" if "--no-drafts" in context.args else "1"]
     return argv + [word for name, flag in PAIRED.items() if name in env for word in (flag, env[name])]
+
+
+def _pool(context: RankContext) -> str:
+    return context.env.get("TF_DS_POOL") or _once(context, "--context")
+
+
+def _require_pool_with_kernels(context: RankContext) -> None:
+    """The pool caps a graph's context, and the kit has kernels only for multiples of POOL_STEP."""
+    pool = _pool(context)
+    if _variables(context).get("TF_DS_GRAPHS") != "0" and pool.isdecimal() and int(pool) % POOL_STEP:
+        name = "TF_DS_POOL" if context.env.get("TF_DS_POOL") else "`context`"
+        raise SparkgapError(
+            f"{name} is {pool}. With CUDA graphs, TensorFold fails on long prompts unless it is a multiple of 4096.",
+            fix=f"make it {max(1, round(int(pool) / POOL_STEP)) * POOL_STEP}, or turn `graphs` off.",
+        )

@@ -144,7 +144,9 @@ def _loader(ctx: RecipeContext, memory: MemoryPlan) -> Iterator[Finding]:
 
 
 def _round_down(tokens: int) -> int:
-    return tokens // 1024 * 1024
+    """Returns a context that every engine takes. TensorFold needs a multiple of 4096."""
+    step = SHORTEST_CONTEXT if tokens >= SHORTEST_CONTEXT else 1024
+    return tokens // step * step
 
 
 def what_would_fit(ctx: RecipeContext, memory: MemoryPlan) -> str:

@@ -9,6 +9,7 @@ from sparkgap.checks.context import RecipeContext
 from sparkgap.checks.rules.recipe.common import plugin_engram, recipe_rule, refusal_severity
 from sparkgap.core.finding import Finding, Severity
 from sparkgap.engines.sglang import Sglang
+from sparkgap.engines.tensorfold import TensorFold
 
 FAULT_IDS = {"missing": "shard-missing", "damaged": "shard-damaged", "config": "config-damaged"}
 LISTED_FAULTS = 3
@@ -19,6 +20,9 @@ EXL3_BLOCK, EXL3_TILE = 128, 16
 MOST_SPARKS = 8
 # The last dated image that may have a b12x from before it took 1e-20.
 LAST_STRICT_MHC_IMAGE = "20260904"
+# The label `tf.patches` of TensorFold's published image, whose converter widens F16 but not BF16.
+PUBLISHED_TENSORFOLD = "7c9bf5d36350"
+WIDENED_TENSOR = ".attn.indexer.weights_proj.weight"
 
 
 def _config_severity(ctx: RecipeContext) -> Severity:
@@ -234,3 +238,17 @@ def allocator(ctx: RecipeContext) -> Iterator[Finding]:
         message = "expandable_segments:True has made DeepSeek-V4.1 on SGLang answer with NaN."
         fix = "set PYTORCH_CUDA_ALLOC_CONF to expandable_segments:False."
         yield Finding(id="expandable-segments", severity="warning", message=message, fix=fix)
+
+
+@recipe_rule("pack-not-convertible", engines=[TensorFold])
+def pack_converts(ctx: RecipeContext) -> Iterator[Finding]:
+    """The converter would find this out only after the whole download. An overlay may have replaced the tensors."""
+    names = [each.name for each in ctx.contents.groups if each.name.endswith(WIDENED_TENSOR) and each.dtype == "BF16"]
+    if names and ctx.recipe.image_labels.get("tf.patches") == PUBLISHED_TENSORFOLD:
+        yield Finding(
+            id="pack-not-convertible",
+            severity="warning" if ctx.survey.common.overlay else "error",
+            message="The published TensorFold image cannot convert this pack: the indexer's projections are BF16.",
+            evidence=", ".join(names[:LISTED_FAULTS]),
+            fix="name a later build with the `image` setting, or use the recipe deepseek-v4.1-flash-vllm.",
+        )
