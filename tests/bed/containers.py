@@ -23,7 +23,11 @@ events_logger = "file"
 # The bed's RDMA devices are only files, so a container can be given none, nor the limits that go with them.
 WITHOUT_RDMA = """words=()
 while (($#)); do
-    case "$1 $2" in "--device /dev/infiniband" | "--ulimit "* | "--cap-add IPC_LOCK") shift ;; *) words+=("$1") ;; esac
+    case "$1 $2" in
+        "--device /dev/infiniband" | "--ulimit memlock="* | "--ulimit stack="* | "--cap-add IPC_LOCK") shift ;;
+        "--ulimit nofile="*) words+=(--ulimit nproc=4096:4096 "$1") ;;  # Any --ulimit drops all of default_ulimits.
+        *) words+=("$1") ;;
+    esac
     shift
 done"""
 

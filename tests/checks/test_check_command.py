@@ -229,3 +229,9 @@ def test_what_only_sounds_secret_stays():
     line += " PWD=/home/me http://host:5000/image@sha256:00"
     data = {"api_key": "auto", "args": ["--tokenizer-mode", "deepseek_v4", line], "max_tokens": 5}
     assert Scrubber([]).data(data) == data
+
+
+def test_the_last_line_does_not_pass_for_a_clean_result_when_things_were_not_checked(desk):
+    *lines, last = desk.run("check", "deepseek-v4.1-flash", "--sparks", 2, status=0).splitlines()
+    gaps = sum(line.startswith("Not checked") for line in lines)
+    assert last == f"0 errors, 0 warnings in what could be checked; {gaps} things not checked."

@@ -1,7 +1,9 @@
 """Real containers on two hosts, with the stand-in engine in them."""
 
 import os
+import resource
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -43,6 +45,11 @@ def test_ranks_run_in_real_containers_on_both_hosts(store, runtime, cluster):
     cluster.up(recipe, container_runtime=runtime)
     pid = eventually(lambda: cluster.stored()["pids"][1])
     assert len(containers.names(store)) == 2
+    most_files = min(2**20, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+    assert resource.prlimit(pid, resource.RLIMIT_NOFILE) == (most_files, most_files)
+    assert Path(f"/proc/{pid}/oom_score_adj").read_text() == "800\n"
+    drivers = containers.podman(store, "inspect", "--format={{.HostConfig.LogConfig.Type}}", *containers.names(store))
+    assert drivers.split() == ["none", "none"]
     words, seen = received(cluster, 1)
     assert words == [word.encode() for word in NASTY]
     assert (seen.items() >= env.items(), "HF_TOKEN" in seen) == (True, False)

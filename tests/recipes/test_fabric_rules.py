@@ -64,3 +64,11 @@ def test_the_fabric_setting_chooses_the_subnet():
     assert outcome(sparks(), addresses="10.0.0.2")[0] == "tcp"
     with pytest.raises(SparkgapError, match="not every node has an address"):
         outcome(sparks(), addresses="172.16.0.2")
+
+
+def test_a_link_that_is_also_the_lan_is_said_to_be_open():
+    def with_lan(nodes):
+        return [replace(n, interfaces=[replace(n.interfaces[0], default_route=True), *n.interfaces[1:]]) for n in nodes]
+
+    assert outcome(with_lan(sparks()))[2] == outcome(with_lan(sparks(1)))[2] == []
+    assert outcome(with_lan(sparks()), addresses="10.0.0.2")[2] == ["fabric-no-rdma", "fabric-not-private"]

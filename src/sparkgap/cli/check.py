@@ -64,7 +64,9 @@ def as_text(request: Request, report: CheckReport, found: Assessment | None) -> 
     blocks.append("\n".join(f"waived {finding.id}: {finding.message}" for finding in report.waived))
     blocks.append("\n".join(f"Not checked: {reason}" for reason in report.unchecked))
     counts = Counter(finding.severity for finding in report.findings)
-    blocks.append(f"{_counted(counts['error'], 'error')}, {_counted(counts['warning'], 'warning')}.")
+    verdict = f"{_counted(counts['error'], 'error')}, {_counted(counts['warning'], 'warning')}"
+    gaps = f" in what could be checked; {_counted(len(report.unchecked), 'thing')} not checked"
+    blocks.append(f"{verdict}{gaps if report.unchecked else ''}.")
     return "\n\n".join(filter(None, blocks))
 
 

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import resource
 import shutil
 import socket
 from collections.abc import Sequence
@@ -48,6 +49,7 @@ class Facts(Memory):
     images: dict[str, Image] = field(default_factory=dict)
     runtime: str = ""
     runtime_complaint: str = ""
+    most_open_files: int = 2**20  # the user's hard limit
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ def read(owner: str, needs: EngineNeeds, ports: list[tuple[str, int]]) -> Facts:
         images=found,
         runtime=runtime,
         runtime_complaint=complaint,
+        most_open_files=resource.getrlimit(resource.RLIMIT_NOFILE)[1],
     )
 
 

@@ -29,6 +29,7 @@ class Interface:
     socket: str = ""  # the same for the two rails of one cable
     gid_index: int | None = None
     answers: bool = True  # False once a full-sized ping from the head has gone unanswered
+    default_route: bool = False  # It leads to the LAN, and not only to other nodes.
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,8 @@ def gid_index(device: str, address: str) -> int | None:
 def interfaces() -> list[Interface]:
     """The interfaces that have a carrier and an IPv4 address."""
     found, ports = [], {port.name: port for port in rdma_ports()}
+    routes = [line.split() for line in read_text("/proc/net/route").splitlines()[1:]]
+    gateways = {route[0] for route in routes if route[1] == route[7] == "00000000"}  # the destination and its mask
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
         for _, name in socket.if_nameindex():
             request = struct.pack("256s", os.fsencode(name))
@@ -81,6 +84,7 @@ def interfaces() -> list[Interface]:
                 continue
             own, prefix = socket.inet_ntoa(address[20:24]), int.from_bytes(mask[20:24], "big").bit_count()
             interface = Interface(name, IPv4Interface((own, prefix)), mtu=struct.unpack_from("i", mtu, 16)[0])
+            interface = replace(interface, default_route=name in gateways)
             if port := ports.get(name):
                 index = gid_index(port.device, own)
                 interface = replace(interface, rdma=True, device=port.device, socket=port.socket, gid_index=index)

@@ -7,6 +7,7 @@ from sparkgap.plan.survey import Survey
 
 # By default these lie outside the one folder that outlasts a container.
 CONTAINER_ENV = {"TRITON_CACHE_DIR": "/root/.cache/triton", "TILELANG_CACHE_DIR": "/root/.cache/tilelang"}
+MOST_OPEN_FILES = 2**20  # Docker 29 allows 1,024 by default, too few for a model of many shards.
 
 
 def run_command(survey: Survey, rank: int, container: Container, env: dict[str, str], mounts: list[str]) -> list[str]:
@@ -14,6 +15,13 @@ def run_command(survey: Survey, rank: int, container: Container, env: dict[str, 
     facts, recipe = survey.nodes[rank].facts, survey.recipe
     command = [container.runtime, "run", "--name", container.name, "--label", f"sparkgap.owner={survey.owner}"]
     command += ["--pull", "never", "--network", "host", "--env-file", ENV_FILE]
+    # The keeper has the output, and Docker's own copy would grow without bound.
+    command += ["--log-driver", "none"]
+    # If the kernel must choose, it takes the rank. A daemon's child does not inherit that from the client.
+    command += ["--oom-score-adj", "800"]
+    if not any("nofile=" in word for word in recipe.container_options):
+        files = min(MOST_OPEN_FILES, facts.most_open_files)  # A rootless runtime cannot raise the user's limit.
+        command += ["--ulimit", f"nofile={files}:{files}"]
     command += ["--shm-size", recipe.shm_size] if recipe.shm_size else ["--ipc", "host"]
     if facts.gpus:
         command += ["--gpus", "all"] if facts.runtime == "docker" else ["--device", "nvidia.com/gpu=all"]

@@ -61,6 +61,20 @@ def _tcp(ctx: FabricContext) -> Iterator[Finding]:
         )
 
 
+@fabric_rule("fabric-not-private")
+def _on_the_lan(ctx: FabricContext) -> Iterator[Finding]:
+    ends = [(node.hostname, ports.interface) for node, ports in zip(ctx.nodes, ctx.fabric.ports_by_rank, strict=True)]
+    if len(ends) > 1 and (exposed := [f"{host}: {end.name}" for host, end in ends if end.default_route]):
+        yield Finding(
+            id="fabric-not-private",
+            severity="warning",
+            message="The ranks would talk on your LAN. Their ports take no key, so anyone there could read the prompts"
+            " or run code in the engine.",
+            evidence="\n".join(f"{name} has the default route." for name in exposed),
+            fix="join the nodes by a cable or a switch of their own, or let a firewall admit only the other nodes.",
+        )
+
+
 @fabric_rule("fabric-one-rail")
 def _dropped_rail(ctx: FabricContext) -> Iterator[Finding]:
     if ctx.fabric.dropped:
