@@ -149,7 +149,7 @@ def test_with_a_key_required_only_its_holders_get_in_and_a_cut_stream_ends_in_an
     with pytest.raises(anthropic.APIError, match="overloaded_error"):
         list(anthropic.Anthropic(base_url=head.url, api_key=key).messages.create(**script(die_after=2), stream=True))
     head.run("down")
-    assert not any(key in path.read_text() for path in head.state.rglob("*") if path.is_file())
+    assert not any(key.encode() in path.read_bytes() for path in head.state.rglob("*") if path.is_file())
 
 
 def test_off_loopback_the_key_is_required_unasked(bed, cluster):

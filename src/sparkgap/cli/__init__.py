@@ -18,7 +18,7 @@ PANELS = {
     "Set up": {"init": "init", "recipes": "recipes", "check": "check", "prepare": "launch"},
     "Run": {"up": "up", "down": "down", "restart": "launch", "rollback": "launch", "service": "service"},
     "Use": {"status": "status", "logs": "logs", "explain": "explain", "report": "report", "chat": "chat"}
-    | {"connect": "connect", "key": "connect"},
+    | {"connect": "connect", "key": "keys", "requests": "requests"},
     "Measure": {"verify": "measure", "bench": "measure", "results": "results", "compare": "results", "tune": "tune"},
 }
 COMMANDS = {name: (panel, module) for panel, commands in PANELS.items() for name, module in commands.items()}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from sparkgap.state.request_log import KeyUse
 from sparkgap.state.status import LiveStatus
 
 NODE_GAUGES = {
@@ -20,6 +21,7 @@ NODE_GAUGES = {
 class Metrics:
     status: LiveStatus
     status_counts: Counter[int]
+    uses: list[KeyUse]
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("sparkgap_ready", "1 while every rank serves", self.status.healthy)
@@ -30,6 +32,11 @@ class Metrics:
         for code, count in sorted(self.status_counts.items()):
             answers.add_metric([str(code)], count)
         yield answers
+        for name in ("requests", "prompt_tokens", "completion_tokens"):
+            used = CounterMetricFamily(f"sparkgap_key_{name}", f"The {name.replace('_', ' ')} of a key", labels=["key"])
+            for use in self.uses:
+                used.add_metric([use.name], getattr(use, name))
+            yield used
         for name, meaning in NODE_GAUGES.items():
             gauge = GaugeMetricFamily(f"sparkgap_node_memory_{name}", meaning, labels=["rank", "host"])
             for rank in self.status.ranks:

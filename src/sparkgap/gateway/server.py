@@ -4,37 +4,35 @@ import contextlib
 import errno
 from collections import Counter
 from functools import partial
-from pathlib import Path
 
 from aiohttp import ClientError, web
-from prometheus_client import generate_latest
 
 from sparkgap.core.ports import listen_problem
 from sparkgap.gateway.access import authenticate, screen
 from sparkgap.gateway.apis.base import ApiError
 from sparkgap.gateway.context import RequestContext
-from sparkgap.gateway.metrics import Metrics
+from sparkgap.gateway.dashboard import Dashboard
+from sparkgap.gateway.recorder import Recorder
 from sparkgap.gateway.route import DEFAULT_ROUTE, Route
 from sparkgap.gateway.stages import BODY_LIMIT, STAGES, Stage
 from sparkgap.recipes.common import CommonSettings
+from sparkgap.state.deployment import Deployment
+from sparkgap.state.request_log import RequestLog
 
-PAGE = Path(__file__).parent / "page"
-PAGE_FILES = {"/": "index.html", "/page.css": "page.css", "/status.js": "status.js", "/chat.js": "chat.js"}
-PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
-}
 ENGINE_STOPPED = "The model server stopped before it had answered. It is being restarted; send the request again."
 
 
 class Gateway:
     def __init__(self, routes: dict[str, Route]) -> None:
+        log = RequestLog(Deployment().folder)
         self._routes = routes
         self._status_counts: Counter[int] = Counter()
         self._address: tuple[str, int] | None = None
-        public = dict.fromkeys(PAGE_FILES, self._page) | {"/health": self._health}
-        private = {"/status.json": self._status, "/metrics": self._metrics, "/v1/models{name:(/.*)?}": self._models}
+        self._recorder = Recorder(log, routes[DEFAULT_ROUTE].status)
+        dashboard = Dashboard(routes[DEFAULT_ROUTE], log, self._status_counts)
+        public = dict.fromkeys(dashboard.page_files, dashboard.page) | {"/health": self._health}
+        private = {"/status.json": self._status, "/usage.json": dashboard.usage, "/metrics": dashboard.metrics}
+        private["/v1/models{name:(/.*)?}"] = self._models
         app = web.Application(client_max_size=BODY_LIMIT)
         for path, answer in (public | private).items():
             stages: list[Stage] = [screen, answer] if path in public else [screen, authenticate, answer]
@@ -45,6 +43,7 @@ class Gateway:
     async def listen(self, settings: CommonSettings, key: str) -> None:
         """Serves with these settings from now on. A port that stays the same is never closed."""
         self._settings, self._key = settings, key
+        self._recorder.start()
         if (address := (settings.host, settings.port)) == self._address:
             return
         await (self._runner.sites.pop().stop() if self._address else self._runner.setup())
@@ -56,6 +55,7 @@ class Gateway:
 
     async def shut_down(self) -> None:
         await self._runner.cleanup()
+        await self._recorder.close()
 
     async def _handle(self, stages: list[Stage], request: web.Request) -> web.StreamResponse:
         context = RequestContext(request, self._settings, self._key, self._routes)
@@ -66,12 +66,10 @@ class Gateway:
         finally:
             for hook in context.on_end:
                 hook()
+            self._recorder.note(context)
         if request.path.startswith("/v1/"):
             self._status_counts[response.status] += 1
         return response
-
-    async def _page(self, context: RequestContext) -> web.StreamResponse:
-        return web.FileResponse(PAGE / PAGE_FILES[context.request.path], headers=PAGE_HEADERS)
 
     async def _health(self, _: RequestContext) -> web.StreamResponse:
         status = self._routes[DEFAULT_ROUTE].status()
@@ -80,12 +78,6 @@ class Gateway:
     async def _status(self, _: RequestContext) -> web.StreamResponse:
         status = self._routes[DEFAULT_ROUTE].live_status()
         return web.json_response(status.model_dump(), headers={"Cache-Control": "no-store"})
-
-    async def _metrics(self, _: RequestContext) -> web.StreamResponse:
-        route = self._routes[DEFAULT_ROUTE]
-        of_engine = await route.upstream.metrics() if route.upstream else ""
-        text = generate_latest(Metrics(route.live_status(), self._status_counts)) + (of_engine or "").encode()
-        return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
     async def _models(self, context: RequestContext) -> web.StreamResponse:
         models = (await self._routes[DEFAULT_ROUTE].wait_for_upstream(self._settings.hold_s)).models

@@ -10,6 +10,7 @@ from aiohttp import web
 from sparkgap.gateway.access import authenticate, screen
 from sparkgap.gateway.apis.base import ApiError, parse
 from sparkgap.gateway.context import RequestContext
+from sparkgap.gateway.counting import count
 from sparkgap.gateway.forward import forward
 from sparkgap.gateway.route import DEFAULT_ROUTE
 
@@ -68,4 +69,4 @@ async def admit(context: RequestContext) -> None:
 
 # A stage raises an ApiError to refuse the request. The last one returns the reply.
 Stage = Callable[[RequestContext], Awaitable[web.StreamResponse | None]]
-STAGES: list[Stage] = [screen, authenticate, route, adapt, admit, forward]
+STAGES: list[Stage] = [screen, authenticate, route, adapt, count, admit, forward]
