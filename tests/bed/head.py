@@ -105,6 +105,6 @@ class Head:
 
     def close(self):
         if (now := self.stored()) and (now["phase"] != "stopped" or now["workers"]):
-            self._outcome("down")
+            self._outcome("down", "--now")
         log = self.state / "supervisor.log"
         assert not log.exists() or "Traceback" not in log.read_text(), log.read_text()

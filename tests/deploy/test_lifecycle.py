@@ -48,7 +48,7 @@ def test_up_serves_and_down_leaves_nothing_but_the_logs(head):
     again = head.up(recipe)
     assert not again["changed"]
     assert processes_of(again) == processes_of(status)
-    assert "already running with another hold_s" in head.run("up", recipe, "--set", "hold_s=1", status=1).stderr
+    assert "running with another prompt_kib" in head.run("up", recipe, "--set", "prompt_kib=1", status=1).stderr
 
     (head.state / "state.json").unlink()
     head.wait_for(phase="ready")
@@ -90,8 +90,9 @@ from sparkgap.cli import main
 from sparkgap.supervisor.standby import Standby
 
 def submit_and_interrupt(*args, submit=Standby.submit, **keys):
-    submit(*args, **keys)
+    order = submit(*args, **keys)
     signal.raise_signal(signal.SIGINT)
+    return order
 
 Standby.submit = submit_and_interrupt
 main()

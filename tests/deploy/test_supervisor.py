@@ -110,5 +110,5 @@ def test_a_hang_is_noticed_while_requests_keep_coming(head):
             time.sleep(0.1)
             if noticed := any("hangs" in event["message"] for event in head.stored()["events"]):
                 break
-        head.run("down")
+        head.run("down", "--now")
     assert noticed

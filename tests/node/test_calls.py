@@ -15,7 +15,7 @@ from sparkgap.cluster.node import HEAD, Node
 from sparkgap.core import rpc
 from sparkgap.core.errors import NodeError
 from sparkgap.node import agent, facts, host
-from sparkgap.node.calls import TIME_LIMITS
+from sparkgap.node.calls import MARK, TIME_LIMITS
 
 SOURCE = Path(sparkgap.__file__).parent
 
@@ -33,13 +33,18 @@ class ScriptedWorker(Node):
 
     async def _start(self):
         script = 'printf "%s\\n" "$@"; cat >/dev/null'
-        return await rpc.spawn(["sh", "-c", script, "sh", '{"sparkgap": "ready"}', self.answer], 2**16)
+        return await rpc.spawn(["sh", "-c", script, "sh", MARK + '{"sparkgap": "ready"}', self.answer], 2**16)
 
 
-@pytest.mark.parametrize("answer", ['{"result": {"total_bytes": "much"}}', '{"result": null}', "Welcome to Ubuntu"])
+@pytest.mark.parametrize("answer", ['{"result": {"total_bytes": "much"}}', '{"result": null}', "cut", "5", "{}"])
 def test_an_answer_of_the_wrong_type_is_an_error_that_names_the_node(answer):
     with pytest.raises(NodeError, match=r"^worker spark-b: its answer to `memory` is not valid"):
-        asyncio.run(ScriptedWorker(answer).run(facts.memory))
+        asyncio.run(ScriptedWorker(MARK + answer).run(facts.memory))
+
+
+@pytest.mark.parametrize("stray", ["Welcome to Ubuntu\n", "no line break", '{"result": 7}\n', "5\n", "\udcff\n\n"])
+def test_what_else_a_worker_prints_is_ignored(stray):
+    assert asyncio.run(ScriptedWorker(stray + MARK + '{"result": null}').run(agent.ping)) is None
 
 
 def test_a_call_that_takes_too_long_is_given_up_and_the_next_one_connects_anew(monkeypatch):

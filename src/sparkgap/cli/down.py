@@ -13,11 +13,12 @@ from sparkgap.state.status import read_status
 
 def down(
     forget: Annotated[bool, typer.Option("--forget", help="Give up on nodes that do not answer")] = False,
+    now: Annotated[bool, typer.Option("--now", help="Cut live requests, and do not wait for them")] = False,
     yes: options.Yes = False,
     as_json: options.Json = False,
 ) -> None:
-    """Stop every rank and the gateway. The logs of the last ten launches stay."""
-    changed = options.run(deploy.down(Deployment(), TerminalUi(), forget=forget))
+    """Let live requests finish, then stop every rank and the gateway. The logs of the last ten launches stay."""
+    changed = options.run(deploy.down(Deployment(), TerminalUi(), forget=forget, drain=not now))
     if as_json:
         options.print_json(**read_status(Deployment()).model_dump(), changed=changed)
     else:

@@ -2,13 +2,18 @@
 
 import asyncio
 import shlex
+from typing import Annotated
+
+import typer
 
 from sparkgap.cli import options
 from sparkgap.cli.connect import Access
 from sparkgap.cli.logs import log_line
+from sparkgap.cli.status import assignments_text
 from sparkgap.cli.terminal import TerminalUi
 from sparkgap.config.spec import LaunchSpec, new_request
 from sparkgap.core.errors import SparkgapError
+from sparkgap.deploy import systemd
 from sparkgap.deploy import up as deploy
 from sparkgap.deploy.down import down
 from sparkgap.deploy.history import last_request, rollback_spec
@@ -36,13 +41,17 @@ def prepare(
 def restart(
     recipe: options.Recipe = None,
     assignments: options.Set = None,
+    unset: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Drop an earlier --set; may be repeated")
+    ] = None,
     yes: options.Yes = False,
     as_json: options.Json = False,
 ) -> None:
     """Start the last launch again, or another. If a check fails, the running server is left alone."""
     if recipe is None and Deployment().last_plan() is None:
         raise SparkgapError("Nothing has been started yet.", fix="run `sparkgap up`.")
-    start(LaunchSpec.of(last_request(Deployment(), recipe, assignments)), yes, as_json, restart=True)
+    request = last_request(Deployment(), recipe, assignments).without(unset or [])
+    start(LaunchSpec.of(request), yes, as_json, restart=True)
 
 
 def rollback(yes: options.Yes = False, as_json: options.Json = False) -> None:
@@ -63,6 +72,12 @@ def start(spec: LaunchSpec, yes: bool, as_json: bool, *, restart: bool = False) 
     for warning in outcome.warnings:
         ui.note(f"Warning: {warning}")
     plan, status = serving(deployment)
+    if restart and status.overrides:
+        ui.note(
+            f"Set for this launch: {assignments_text(status.overrides)}. `sparkgap restart --unset NAME` drops one."
+        )
+    if about_unit := systemd.follow(spec.request, change=restart):
+        ui.note(about_unit)
     access = Access.of(plan, status)
     key = "$(sparkgap key)" if plan.common.needs_key else access.key
     text = f"""

@@ -1,6 +1,7 @@
 """`status`."""
 
 import contextlib
+import shlex
 import sys
 import time
 from typing import Annotated
@@ -12,6 +13,7 @@ from sparkgap.cli.options import clock, table
 from sparkgap.core.errors import UsageError
 from sparkgap.core.text import printable
 from sparkgap.core.value import gib
+from sparkgap.recipes.common import is_loopback
 from sparkgap.state.deployment import Deployment
 from sparkgap.state.status import LiveStatus, RankReport, Status, read_status
 
@@ -39,8 +41,9 @@ def _text(now: Status) -> str:
     doing = now.doing or ("not healthy" if now.state == "ready" and not now.healthy else "")
     summary = [["state", f"{now.state}: {doing}" if doing else now.state]]
     if now.state != "stopped":
-        about = {"recipe": now.recipe, "model": now.model, "endpoint": now.endpoint, "restarts": now.restarts}
-        summary += [[name, str(value)] for name, value in about.items() if value is not None]
+        about = {"recipe": now.recipe, "model": now.model, "endpoint": now.endpoint, "listens": _reach(now)}
+        about |= {"set": assignments_text(now.overrides) or None, "restarts": str(now.restarts)}
+        summary += [[name, value] for name, value in about.items() if value is not None]
     if now.state == "ready" and isinstance(now, LiveStatus):
         summary += _load(now)
     parts = [table(summary), str(now.failure.error()) if now.failure else ""]
@@ -49,6 +52,20 @@ def _text(now: Status) -> str:
     if now.state != "stopped":
         parts.append("\n".join(f"{clock(event.time)}  {event.message}" for event in now.events[-6:]))
     return "\n\n".join(filter(None, parts))
+
+
+def assignments_text(settings: dict[str, str]) -> str:
+    return " ".join(shlex.quote(f"{name}={value}") for name, value in settings.items())
+
+
+def _reach(now: Status) -> str | None:
+    """Says who can use the server."""
+    if not (host := now.listens):
+        return None
+    where = {"0.0.0.0": "every address (0.0.0.0)", "::": "every address (::)"}.get(host, host)
+    if is_loopback(host):
+        return f"on this machine only{'; clients need a key' if now.needs_key else ''}"
+    return f"on {where}; {'clients need a key' if now.needs_key else 'open to anyone, with no key'}"
 
 
 def _load(now: LiveStatus) -> list[list[str]]:

@@ -21,15 +21,18 @@ from sparkgap.node.calls import CallError
 
 HEAD = "localhost"
 
-# Takes the node program from standard input into a file with no name, so that nothing is installed.
+# Takes the node program from standard input into a file with no name, so that nothing is installed. The file is
+# in memory: a node whose disk is full must still be watched and stopped.
 BOOTSTRAP = (
-    "import sys,tempfile;"
+    "import os,sys;"
     'sys.version_info<(3,10) and sys.exit("too old");'
-    "i=sys.stdin.buffer;f=tempfile.TemporaryFile();f.write(i.read(int(i.readline())));f.flush();"
+    'i=sys.stdin.buffer;f=open(os.memfd_create("sparkgap"),"wb");f.write(i.read(int(i.readline())));f.flush();'
     'sys.path.insert(0,"/proc/self/fd/"+str(f.fileno()));'
     "from sparkgap.node.agent import serve;serve()"
 )
 PYTHON_FLAGS = ["-I", "-S", "-X", "utf8", "-c", BOOTSTRAP]
+# Not the link in sparkgap's virtual environment, which an upgrade may delete under a running supervisor.
+HEAD_PYTHON = os.path.realpath(sys.executable)
 
 
 @functools.cache
@@ -62,7 +65,7 @@ class Node(Connection):
 
     async def _start(self) -> Process:
         remote = ["python3", *PYTHON_FLAGS]
-        argv = ssh.command(self.host, remote, self.route) if self.rank else [sys.executable, *PYTHON_FLAGS]
+        argv = ssh.command(self.host, remote, self.route) if self.rank else [HEAD_PYTHON, *PYTHON_FLAGS]
         try:
             process = await spawn(argv, longest_reply=2**24)
         except FileNotFoundError as error:

@@ -38,8 +38,11 @@ FAILURES = [
 def _control_options() -> list[str]:
     # A socket's path may have about a hundred bytes, which rules out the state folder.
     folder = Path(f"/tmp/sparkgap-{os.getuid()}")
-    folder.mkdir(mode=0o700, exist_ok=True)
-    found = folder.lstat()
+    try:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        found = folder.lstat()
+    except OSError:
+        return ["ControlPath=none"]  # The disk is full, and `down` must still reach the workers.
     if found.st_uid != os.getuid() or found.st_mode != stat.S_IFDIR | 0o700:
         return ["ControlPath=none"]  # Someone else's folder: do without sharing.
     home = hashlib.sha256(bytes(own_folder("state"))).hexdigest()[:8]

@@ -4,6 +4,7 @@ import os
 
 from sparkgap.core.errors import UsageError
 from sparkgap.core.value import Value
+from sparkgap.node.runs import SECRET
 
 PREFIX = "SPARKGAP_"
 
@@ -27,6 +28,23 @@ class Request(Value):
         }
         given = self.given | parse_assignments(assignments)
         return Request(recipe=self.recipe, given=given, environment=self.environment | environment)
+
+    def without(self, names: list[str]) -> "Request":
+        """Returns the request without these settings, which then have their saved or default values."""
+        if unknown := [name for name in names if name not in self.overrides]:
+            fix = f"choose from {', '.join(self.overrides)}." if self.overrides else "leave out --unset."
+            raise UsageError(f"--unset {unknown[0]}: neither --set nor a variable has given that setting.", fix=fix)
+        given, environment = (
+            {k: v for k, v in each.items() if k not in names} for each in (self.given, self.environment)
+        )
+        return Request(recipe=self.recipe, given=given, environment=environment)
+
+    @property
+    def overrides(self) -> dict[str, str]:
+        """The settings that were given either way, to show. A value that may be a secret is hidden."""
+        values = self.environment | self.given
+        hidden = [name for name in values if name != "api_key" and SECRET.search(name.upper())]
+        return values | dict.fromkeys(hidden, "(hidden)")
 
 
 def parse_assignments(assignments: list[str]) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 SparkgapError      the work failed; exit status 1
   UsageError       the command line was wrong; exit status 2
+  Damaged          a stored file cannot be made sense of
   HubUnreachable   the model hub did not answer
   Gated            the model hub wants a model's terms accepted
   NodeError        a machine could not do what it was asked
@@ -25,6 +26,10 @@ class SparkgapError(Exception):
 
 class UsageError(SparkgapError):
     exit_status = 2
+
+
+class Damaged(SparkgapError):
+    pass
 
 
 class HubUnreachable(SparkgapError):

@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, Self, TypeVar, get_type_hints
 from pydantic import TypeAdapter
 
 from sparkgap.core.errors import SparkgapError
-from sparkgap.node.calls import TIME_LIMITS, CallError
+from sparkgap.node.calls import MARK, TIME_LIMITS, CallError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -82,7 +82,7 @@ class Connection(ABC):
                 process = self._process or await self._connect()
                 async with asyncio.timeout(TIME_LIMITS[function]):
                     await _write(process, pickle.dumps((function, args, kwargs), PICKLE_PROTOCOL), data)
-                    while "progress" in (reply := json.loads(await _read_line(process))):
+                    while "progress" in (reply := await _read_message(process)):
                         listener(reply["progress"])
                 if "error" in reply:
                     raise CallError(**reply["error"])
@@ -91,17 +91,24 @@ class Connection(ABC):
                 raise self._error(error) from None
             except TimeoutError as error:
                 raise self._error(CallError("no answer in time.", kind="timeout")) from error
-            except ValueError as error:  # It is not JSON, or not of the function's return type.
+            except (
+                ValueError,
+                LookupError,
+                TypeError,
+            ) as error:  # It is not JSON, or not of the function's return type.
                 cause, fix = f"its answer to `{function.__name__}` is not valid.", "try again; if it stays, report it."
                 raise self._error(CallError(cause, detail=str(error)[:400], fix=fix)) from error
             unless_answered.pop_all()
             return result
 
     async def _connect(self) -> Process:
-        self._process = process = await self._start()
+        try:
+            self._process = process = await self._start()
+        except OSError as error:
+            fix = "check the head's free memory, and its limits on processes and open files."
+            raise CallError(f"the head could not start a connection: {error}.", fix=fix) from error
         async with asyncio.timeout(20):
-            while await _read_line(process) != b'{"sparkgap": "ready"}\n':
-                pass
+            await _read_message(process)  # It says that it is ready.
         return process
 
 
@@ -118,10 +125,11 @@ def _result_type(function: object) -> TypeAdapter[Any]:
     return TypeAdapter(get_type_hints(function)["return"])
 
 
-async def _read_line(process: Process) -> bytes:
+async def _read_message(process: Process) -> Any:
     assert process.stdout and process.stderr
-    if (line := await process.stdout.readline()).endswith(b"\n"):
-        return line
+    while (line := await process.stdout.readline()).endswith(b"\n"):
+        if message := line.partition(MARK.encode())[2]:
+            return json.loads(message)
     stderr = (await process.stderr.read(2**16)).decode(errors="replace")
     raise CallError("the program ended unexpectedly.", detail=stderr, kind="ended")
 

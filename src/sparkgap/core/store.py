@@ -1,6 +1,7 @@
 """Reads and writes the files that later releases must still open. Each kind has its own version and migrations."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from sparkgap.core.errors import SparkgapError
+from sparkgap.core.errors import Damaged, SparkgapError
 from sparkgap.node.disk import write_whole
 
 T = TypeVar("T", bound=BaseModel)
@@ -32,12 +33,14 @@ class Format(Generic[T]):
     def migrate(self, fields: dict[str, Any], where: object) -> None:
         """Brings a file's fields to today's version. A file that names no version has version 1."""
         found = fields.pop("format", 1)
-        if str(found) not in map(str, range(1, self.version + 1)):
+        if not re.fullmatch(r"[1-9]\d{0,8}(\.0)?", str(found)):  # Some JSON tools write 1 as 1.0.
+            raise Damaged(f"{where}: format {found!r:.40} is no version number.", fix=f"make it {self.version}.")
+        if (version := int(float(found))) > self.version:
             raise SparkgapError(
                 f"{where}: format {found!r} is not one that this sparkgap reads; it reads format {self.version}.",
                 fix="upgrade sparkgap, if a later release wrote the file.",
             )
-        for migration in self.migrations[int(found) - 1 :]:
+        for migration in self.migrations[version - 1 :]:
             migration(fields)
 
     def load(self, path: Path, fix: str = "delete it; sparkgap writes it anew.") -> T | None:
@@ -53,11 +56,21 @@ class Format(Generic[T]):
             return self.validate(fields)
         except FileNotFoundError:
             return None
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
-            raise SparkgapError(f"{path} is damaged, or not {self.what}: {_reason(error)}.", fix=fix) from error
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise Damaged(f"{path} is damaged, or not {self.what}: {_reason(error)}.", fix=fix) from error
+
+    def load_if_whole(self, path: Path) -> T | None:
+        """Like `load`, for a file that sparkgap can do without: a damaged one counts as absent."""
+        try:
+            return self.load(path)
+        except Damaged:
+            return None
+
+    def text(self, value: T) -> str:
+        return json.dumps({"format": self.version, **value.model_dump(mode="json")}, indent=1) + "\n"
 
     def save(self, path: Path, value: T) -> None:
-        write_whole(path, json.dumps({"format": self.version, **value.model_dump(mode="json")}, indent=1) + "\n")
+        write_whole(path, self.text(value))
 
 
 def _reason(error: Exception) -> str:

@@ -129,10 +129,9 @@ async def _with_made_folders(survey: Survey, node: Node) -> NodeSurvey:
 def _without_own_ports(head: Facts, deployment: Deployment) -> Facts:
     """Counts the running launch's ports as free, which they will be by the time the next launch needs them."""
     state = deployment.state()
-    if not (plan := deployment.launch(state.launch).plan()):
-        return head
-    ours = {plan.common.port} if state.supervisor_pid else set()
-    if head.has_ranks:
+    plan, ordered = deployment.launch(state.launch).plan(), deployment.last_plan()
+    ours = {ordered.common.port} if ordered and state.supervisor_pid else set()
+    if plan and head.has_ranks:
         ours |= {plan.engine_port, plan.rendezvous_port}
     errors = {port: error for port, error in head.port_errors.items() if port not in ours or error != "EADDRINUSE"}
     return replace(head, port_errors=errors)

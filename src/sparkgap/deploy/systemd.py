@@ -2,6 +2,7 @@
 
 import getpass
 import os
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -14,6 +15,10 @@ UNIT = "sparkgap.service"
 TEMPLATE = Path(__file__).with_name(UNIT)
 # What decides where things are. Never a token: the model is in the cache by then, or `hf auth login` has stored one.
 CARRIED = ["PATH", "HF_HOME", "HF_HUB_CACHE", "XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME", "DOCKER_HOST"]
+# The lines of a unit that hold a request, and the one that says whose it is.
+COMMAND = re.compile(r'^(?P<start>ExecStart=.* "sparkgap" "up" )(?P<recipe>"[^"]*")(?P<options>.*)\n', re.MULTILINE)
+VARIABLE = re.compile(rf'^Environment="{PREFIX}(?!HOME=).*\n', re.MULTILINE)
+HOME = re.compile(r'^Environment="(?:SPARKGAP_HOME|XDG_STATE_HOME)=.*', re.MULTILINE)
 
 
 def unit_path() -> Path:
@@ -40,13 +45,42 @@ def unit_text(request: Request) -> str:
 
 def install(request: Request) -> list[str]:
     """Writes, enables and starts the unit. Returns the commands that are left for the user."""
-    write_whole(unit_path(), unit_text(request))
-    unit_path().chmod(0o644)  # systemd warns of any other mode
+    _write(unit_text(request))
     left = _systemctl(["daemon-reload"], ["enable", "--now", UNIT])
     # Without lingering, a user's units run only between login and logout.
     if not Path("/var/lib/systemd/linger", getpass.getuser()).exists():
         left.append(shlex.join(["sudo", "loginctl", "enable-linger", getpass.getuser()]))
     return left
+
+
+def follow(request: Request, *, change: bool) -> str:
+    """Compares the unit with a launch that now serves, and returns what to tell the user, if anything.
+
+    With `change`, a unit for the same recipe takes that launch's settings. The rest of its file stays as it is.
+    """
+    text = unit_path().read_text(errors="replace") if unit_path().exists() else ""
+    wanted = unit_text(request)
+    if not (command := COMMAND.search(text)) or HOME.findall(text) != HOME.findall(wanted):
+        return ""
+    ours = COMMAND.search(wanted)
+    assert ours
+    variables = "".join(VARIABLE.findall(wanted))
+    if (
+        command.group("recipe", "options") == ours.group("recipe", "options")
+        and "".join(VARIABLE.findall(text)) == variables
+    ):
+        return ""
+    if not change or command["recipe"] != ours["recipe"]:
+        return "After a boot, the systemd unit serves another launch. `sparkgap service install` makes it this one."
+    line = f"{command['start']}{ours['recipe']}{ours['options']}\n{variables}"
+    _write(COMMAND.sub(lambda _: line, VARIABLE.sub("", text), count=1))
+    _systemctl(["daemon-reload"])
+    return "The systemd unit now has these settings too."
+
+
+def _write(text: str) -> None:
+    write_whole(path := unit_path().resolve(), text)
+    path.chmod(0o644)  # systemd warns of any other mode
 
 
 def remove() -> bool:

@@ -11,20 +11,20 @@ from sparkgap.core.errors import SparkgapError
 from sparkgap.core.finding import Severity
 from sparkgap.core.ui import Ui
 from sparkgap.deploy.assess import Assessment, assess
-from sparkgap.deploy.down import stop, stop_older_supervisor, wait_for_supervisor_exit
+from sparkgap.deploy.down import stop, stop_unfit_supervisor
 from sparkgap.deploy.prepare.run import confirm_jobs, prepare_nodes
 from sparkgap.deploy.survey import connect_to
+from sparkgap.plan.gateway_only import can_keep_ranks
 from sparkgap.plan.jobs import Job
 from sparkgap.plan.launch import Plan
 from sparkgap.state.deployment import Deployment
 from sparkgap.state.lock import lock
 from sparkgap.state.logs import Follower
-from sparkgap.state.records import DRAINING, Order, State
+from sparkgap.state.records import DRAINING, PROTOCOL, Order, State
 from sparkgap.supervisor.standby import Standby
 
 # Nodes that could not start a launch just now can still get ready for one, though never beside a live server.
 WHEN_PREPARING: dict[str, Severity] = {"memory-available": "info", "cannot-listen": "info", "live-server": "error"}
-EXIT_LIMIT_S = 3
 
 
 @dataclass(frozen=True)
@@ -35,25 +35,29 @@ class Outcome:
 
 async def up(spec: LaunchSpec, deployment: Deployment, ui: Ui, *, restart: bool = False) -> Outcome:
     """Checks, prepares and starts a launch, and returns once it has generated a token."""
-    order = None
+    order, changed, boots = None, False, False
     try:
         async with lock(deployment, ui), Standby(deployment) as supervisor, connect_to(spec.hosts, deployment) as nodes:
             found = await _assess_or_raise(spec, deployment, nodes, ui, {})
-            if changed := restart or _should_start(found.plan, deployment.running_plan(), ui):
+            running, adopt = deployment.running_plan(), not restart and _can_adopt(found, deployment)
+            changed = restart or not running or running.identity != found.plan.identity
+            if boots := changed and not (running and adopt):
+                if running and not restart:
+                    _confirm_replacing(found.plan, running, ui)
                 confirm_jobs(found, ui, unattended=not spec.recipe_file.in_catalog)
                 await prepare_nodes(found, ui)
-                await stop_older_supervisor(deployment, ui)
-                supervisor.submit(found.plan, restart=restart)
-            order = deployment.order()
-        assert order
+                await stop_unfit_supervisor(deployment, ui)
+            elif running and changed:
+                _confirm_dropped_settings(found.plan, running, ui)
+            order = supervisor.submit(found.plan, adopt=adopt) if changed else _current_order(found.plan, deployment)
         await _wait_until_ready(order, deployment, ui)  # The lock is free again, so `down` can end the wait.
     except asyncio.CancelledError:
-        if order and changed:
+        if order and boots:
             await _abandon(order, deployment, ui)
         raise
     if strays := [host for host in deployment.state().workers if host not in order.plan.hosts]:
         ui.note(f"Warning: an earlier rank may still run on {', '.join(strays)}; `sparkgap down` tries again.")
-    return Outcome(changed, await _smoke_test(deployment, ui) if changed else [])
+    return Outcome(changed, await _smoke_test(deployment, ui) if boots else [])
 
 
 async def prepare(spec: LaunchSpec, deployment: Deployment, ui: Ui) -> list[Job]:
@@ -75,16 +79,39 @@ async def _assess_or_raise(
     return found
 
 
-def _should_start(plan: Plan, running: Plan | None, ui: Ui) -> bool:
-    """Returns False if that very launch runs. Asks before it replaces another, and raises if the answer is no."""
-    if not running or running.identity == plan.identity:
-        return not running
+def _can_adopt(found: Assessment, deployment: Deployment) -> bool:
+    """Whether ranks run, under a supervisor or without one, that can serve this launch with no boot."""
+    state, order = deployment.state(), deployment.order()
+    if not (theirs := deployment.launch(state.launch).plan()) or (order and order.id != state.order):
+        return False
+    if state.supervisor_pid:
+        fit = state.protocol == PROTOCOL and state.phase not in ("failed", "stopping")
+        fit = fit and (not order or order.plan.identity == theirs.identity)  # or it is about to stop them
+    else:
+        fit = state.phase == "ready"
+    return fit and can_keep_ranks(theirs, found.survey, found.plan)
+
+
+def _current_order(plan: Plan, deployment: Deployment) -> Order:
+    return deployment.order() or Order(id=deployment.state().order, plan=plan)
+
+
+def _confirm_dropped_settings(plan: Plan, running: Plan, ui: Ui) -> None:
+    """Asks before a setting that was merely left out takes away the server's address or key. Raises on a no."""
+    left_out = [name for name in running.request.overrides if name not in plan.request.overrides]
+    if dropped := ", ".join(name for name in left_out if running.settings.get(name) != plan.settings.get(name)):
+        cause = f"{running.name} is already running with another {dropped}."
+        if not ui.confirm(f"{cause} Change that?"):
+            raise SparkgapError(cause, fix="repeat its --set to keep it, or add --yes to drop it.")
+
+
+def _confirm_replacing(plan: Plan, running: Plan, ui: Ui) -> None:
+    """Asks before another launch is replaced. Raises on a no."""
     changed = [name for name, value in plan.settings.items() if running.settings.get(name) != value]
     other = f" with another {', '.join(changed)}" if changed else " as its recipe and model were earlier"
     cause = f"{running.name} is already running{other if running.name == plan.name else ''}."
     if not ui.confirm(f"{cause} Replace it?"):
         raise SparkgapError(cause, fix="add --yes to replace it, or run `sparkgap down` first.")
-    return True
 
 
 async def _smoke_test(deployment: Deployment, ui: Ui) -> list[str]:
@@ -102,7 +129,7 @@ async def _smoke_test(deployment: Deployment, ui: Ui) -> list[str]:
 async def _wait_until_ready(order: Order, deployment: Deployment, ui: Ui) -> None:
     """Shows the start's progress. Raises if it fails, or if another command stops or replaces it."""
     state = deployment.state()
-    if state.order == order.id and state.phase == "ready":
+    if state.order == order.id and state.phase == "ready" and not state.refusal:
         return
     follower, doing = Follower(deployment), ""
     with ui.step(f"Start {order.plan.name}") as step:
@@ -112,13 +139,13 @@ async def _wait_until_ready(order: Order, deployment: Deployment, ui: Ui) -> Non
             alive = state.supervisor_pid  # before the state: a supervisor writes its last one, then exits
             state = deployment.state()
             ours = state.order == order.id
+            if ours and state.refusal and order != deployment.order():
+                raise state.refusal.error()
             if ours and state.phase == "ready" and alive:
                 return
             if _replaced(order, deployment):
                 raise SparkgapError("Another command replaced this launch.", fix="see `sparkgap status`.")
             if not alive or (ours and state.phase == "failed"):
-                # It reports a failed start just before it exits, and the next command must not hand it an order.
-                await wait_for_supervisor_exit(state, EXIT_LIMIT_S)
                 raise why_not_ready(state, deployment)
             if state.doing != doing:
                 step.say(doing := state.doing)

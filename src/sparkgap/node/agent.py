@@ -1,10 +1,10 @@
 """Answers the head's calls, one at a time, until the connection closes."""
 
-import errno
 import pickle
 import sys
 
 from sparkgap.node.calls import CallError, call, send
+from sparkgap.node.disk import NO_ROOM
 
 
 @call()
@@ -13,7 +13,6 @@ def ping() -> None:
 
 
 def serve() -> None:
-    print()  # It ends whatever a login script printed.
     send(sparkgap="ready")
     # After an error part of a file may still be on its way, so no further call is read.
     try:
@@ -23,7 +22,7 @@ def serve() -> None:
     except CallError as error:
         send(error=vars(error))
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno in NO_ROOM:
             send(error={"cause": "its disk is full.", "fix": "make room and try again; finished work is kept."})
         else:
             send(error={"cause": f"{error}.", "fix": "check that folder's permissions and free space."})

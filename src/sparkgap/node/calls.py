@@ -11,6 +11,8 @@ from typing import TypeVar
 
 F = TypeVar("F", bound=Callable[..., object])
 
+# It begins every message. The caller ignores all else, such as what a worker's login scripts print, then or later.
+MARK = "sparkgap-message "
 TIME_LIMITS: dict[object, float | None] = {}
 _output = threading.Lock()
 
@@ -42,4 +44,4 @@ def send(**message: object) -> None:
     """Writes one line of JSON to the caller. A dataclass becomes an object, and an IP address a string."""
     line = json.dumps(message, default=lambda one: vars(one) if hasattr(one, "__dataclass_fields__") else str(one))
     with _output:
-        print(line, flush=True)
+        print(f"{MARK}{line}\n", end="", flush=True)

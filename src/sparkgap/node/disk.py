@@ -1,21 +1,42 @@
 """Small file operations that both the head and the nodes rely on."""
 
+import errno
 import json
 import os
 from pathlib import Path
 from typing import Any
 
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
-def write_whole(path: Path, text: str) -> None:
-    """Replaces a file atomically, readable by its owner alone."""
+
+def write_whole(path: Path, text: str, *, durable: bool = True) -> None:
+    """Replaces a file atomically, readable by its owner alone. If `durable`, a power cut leaves one whole version."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8") as file:
             file.write(text)
+            if durable:
+                file.flush()
+                os.fsync(file)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+    if durable:
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def overwrite_json(path: Path, text: str) -> None:
+    """Writes JSON into the blocks that a file already has, which works on a full disk. Raises if it does not fit."""
+    with path.open("r+b", buffering=0) as file:
+        found, data = os.fstat(file.fileno()), text.encode()
+        if len(data) > found.st_blocks * 512:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
+        file.write(data.ljust(found.st_size))  # One write, so that no reader sees the old text's end.
 
 
 def read_text(path: str | Path) -> str:
@@ -31,7 +52,7 @@ def read_json(path: Path) -> dict[str, Any]:
     """The JSON object in a file. It is empty if the file is absent or damaged, as a power cut may leave it."""
     try:
         return dict(json.loads(path.read_bytes()))
-    except (FileNotFoundError, ValueError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
         return {}
 
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 import os
+import re
 import select
 import signal
 import subprocess
@@ -14,13 +15,15 @@ from pathlib import Path
 from typing import Any
 
 from sparkgap.node import containers, processes
-from sparkgap.node.disk import read_json, write_whole
+from sparkgap.node.disk import overwrite_json, read_json, write_whole
 from sparkgap.node.guard import SAMPLE_S, Guard, meminfo
 from sparkgap.node.logfile import Log
 
 PR_SET_CHILD_SUBREAPER = 36
 LONGEST_LINE = 2**16
 GRACE_S = 10
+# An engine's note that it answered one of the supervisor's polls, which come every second.
+POLL = re.compile(rb"\bGET /(?:metrics|health|v1/models)(?: HTTP/[\d.]+| 127\.0\.0\.1)?\W{1,5}200\b")
 
 
 class Keeper:
@@ -28,7 +31,7 @@ class Keeper:
         self.folder, self.spec = folder, read_json(folder / "spec.json")
         self.guard = Guard(**self.spec["guard"])
         self.status: dict[str, Any] = {"pid": None}  # For a container it is the main process, once known.
-        self.stop_asked = False
+        self.stop_asked = self.unlogged_dip = False
         self.changed = threading.Event()
         self.log_lock, self.status_lock = threading.Lock(), threading.Lock()
 
@@ -36,6 +39,8 @@ class Keeper:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "stop_asked", True))
         # Orphans come to us, so a worker process that outlives its engine is still found.
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        if not self._is_on_record():
+            return
         self._sample()
         try:
             rank = self._spawn()
@@ -58,6 +63,15 @@ class Keeper:
             self._note(f"the memory guard killed this rank: {killed_for}. Largest now: {largest}")
         self._finish(code=rank.poll(), killed_for=killed_for, at=ended)
 
+    def _is_on_record(self) -> bool:
+        """Waits for `runs.start` to store this keeper's identity. If a full disk prevents that, no rank may start."""
+        deadline = time.monotonic() + GRACE_S
+        while not (self.folder / "keeper.json").exists():
+            if self.stop_asked or time.monotonic() > deadline:
+                return False
+            time.sleep(0.005)
+        return True
+
     def _spawn(self) -> "subprocess.Popen[bytes]":
         rank = subprocess.Popen(
             [word.encode() for word in self.spec["command"]],  # UTF-8, whatever this node's locale
@@ -74,7 +88,7 @@ class Keeper:
         dips, low_water = self.guard.dips, self.guard.low_water
         reason = self.guard.check(meminfo()["MemAvailable"], time.monotonic())
         if self.guard.dips > dips:
-            threading.Thread(target=self._note, args=["memory dipped under the guard's floor and recovered"]).start()
+            self.unlogged_dip = True
         if (dips, low_water) != (self.guard.dips, self.guard.low_water) or not self.status["pid"]:
             self.changed.set()
         return reason
@@ -104,14 +118,19 @@ class Keeper:
         return rank.poll() is None
 
     def _kill(self, rank: "subprocess.Popen[bytes]") -> None:
+        permitted = True
         if rank.poll() is None:
             # The quick ways first: listing processes or asking a daemon is slow when memory is short.
             if self.spec["container"] and self.status["pid"]:
-                processes.send(self.status["pid"], signal.SIGKILL)
+                permitted = processes.send(self.status["pid"], signal.SIGKILL)
             with contextlib.suppress(OSError):
                 os.killpg(rank.pid, signal.SIGKILL)
         if self.spec["container"]:
+            began = time.monotonic()
             containers.remove(**self.spec["container"])
+            if not permitted:
+                how = f"`{self.spec['container']['runtime']} kill`, which took {time.monotonic() - began:.1f} s"
+                self._note(f"this rank is another user's process, so it was ended with {how}")
         processes.kill_all(lambda: processes.descendants(os.getpid()), 60)
 
     def _copy_output(self, rank: "subprocess.Popen[bytes]") -> None:
@@ -131,7 +150,7 @@ class Keeper:
 
     def _log(self, lines: list[bytes]) -> None:
         stamp = b"%.3f " % time.time()
-        if data := b"".join(stamp + line + b"\n" for line in lines if line):
+        if data := b"".join(stamp + line + b"\n" for line in lines if line and not POLL.search(line)):
             with self.log_lock, contextlib.suppress(OSError):  # A full disk must not stop the rank.
                 Log(self.folder / "log").append(data)
 
@@ -141,14 +160,22 @@ class Keeper:
     def _publish_changes(self) -> None:
         while self.changed.wait():
             self.changed.clear()
+            if self.unlogged_dip:
+                self.unlogged_dip = False
+                self._note("memory dipped under the guard's floor and recovered")
             if self.spec["container"] and not self.status["pid"]:
                 self.status["pid"] = containers.main_pid(**self.spec["container"])
             self._publish()
 
     def _publish(self) -> None:
-        with self.status_lock, contextlib.suppress(OSError):
-            readings = {"low_water": self.guard.low_water, "dips": self.guard.dips}
-            write_whole(self.folder / "status.json", json.dumps(self.status | readings))
+        path = self.folder / "status.json"
+        with self.status_lock:
+            text = json.dumps(self.status | {"low_water": self.guard.low_water, "dips": self.guard.dips})
+            try:
+                write_whole(path, text, durable=False)  # It means nothing after a reboot.
+            except OSError:
+                with contextlib.suppress(OSError):
+                    overwrite_json(path, text)
 
     def _finish(self, **how: object) -> None:
         self.status["exit"] = how

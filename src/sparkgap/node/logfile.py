@@ -14,7 +14,7 @@ class Log:
 
     def _segments(self) -> list[tuple[int, int, Path]]:
         found = []
-        for path in sorted(self.folder.glob("[0-9]*.log")):
+        for path in sorted(self.folder.glob("[0-9]" * 15 + ".log")):
             try:
                 found.append((int(path.stem), int(path.stem) + path.stat().st_size, path))
             except FileNotFoundError:

@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from sparkgap.node.disk import read_text
@@ -42,8 +43,19 @@ def identify(pid: int) -> str:
 
 def alive(identity: str) -> int | None:
     """The id of the process that `identify` named, while it lives."""
-    pid = int(identity.partition(":")[0] or 0)
-    return pid if identity and identify(pid) == identity else None
+    pid = identity.partition(":")[0]
+    return int(pid) if pid.isdecimal() and identify(int(pid)) == identity else None
+
+
+def in_folder(folder: Path) -> list[Process]:
+    """The processes whose last argument is this folder, and which also run in it, as a keeper does."""
+    found = []
+    for process in everything():
+        with contextlib.suppress(OSError):
+            named = Path(f"/proc/{process.pid}/cmdline").read_bytes().endswith(b"\0%s\0" % bytes(folder))
+            if named and folder.samefile(f"/proc/{process.pid}/cwd"):
+                found.append(process)
+    return found
 
 
 def boot_id() -> str:
@@ -66,9 +78,14 @@ def private_bytes(pid: int) -> int:
     return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
 
 
-def send(pid: int, number: signal.Signals) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.kill(pid, number)
+def send(pid: int, number: signal.Signals) -> bool:
+    """Signals a process, if it lives. Returns False if it is another user's, which this one may not signal."""
+    try:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
+    except PermissionError:
+        return False
+    return True
 
 
 def kill_all(members: Callable[[], list[Process]], timeout_s: float) -> list[Process]:

@@ -37,7 +37,7 @@ def make_plan(survey: Survey) -> Plan:
         recipe=survey.recipe,
         settings=survey.settings,
         revision=survey.model.revision if survey.model else "",
-        identity=_identity(survey),
+        identity=launch_identity(survey),
         served_name=contexts[0].served_name,
         engine_model=ENGINES[survey.recipe.engine].model_id(contexts[0]),
         engine_port=free[0],
@@ -92,7 +92,7 @@ def _default_served_name(recipe: Recipe, args: list[str]) -> str:
     return next(iter(flag_values(args, "--served-model-name")), default)
 
 
-def _identity(survey: Survey) -> str:
+def launch_identity(survey: Survey) -> str:
     files = [(file.name, file.size, file.modified) for file in survey.model.files] if survey.model else []
     revision = survey.model.revision if survey.model else ""
     # Defaults are left out, so that a release which adds a key or a setting does not see another launch.

@@ -80,6 +80,7 @@ class Recipe(Value):
     known_limits: dict[str, str] = {}
     expect_log: list[str] = []
     published: list[PublishedSpeed] = []
+    restart_on: list[Annotated[str, Field(min_length=4)]] = []  # words of errors that only a restart cures
 
     @property
     def nodes(self) -> int:

@@ -11,7 +11,7 @@ from sparkgap.plan.launch import Plan
 # Raise it when a supervisor of the last release could not carry out this release's orders.
 PROTOCOL = 1
 DRAINING = "Letting live requests finish"
-Phase = Literal["stopped", "starting", "ready", "restarting", "failed"]
+Phase = Literal["stopped", "starting", "ready", "restarting", "stopping", "failed"]
 
 
 class Failure(Value):
@@ -42,6 +42,7 @@ class State(Value):
     model: str = ""
     restarts: int = 0
     failure: Failure | None = None
+    refusal: Failure | None = None  # why that order was not carried out; the server goes on as it was
     supervisor: str = ""  # as `processes.identify` names it
     protocol: int | None = None  # that supervisor's
     pids: list[int | None] = []
@@ -58,7 +59,9 @@ class Order(Value):
 
     id: str
     plan: Plan
-    adopt: bool = False  # Take over the ranks of a supervisor that was killed, if they still generate.
+    # Keep the ranks that run: the plan differs from theirs at most in the gateway's settings. If their supervisor was
+    # killed, they must first generate a token.
+    adopt: bool = False
 
 
 class History(Value):

@@ -54,6 +54,9 @@ class Status(_Reported):
     supervisor_pid: int | None
     ranks: list[RankReport]
     events: list[Event]
+    listens: str | None = None  # the gateway's own address; `endpoint` is the way to it from the head
+    needs_key: bool | None = None
+    overrides: dict[str, str] = {}  # the settings from --set and the environment, which `restart` keeps
 
 
 class Rates(_Reported):
@@ -97,12 +100,15 @@ def stored_status(state: State, plan: Plan | None) -> Status:
         supervisor_pid=supervisor,
         ranks=[RankReport(rank=each.rank, host=each.host, pid=pids.get(each.rank)) for each in ranks],
         events=state.events,
+        listens=plan.common.host if plan and supervisor else None,
+        needs_key=plan.common.needs_key if plan and supervisor else None,
+        overrides=plan.request.overrides if plan else {},
     )
 
 
 def read_status(deployment: Deployment) -> Status:
     """Returns the gateway's status if it answers, and else the stored one."""
-    state = deployment.state()
+    state = deployment.stored_state() or deployment.state()
     plan = deployment.launch(state.launch).plan() or deployment.last_plan()
     stored = stored_status(state, plan)
     if not (plan and stored.supervisor_pid):
@@ -112,7 +118,10 @@ def read_status(deployment: Deployment) -> Status:
         with contextlib.closing(http.client.HTTPConnection(plan.url.removeprefix("http://"), timeout=3)) as gateway:
             gateway.request("GET", "/status.json", headers=headers)
             reply = gateway.getresponse()
-            return LiveStatus.model_validate_json(reply.read()) if reply.status == 200 else stored
+            if reply.status != 200:
+                return stored
+            live = LiveStatus.model_validate_json(reply.read())
+            return live.model_copy(update=stored.model_dump(include={"listens", "needs_key", "overrides"}))
     except (OSError, http.client.HTTPException, ValueError):
         return stored.model_copy(update={"healthy": False})
 
@@ -120,8 +129,8 @@ def read_status(deployment: Deployment) -> Status:
 def serving(deployment: Deployment) -> tuple[Plan, Status]:
     """Returns the running launch's plan and status. Raises if no model is being served."""
     status = read_status(deployment)
-    plan = deployment.launch(status.launch or "").plan()
-    if not (plan and status.endpoint) or status.state == "failed":
+    plan = deployment.launch(status.launch).plan() or deployment.last_plan() if status.launch else None
+    if not (plan and status.endpoint) or status.state in ("failed", "stopping"):
         raise SparkgapError("No model is being served.", detail=status.reason or "", fix="run `sparkgap up`.")
     return plan, status
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import signal
 import time
 from collections.abc import Mapping, Sequence
@@ -17,8 +18,10 @@ from sparkgap.plan.launch import Plan, fits_env_file
 from sparkgap.state.deployment import Deployment, Launch
 from sparkgap.state.status import NodeMemory, RankReport
 from sparkgap.supervisor import failures
+from sparkgap.supervisor.log import explained, surviving
 
 MEMORY_RETURN_S = 60
+URL_PATH = re.compile(r"(?<![\w.])/\S*")
 
 
 @dataclass
@@ -55,6 +58,7 @@ class RankGroup:
     def __init__(self, deployment: Deployment, launch: Launch, plan: Plan, nodes: Sequence[Node]) -> None:
         self.launch, self.plan, self._owner = launch, plan, deployment.owner
         self.monitors = [RankMonitor(node) for node in nodes]
+        self.impaired: failures.Impaired | None = None
 
     def _run_name(self, node: Node) -> str:
         return f"{self.launch.id}-rank{node.rank}"
@@ -83,7 +87,9 @@ class RankGroup:
         env = dict(rank.env)
         if rank.gid and (index := await node.run(network.gid_index, rank.gid.device, rank.gid.address)) is not None:
             env |= dict.fromkeys(rank.gid.variables, str(index))
-        spec = RankSpec(rank.command, {} if rank.container else env, rank.container, rank.environment, limits)
+        # A container's runtime gets only what its environment file cannot hold.
+        inherited = {name: value for name, value in env.items() if not (rank.container and fits_env_file(value))}
+        spec = RankSpec(rank.command, inherited, rank.container, rank.environment, limits)
         env_file = "".join(f"{name}={value}\n" for name, value in env.items() if fits_env_file(value))
         await node.run(runs.start, self._owner, self._run_name(node), spec, env_file)
 
@@ -96,37 +102,58 @@ class RankGroup:
             with contextlib.suppress(OSError):  # A full disk must not stop the watch.
                 while log.end() < status.log_end:
                     offset, text = await node.run(runs.read_log, self._owner, run, log.end())
-                    if not text:
+                    if not (data := text.encode("latin-1")):
                         break
+                    self._scan_log(node, data.decode(errors="replace"))
                     if offset >= log.end():  # Another poll may have been quicker.
-                        log.append(text.encode("latin-1"), offset)
+                        log.append(data, offset)
             monitor.record(status, read_at)
         except NodeError:
             monitor.record_silence()
+
+    def _scan_log(self, node: Node, text: str) -> None:
+        for sign in self.plan.recipe.restart_on:
+            # Engines log the path of each request, and a client chooses that.
+            if sign in text and sign in URL_PATH.sub("", text):
+                self._impair(f"{node.name}: rank {node.rank} logged {sign}", node.rank)
+
+    def note_error_reply(self, reply: bytes, request: bytes) -> None:
+        """Takes a server error of the engine. Words that it may only be quoting from the request do not count."""
+        for sign in self.plan.recipe.restart_on:
+            if sign.encode() in reply and sign.encode() not in request:
+                self._impair(f"The engine answered a request with {sign}", 0)
+
+    def _impair(self, what: str, rank: int) -> None:
+        fix = f"if it keeps happening, see `sparkgap logs --back 1 --rank {rank}`."
+        self.impaired = self.impaired or failures.Impaired(f"{what}, which only a restart cures.", fix=fix)
 
     async def poll_all(self) -> None:
         await asyncio.gather(*(self.poll(monitor) for monitor in self.monitors if not monitor.lost_since))
 
     async def raise_if_ended(self) -> None:
-        """Polls every node now, and raises the failure of the rank that ended first, if any has."""
+        """Polls every node now, and raises the failure of the rank that ended first, or else any impairment."""
         await self.poll_all()
         if ended := [monitor for monitor in self.monitors if monitor.ended_at]:
             raise self._failure(min(ended, key=lambda monitor: monitor.ended_at or 0))
+        if self.impaired:
+            raise self.impaired
 
     def _failure(self, monitor: RankMonitor) -> SparkgapError:
         assert monitor.status and monitor.status.exit
         ended, rank = monitor.status.exit, monitor.node.rank
-        fix = f"see `sparkgap logs --rank {rank}` for the whole log."
+        fix, code = f"see `sparkgap logs --rank {rank}` for the whole log.", ended.code
+        if self.plan.ranks[rank].container and code and 128 < code <= 128 + signal.SIGRTMAX:
+            code = 128 - code  # That is how a container's runtime reports a signal.
         if ended.killed_for:
             how = f"was killed by the memory guard: {ended.killed_for}"
             fix = "free memory on that node, or use a shorter context or fewer streams."
-        elif ended.code is None:
+        elif code is None:
             how = "is gone with its guard: the node restarted, or the guard was killed"
-        elif ended.code < 0:
-            how = f"was killed by signal {-ended.code} ({signal.strsignal(-ended.code)})"
+        elif code < 0:
+            how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
         else:
-            how = f"exited with status {ended.code}"
-        by_itself = not ended.killed_for and ended.code not in (None, -signal.SIGKILL)
+            how = f"exited with status {code}"
+        by_itself = not ended.killed_for and code not in (None, -signal.SIGKILL)
         cause = f"{monitor.node.name}: rank {rank} {how}."
         return failures.with_log(cause, self.launch, rank, fix, by_itself=by_itself)
 
@@ -134,21 +161,16 @@ class RankGroup:
 async def stop_ranks(deployment: Deployment, nodes: Sequence[Node], launch_id: str) -> dict[str, SparkgapError]:
     """Stops whatever this deployment runs on the nodes, keeping the logs. Returns the hosts where that failed."""
     launch = deployment.launch(launch_id)
-    plan = launch.plan()
 
     async def stop(node: Node) -> None:
         await node.run(runs.stop, deployment.owner)
-        if plan and plan.hosts[node.rank : node.rank + 1] == [node.host]:
-            await RankGroup(deployment, launch, plan, []).poll(RankMonitor(node))
+        with surviving("copy the end of a rank's log"):
+            if (plan := launch.plan()) and plan.hosts[node.rank : node.rank + 1] == [node.host]:
+                await RankGroup(deployment, launch, plan, []).poll(RankMonitor(node))
         await node.run(runs.forget, deployment.owner)
 
-    failed: dict[str, SparkgapError] = {}
-    for node, outcome in zip(nodes, await asyncio.gather(*map(stop, nodes), return_exceptions=True), strict=True):
-        if isinstance(outcome, NodeError):
-            failed[node.host] = outcome
-        elif outcome:
-            raise outcome
-    return failed
+    outcomes = zip(nodes, await asyncio.gather(*map(stop, nodes), return_exceptions=True), strict=True)
+    return {node.host: explained(outcome) for node, outcome in outcomes if isinstance(outcome, Exception)}
 
 
 def unstopped(left: Mapping[str, SparkgapError]) -> SparkgapError:

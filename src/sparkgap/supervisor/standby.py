@@ -7,7 +7,8 @@ import sys
 from sparkgap.node import processes
 from sparkgap.plan.launch import Plan
 from sparkgap.state.deployment import Deployment
-from sparkgap.state.records import PROTOCOL
+from sparkgap.state.records import PROTOCOL, Order
+from sparkgap.supervisor.log import open_private
 
 
 class Standby(contextlib.AbstractAsyncContextManager["Standby"]):
@@ -20,14 +21,11 @@ class Standby(contextlib.AbstractAsyncContextManager["Standby"]):
     async def __aexit__(self, *_: object) -> None:
         self._unused.close()
 
-    def submit(self, plan: Plan, *, restart: bool) -> None:
-        """Orders the launch. Its ranks are adopted if they have outlived their supervisor, unless it is a `restart`."""
-        state, earlier = self._deployment.state(), self._deployment.last_plan()
-        same = earlier is not None and earlier.identity == plan.identity
-        orphans = state.phase == "ready" and not state.supervisor_pid
-        order = self._deployment.place_order(plan, adopt=orphans and same and not restart)
+    def submit(self, plan: Plan, *, adopt: bool) -> Order:
+        """Orders the launch. With `adopt`, the ranks that run are kept."""
+        state, order = self._deployment.state(), self._deployment.place_order(plan, adopt=adopt)
         if state.supervisor_pid:
-            return
+            return order
         process = self._waiting or self._spawn()
         # The state is written first: once it reads `go`, the supervisor alone writes it.
         self._deployment.write_state(
@@ -38,6 +36,7 @@ class Standby(contextlib.AbstractAsyncContextManager["Standby"]):
             supervisor=processes.identify(process.pid),
             protocol=PROTOCOL,
             failure=None,
+            refusal=None,
             restarts=0,
             events=[],
         )
@@ -45,10 +44,11 @@ class Standby(contextlib.AbstractAsyncContextManager["Standby"]):
         with contextlib.suppress(BrokenPipeError), process.stdin:  # If it has died, the wait for it says so.
             process.stdin.write(b"go")
         self._unused.pop_all()
+        return order
 
     def _spawn(self) -> "subprocess.Popen[bytes]":
         argv = [sys.executable, "-P", "-m", "sparkgap.supervisor", str(self._deployment.folder)]
-        with self._deployment.supervisor_log.open("ab") as log:
+        with open_private(self._deployment.supervisor_log) as log:
             process = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
         self._unused.callback(self._unused.enter_context(process).kill)
         return process

@@ -1,14 +1,16 @@
 """Tells a hung engine from a busy one. `/health` cannot: it stays at 200 while a rank is frozen."""
 
 import asyncio
-import contextlib
+import errno
 import time
 
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.gateway.route import Route
 from sparkgap.gateway.upstream import NO_ANSWER, Upstream
+from sparkgap.recipes.common import CommonSettings
 from sparkgap.supervisor import failures
+from sparkgap.supervisor.log import persisting
 from sparkgap.supervisor.ranks import RankGroup
 
 # How many times `stall_s` any prompt may take, besides the time for its length.
@@ -19,13 +21,20 @@ SLOWEST_DECODE_TOK_S = 2
 class Watchdog:
     def __init__(self, group: RankGroup, upstream: Upstream, route: Route) -> None:
         self._group, self._upstream, self._meter = group, upstream, route.meter
-        self._common, self._traffic = group.plan.common, route.traffic
-        self._tick_s = min(1, self._common.stall_s / 4)
+        self._traffic = route.traffic
+
+    @property
+    def _common(self) -> CommonSettings:
+        return self._group.plan.common  # `up` may change the time-outs under running ranks.
+
+    @property
+    def _tick_s(self) -> float:
+        return min(1, self._common.stall_s / 4)
 
     async def run(self) -> None:
         """Raises once there has been no token for too long, not even for a request of our own."""
         self._traffic.note_progress()
-        await gather_or_cancel([self._read_counters(), self._probe(), self._detect_hang()])
+        await gather_or_cancel(map(persisting, [self._read_counters, self._probe, self._detect_hang]))
 
     def _quiet_s(self) -> float:
         return time.monotonic() - self._traffic.last_progress
@@ -43,11 +52,14 @@ class Watchdog:
         while True:
             await asyncio.sleep(self._tick_s)
             if self._quiet_s() >= self._common.stall_s:
-                with contextlib.suppress(*NO_ANSWER):
+                try:
                     # It may queue behind a prefill, so the time limit is only for a request that got lost.
                     async with asyncio.timeout(PREFILL_STALLS * self._common.stall_s):
                         if not await self._upstream.generate():
                             self._traffic.note_progress()
+                except NO_ANSWER as error:
+                    if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
+                        self._traffic.note_progress()  # The engine was never asked, so its silence shows nothing.
 
     async def _detect_hang(self) -> None:
         grace_s, progress = 0.0, 0.0
