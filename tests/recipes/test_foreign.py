@@ -294,7 +294,7 @@ DOUBLING = "".join(f"  d{n}: '{{d{n + 1}}}{{d{n + 1}}}{{d{n + 1}}}'\n" for n in 
         ("model: a/b\ndefaults:\n\tk: 1", r"(?s)yaml:3: .*indent with spaces"),
         ("model: !!python/object/apply:os.system [id]", "yaml:1: this is not valid YAML"),
         ("model: a/b\nx: 2026-13-45", "not valid YAML"),
-        ("model: a/b\nx:\n" + "- " * 2000, "not valid YAML"),
+        ("model: a/b\nx:\n" + "- " * 2000, "far larger or deeper"),
         ('model: a/b\nname: "\\0engine_port\\0"', "yaml:2: this is not text"),
         (f"model: a/b\n{ALIASES}", "far larger"),
         ("model: a/b\nx: &x [*x]", "far larger"),

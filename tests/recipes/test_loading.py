@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 from sparkgap.config import loading
 from sparkgap.core.errors import SparkgapError
+from sparkgap.plan.jobs import find_jobs
+from tests.recipes.offline import plan_of, survey_of
 
 RECIPE = """# The model is small, and so is its context.
 engine = "vllm"
@@ -103,3 +105,37 @@ def test_catalog_recipes_pin_their_models_and_say_what_they_ran_on():
 def test_any_damage_gives_a_recipe_or_a_message(write, at, length, text):
     with contextlib.suppress(SparkgapError):
         assert loading.load(write(RECIPE[:at] + text + RECIPE[at + length :])).recipe.engine == "vllm"
+
+
+STEP = '[steps.s{0}]\nstart_from = ["{1}", "{2}"]\n'
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("a.toml", "\n" + "a." * 100_000 + "a = 1", ":2: this key has over 20 parts"),
+        ("a.toml", "[[" + "'a' . \"b\"." * 15_000 + "a]]", "over 20 parts"),
+        ("a.toml", "x = { y = '#', " + "a." * 100_000 + "a = 1 }", "over 20 parts"),
+        ("a.toml", "required_nodes = 0x" + "1" * 100_000, "number is far too long"),
+        ("a.toml", RECIPE + "".join(STEP.format(n, "model", "model") for n in range(101)), "over 100 steps"),
+        ("a.yaml", "x: [" + "a," * 100_000 + "]", "far larger or deeper"),
+        ("a.yaml", "x: " + "[" * 200_000, "far larger or deeper"),
+        ("a.yaml", "defaults: {x: 0x" + "1" * 100_000 + "}", "number is far too long"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_what_would_take_minutes_to_parse_is_refused_first(write, name, text, words):
+    with pytest.raises(SparkgapError, match=words):
+        loading.load(write(text, name))
+
+
+@pytest.mark.parametrize("quoted", ['"\\"{}"', "'{}'", '"""\n" ""{}"""', "'''\n' ''{}'''", "'' # {}"])
+def test_dots_and_digits_in_a_text_or_a_comment_are_no_key(write, quoted):
+    assert loading.load(write(f"description = {quoted.format('1' * 2000 + '.a' * 50)}\n{RECIPE}")).recipe.model
+
+
+def test_steps_that_share_their_inputs_are_each_planned_once(write):
+    names = ["model", "model", *(f"s{n}" for n in range(100))]
+    steps = "".join(STEP.format(n, *names[n : n + 2]) for n in range(100))
+    recipe = write(RECIPE.replace("args = [", 'args = ["{s99}",') + steps)
+    assert len(find_jobs(survey_of(recipe), plan_of(recipe))) == 100

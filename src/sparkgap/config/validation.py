@@ -14,6 +14,8 @@ from sparkgap.recipes.preparation import MODEL, OVERLAID, PLUGIN
 from sparkgap.recipes.recipe_file import RecipeFile
 from sparkgap.recipes.setting import Scalar
 
+MOST_STEPS = 100
+
 
 def validate(recipe_file: RecipeFile) -> Iterator[SparkgapError]:
     """Raises a fault that makes the recipe unusable. Yields lesser faults, with which `check` can go on."""
@@ -45,10 +47,14 @@ def _check_settings(recipe_file: RecipeFile) -> None:
             setting.parse(setting.default)
         except ValueError as error:
             raise recipe_file.file.error(["settings", name], f"`{name}` has the wrong default.", f"{error}.") from error
+        if name == "api_key" and setting.tune:
+            raise recipe_file.file.error(["settings", name], "`api_key` cannot be tuned.", "remove its `tune`.")
 
 
 def _check_folders(recipe_file: RecipeFile) -> None:
     recipe, error = recipe_file.recipe, recipe_file.file.error
+    if len(recipe.steps) > MOST_STEPS:
+        raise error(["steps"], f"the recipe has over {MOST_STEPS} steps.", "join some: a step may run many commands.")
     taken = {*RESERVED_NAMES, OVERLAID, PLUGIN, *recipe.all_settings}
     for table, name in (*(("inputs", name) for name in recipe.inputs), *(("steps", name) for name in recipe.steps)):
         if name in taken or not re.fullmatch(r"[a-z][a-z0-9_]*", name):

@@ -21,6 +21,13 @@ PASTED = {
     "[\u00a0\u2000-\u200b\u3000]": "that line has a special space, which looks like a plain one; type it again.",
     "^```": "remove the Markdown fence.",
 }
+# tomllib's time grows with the square of a key's length, so a long one is refused first, outside texts and comments.
+MOST_KEY_PARTS = 20
+MOST_DIGITS = 1000  # Python cannot print a much longer number.
+LOCATE_BYTES = 2**19  # how much text `locate` may parse again for one key
+KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"?+|'[^'\n]*+'?+)"""
+LONG_TEXT = r"""\"{3}(?:[^"\\]|\\[\s\S]|"(?!""))*+"{0,5}|'{3}(?:[^']|'(?!''))*+'{0,5}"""
+TOKEN = re.compile(rf"#.*|{LONG_TEXT}|{KEY_PART}(?P<too_deep>(?:[ \t]*+\.[ \t]*+{KEY_PART}){{{MOST_KEY_PARTS}}})?")
 KeyPath = Sequence[str | int]
 V = TypeVar("V", bound=Value)
 
@@ -34,6 +41,7 @@ class TomlFile:
     @classmethod
     def read(cls, path: Path, kind: Format[V]) -> "TomlFile":
         text = read_text(path)
+        _refuse_huge_tokens(path, text)
         try:
             file = cls(path, text, tomllib.loads(text))
         except (ValueError, RecursionError) as error:
@@ -67,7 +75,8 @@ class TomlFile:
         if not keys or value is None:
             return f"{self.path}:1"
         word = keys[-1] if isinstance(keys[-1], str) else max(re.findall(r"\w+", str(value)), key=len, default="")
-        for match in itertools.islice(re.finditer(re.escape(word), self.text), 100 if word else 0):
+        tries = min(100, LOCATE_BYTES // (len(self.text) + 1)) if word else 0
+        for match in itertools.islice(re.finditer(re.escape(word), self.text), tries):
             try:
                 changed = tomllib.loads(f"{self.text[: match.end()]}0{self.text[match.end() :]}")
             except ValueError:
@@ -76,6 +85,14 @@ class TomlFile:
                 line = self.text.count("\n", 0, match.start()) + 1
                 return f"{self.path}:{line}"
         return self.locate(keys[:-1])
+
+
+def _refuse_huge_tokens(path: Path, text: str) -> None:
+    for token in TOKEN.finditer(text):
+        if token["too_deep"] or (token[0][0].isdigit() and len(token[0]) > MOST_DIGITS):
+            line = text.count("\n", 0, token.start()) + 1
+            what = f"key has over {MOST_KEY_PARTS} parts" if token["too_deep"] else "number is far too long"
+            raise SparkgapError(f"{path}:{line}: this {what}.", fix="if it is meant as text, put it in quotes.")
 
 
 def _syntax_error(path: Path, text: str, error: Exception) -> SparkgapError:

@@ -120,7 +120,7 @@ class _Finder:
                 jobs += self.derived(derived[name], rank, node)
             elif name in self.survey.sources:
                 jobs += self.source(name, node)
-        return jobs
+        return list(dict.fromkeys(jobs))
 
     def source(self, name: str, node: int) -> list[Job]:
         on_head = self.source(name, 0) if node else []
@@ -141,6 +141,8 @@ class _Finder:
     def derived(self, derived: DerivedFolder, rank: int, node: int) -> list[Job]:
         if (folder := self.survey.folder(derived.name, rank, node)) in self.survey.nodes[node].made:
             return []
+        if known := self.found.get((folder, node)):
+            return [known]
         if node and not derived.on_each_node:
             on_head = self.want([derived.name], rank, 0)
             job: Job = Deliver(node, f"copy {derived.name} from the head", derived, after=on_head)

@@ -80,12 +80,13 @@ class Survey(LaunchSpec):
 
     def with_linked(self, names: Sequence[str], rank: int, node: int) -> list[str]:
         """Returns these names, and those of the folders that their links lead into. A delivered folder has no links."""
-        found = []
-        for name in names:
-            derived = self.derived_folders[rank].get(name)
-            linked = derived.links_into if derived and (derived.on_each_node or node == 0) else ()
-            found += [name, *self.with_linked(linked, rank, node)]
-        return list(dict.fromkeys(found))
+        found, pending = [], list(reversed(names))
+        while pending:
+            if (name := pending.pop()) not in found:
+                found.append(name)
+                derived = self.derived_folders[rank].get(name)
+                pending += reversed(derived.links_into) if derived and (derived.on_each_node or node == 0) else []
+        return found
 
     def mounts(self, names: Sequence[str], rank: int, node: int) -> list[str]:
         """Returns what a container must mount to read them. Folders keep their paths, so that links still work."""

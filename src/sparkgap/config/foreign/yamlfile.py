@@ -9,7 +9,7 @@ import yaml
 
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.text import read_text
-from sparkgap.core.tomlfile import PASTED, KeyPath, TomlFile
+from sparkgap.core.tomlfile import MOST_DIGITS, PASTED, KeyPath, TomlFile
 
 # Aliases let a few lines stand for billions of values, or for themselves.
 LIMIT_VALUES = 5000
@@ -27,6 +27,7 @@ class YamlFile(TomlFile):
     def parse(cls, path: Path) -> "YamlFile":
         text = read_text(path)
         try:
+            _refuse_huge_text(path, text)
             root = _only_mapping(path, text)
             places = list(_places(path, root))
             data = yaml.SafeLoader("").construct_document(root)
@@ -42,6 +43,16 @@ class YamlFile(TomlFile):
         asked = ["command" if "command" in self.data else "defaults"] if list(keys[:1]) == ["args"] else keys
         known = (self.lines.get(tuple(asked[:length])) for length in range(len(asked), 0, -1))
         return f"{self.path}:{next(filter(None, known), 1)}"
+
+
+def _refuse_huge_text(path: Path, text: str) -> None:
+    """Stops at the first event past a limit. Composing a large file whole takes many seconds."""
+    depth = 0
+    for count, event in enumerate(yaml.parse(text, yaml.SafeLoader)):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if count > 2 * LIMIT_VALUES or depth > LIMIT_DEPTH + 1:
+            cause = f"{path}: this is far larger or deeper than a recipe."
+            raise SparkgapError(cause, fix="check that it is the right file.")
 
 
 def _only_mapping(path: Path, text: str) -> yaml.Node:
@@ -62,6 +73,9 @@ def _places(path: Path, root: yaml.Node) -> Iterator[tuple[Keys, int]]:
             size += len(node.value)
             if re.search("[\0\ud800-\udfff]", node.value):
                 raise SparkgapError(f"{path}:{node.start_mark.line + 1}: this is not text.", fix="remove the escape.")
+            if node.tag.endswith(":int") and len(node.value) > MOST_DIGITS:
+                cause = f"{path}:{node.start_mark.line + 1}: this number is far too long."
+                raise SparkgapError(cause, fix="if it is meant as text, put it in quotes.")
         elif isinstance(node, yaml.SequenceNode):
             pending += [((*keys, index), item) for index, item in enumerate(node.value)]
             yield from (((*keys, index), item.start_mark.line + 1) for index, item in enumerate(node.value))
