@@ -1,6 +1,5 @@
 """Decides what is to be launched, before any worker has been asked: which recipe, and with what settings."""
 
-import hashlib
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Self
 
 from sparkgap.cluster.node import HEAD
 from sparkgap.config import loading
+from sparkgap.config.dockerfile import image_name
 from sparkgap.config.request import Request
 from sparkgap.config.settings import resolve_settings
 from sparkgap.core.errors import SparkgapError
@@ -17,7 +17,6 @@ from sparkgap.recipes.recipe import Recipe
 from sparkgap.recipes.recipe_file import RecipeFile
 from sparkgap.recipes.setting import Scalar
 
-MOST_DOCKERFILE_BYTES = 2**20
 FOR_SPARKS = {4: "deepseek-v4.1-flash-4x", 2: "deepseek-v4.1-flash"}  # the most Sparks first
 
 
@@ -86,7 +85,7 @@ def _with_swaps(recipe: Recipe, common: CommonSettings) -> Recipe:
     changes: dict[str, object] = {}
     if common.image and common.dockerfile:
         raise SparkgapError("Both `image` and `dockerfile` are set.", fix="empty one of them, as in --set image=")
-    image = _built_name(Path(common.dockerfile)) if common.dockerfile else common.image
+    image = image_name(Path(common.dockerfile)) if common.dockerfile else common.image
     if image and image != recipe.docker_image:
         changes |= {"docker_image": image, "image_labels": {}, "requirements": []}
     if common.pack:
@@ -95,11 +94,3 @@ def _with_swaps(recipe: Recipe, common: CommonSettings) -> Recipe:
     if common.overlay and not (recipe.model or common.pack):
         raise SparkgapError("`overlay` is set, and this recipe has no model.", fix="empty it with --set overlay=")
     return recipe.model_copy(update=changes)
-
-
-def _built_name(dockerfile: Path) -> str:
-    """Names the image to build after its Dockerfile's path and text, so that a change builds it again."""
-    if not dockerfile.is_file() or dockerfile.stat().st_size > MOST_DOCKERFILE_BYTES:
-        flaw = "is larger than 1 MiB" if dockerfile.is_file() else "is no file"
-        raise SparkgapError(f"`dockerfile`: {dockerfile} {flaw}.", fix="give the path of the Dockerfile itself.")
-    return f"localhost/sparkgap-built:{hashlib.sha256(bytes(dockerfile) + dockerfile.read_bytes()).hexdigest()[:12]}"
