@@ -70,6 +70,20 @@ def test_what_a_recipe_alone_shows(desk, args, keys, expected):
     assert severities(desk.judge(None, *args, **keys)) == expected
 
 
+def test_only_the_user_can_turn_the_key_off(desk):
+    recipe = desk.recipe(settings={"host": "0.0.0.0", "api_key": "off"})
+    for asked, needs_key, found in (([], True, {"key-stays-on": "warning"}), (["api_key=off"], False, {})):
+        case = desk.case(recipe, settings=asked)
+        assert (case.plan.common.needs_key, severities(check_recipe(case))) == (needs_key, found)
+    tuned = desk.recipe(settings={"api_key": {"default": "on", "tune": ["off"]}})
+    assert "cannot be tuned" in desk.run("check", tuned, "--sparks", 2, status=1)
+    foreign = (
+        "model: a/b\ndefaults: {api_key: 'off', host: 0.0.0.0}\ncommand: vllm serve a/b --host {host} -x {api_key}"
+    )
+    (path := desk.folder / "foreign.yaml").write_text(foreign)
+    assert desk.case(path, settings=["host=0.0.0.0"]).plan.common.needs_key
+
+
 def test_ranks_that_are_told_different_values_are_found(desk):
     report = desk.judge(None, "serve", "{engine_port}", "--streams", "1{rank}", engine="command")
     assert "--streams 10 and --streams 11" in finding(report, "values-disagree").message

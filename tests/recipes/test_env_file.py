@@ -81,7 +81,7 @@ def test_what_has_no_meaning_is_reported_without_its_value(read):
         ("MODEL_REVISION=abc", {"pack": "Mia-AiLab/DeepSeek-V4.1-Flash-1017-EXL3-EAQ-v1-2.9-bpw@abc"}),
         (f"MODEL_ID=Mia-AiLab/DeepSeek-V4.1-Flash-1017-EAQ-v1-2.9-bpw\nMODEL_REVISION={env_file.WITHDRAWN}", {}),
         ("ABLIT=1\nABLIT_REVISION=abc", {"overlay": env_file.OVERLAY.format(revision="abc")}),
-        ("API_KEY=0\nIMAGE=mine:1", {"api_key": "off", "image": "mine:1"}),
+        ("API_KEY=0\nIMAGE=mine:1", {"image": "mine:1"}),
     ],
 )
 def test_the_pack_the_overlay_and_the_key(read, text, own):

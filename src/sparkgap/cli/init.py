@@ -1,5 +1,6 @@
 """`init`."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,16 +14,13 @@ from sparkgap.cluster.node import HEAD, describe
 from sparkgap.config import loading
 from sparkgap.config.foreign import env_file as dotenv
 from sparkgap.config.request import Request, parse_assignments
+from sparkgap.config.scope import describe_reach, sort_by_scope
 from sparkgap.config.settings import config_path, resolve_settings, save
-from sparkgap.config.spec import default_recipe
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.value import gib
 from sparkgap.deploy.survey import connect_to, read_cluster
 from sparkgap.node.facts import Facts
-from sparkgap.recipes.setting import Scalar
 from sparkgap.state.deployment import Deployment
-
-FOR_ONE_RECIPE = ("image", "dockerfile", "pack", "overlay")
 
 
 def init(
@@ -34,8 +32,12 @@ def init(
 ) -> None:
     """Check this machine and its workers, find the link between them, and save them with any settings."""
     imported = dotenv.read(env_file.expanduser()) if env_file else dotenv.Imported()
-    given = [*imported.assignments, *(assignments or [])]
-    shared, own = _sort_by_scope([*given, *([f"workers={','.join(workers)}"] if workers else [])])
+    given = [*imported.assignments, *(assignments or []), *([f"workers={','.join(workers)}"] if workers else [])]
+    shared, own = sort_by_scope(given, _launched(Deployment()))
+    for name in parse_assignments(shared).keys() & imported.own.keys():  # A recipe's own value would override --set.
+        imported.own[name] = resolve_settings(loading.load(dotenv.RECIPE), Request.of(dotenv.RECIPE, shared))[
+            name
+        ].value
     resolved = resolve_settings(starter := loading.load(loading.DEFAULT), Request.of(loading.DEFAULT, shared))
     common = starter.recipe.common({name: setting.value for name, setting in resolved.items()})
     hosts = [HEAD, *common.worker_list]
@@ -45,14 +47,15 @@ def init(
     except SparkgapError as error:
         error.detail = f"{error.detail}\n{_netplan_advice(hosts, netplan.files(facts))}".strip()
         raise
-    save({name: resolved[name].value for name in [*parse_assignments(shared), "workers"]})
+    save(for_all := {name: resolved[name].value for name in [*parse_assignments(shared), "workers"]})
     for recipe, values in [(dotenv.RECIPE, imported.own), *own.items()]:
         if values:
             save(values, recipe)
     findings = check_fabric(fabric, facts, stock_nccl=False)
     files = netplan.files(facts) if findings else []
     parts = [_table(hosts, facts, fabric), *(f"Warning: {finding.as_error()}" for finding in findings)]
-    parts += [_netplan_advice(hosts, files), imported.summary, f"Saved in {config_path()}. Next: sparkgap up"]
+    parts += [_netplan_advice(hosts, files), imported.summary, describe_reach(for_all, own)]
+    parts.append(f"Saved in {config_path()}. Next: sparkgap up")
     options.answer(
         as_json,
         "\n\n".join(filter(None, parts)),
@@ -62,28 +65,16 @@ def init(
         netplan=files,
         imported=imported.shared | imported.own,
         ignored=imported.ignored,
+        saved={"settings": for_all, "recipes": own},
         findings=findings,
     )
 
 
-def _sort_by_scope(assignments: list[str]) -> tuple[list[str], dict[str, dict[str, Scalar]]]:
-    """Returns the assignments to save for every recipe, and the values to save for single catalog recipes."""
-    shared, own = [], {name: dict[str, Scalar]() for name in loading.catalog_names()}
-    for name, text in parse_assignments(assignments).items():
-        general = name in loading.load(loading.DEFAULT).recipe.all_settings
-        takers = [] if general else [each for each in map(loading.load, own) if name in each.recipe.settings]
-        takers += [loading.load(default_recipe(assignments))] if name in FOR_ONE_RECIPE else []
-        refusals = []
-        for recipe_file in takers:
-            try:
-                chosen = resolve_settings(recipe_file, Request(recipe=recipe_file.name, given={name: text}))
-                own[recipe_file.name][name] = chosen[name].value
-            except SparkgapError as error:
-                refusals.append(error)
-        if refusals and len(refusals) == len(takers):
-            raise refusals[0]
-        shared += [] if takers else [f"{name}={text}"]
-    return shared, own
+def _launched(deployment: Deployment) -> list[str]:
+    """Returns the recipes that were started here. A damaged state must not keep `init` from saving."""
+    with contextlib.suppress(SparkgapError):
+        return [plan.request.recipe for plan in (deployment.last_plan(), *deployment.plans_that_worked()) if plan]
+    return []
 
 
 async def _read_facts(hosts: list[str]) -> list[Facts]:

@@ -38,6 +38,8 @@ def resolve_settings(recipe_file: RecipeFile, request: Request) -> dict[str, Res
     """Returns every setting's value for this recipe, and where it came from."""
     declared = recipe_file.recipe.all_settings
     resolved = {name: ResolvedSetting(each.parse(each.default), "default") for name, each in declared.items()}
+    if resolved["api_key"].value == "off":  # A recipe may be someone else's, and only the user may open the server.
+        resolved["api_key"] = ResolvedSetting("auto", "default")
     resolved |= {name: ResolvedSetting(value, "saved") for name, value in _saved(recipe_file, declared)}
     for name, text in request.environment.items():
         origin = PREFIX + name.upper()
@@ -63,6 +65,10 @@ def _parse(declared: Mapping[str, Setting], name: str, given: Scalar, origin: st
 
 def _catalog_settings() -> set[str]:
     return {name for each in loading.catalog_names() for name in loading.load(each).recipe.all_settings}
+
+
+def saved_config() -> Config:
+    return TomlFile.read(config_path(), CONFIG).validate(Config) if config_path().exists() else Config()
 
 
 def _saved(recipe_file: RecipeFile, declared: Mapping[str, Setting]) -> Iterator[tuple[str, Scalar]]:

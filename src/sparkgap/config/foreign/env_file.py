@@ -18,7 +18,7 @@ SAME_NAME = """
     DRAFTS RDMA GRAPHS PREFETCH ENGRAM_AIO REPLAY_FLOOR
     HOST API_KEY SERVED_NAME IMAGE MIN_AVAIL_GIB MEMGUARD_GIB MEMGUARD_HOLD_S MEMGUARD_HARD_GIB
 """
-# HOST and API_KEY are among these, so that opening this server to the network opens no other recipe's.
+# HOST is among these, so that opening this server to the network opens no other recipe's.
 OWN = {name: name.lower() for name in SAME_NAME.split()} | {
     "SIDE": "side_stream",
     "PREFILL_INTERLEAVE_MS": "interleave_ms",
@@ -127,8 +127,11 @@ def _model(values: dict[str, str], recipe: Recipe, ignored: dict[str, str]) -> N
 
 def _key(values: dict[str, str], ignored: dict[str, str]) -> None:
     """API_KEY is 0 or 1, but someone may have taken it for the place to put a key."""
-    if key := values.get("API_KEY", "").lower():
-        values["API_KEY"] = "on" if TRUTHS.get(key, True) else "off"
+    key = values.pop("API_KEY", "").lower()
+    if TRUTHS.get(key) is False:
+        ignored["API_KEY"] = "a file never turns the key off; to serve anyone, run `sparkgap up --set api_key=off`"
+    elif key:
+        values["API_KEY"] = "on"
         if key not in TRUTHS:
             ignored["API_KEY"] = "a key is required, but it is sparkgap's own: `sparkgap key` prints it"
 

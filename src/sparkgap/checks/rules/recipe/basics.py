@@ -163,3 +163,15 @@ def pins(ctx: RecipeContext) -> Iterator[Finding]:
             message=f"{recipe.model} is not pinned, so another machine may get other weights.",
             fix=f"set `model_revision` to {commit}.",
         )
+
+
+@recipe_rule("key-stays-on")
+def key_stays_on(ctx: RecipeContext) -> Iterator[Finding]:
+    common = ctx.survey.common
+    if ctx.recipe.all_settings["api_key"].default == "off" and common.api_key == "auto" and common.needs_key:
+        yield Finding(
+            id="key-stays-on",
+            severity="warning",
+            message="The recipe turns the API key off. Only you can do that, so clients need the key.",
+            fix="give them the output of `sparkgap key`; to serve anyone on your network, add --set api_key=off.",
+        )
