@@ -50,7 +50,7 @@ async def up(spec: LaunchSpec, deployment: Deployment, ui: Ui, *, restart: bool 
             elif running and changed:
                 _confirm_dropped_settings(found.plan, running, ui)
             order = supervisor.submit(found.plan, adopt=adopt) if changed else _current_order(found.plan, deployment)
-        await _wait_until_ready(order, deployment, ui)  # The lock is free again, so `down` can end the wait.
+        await _wait_until_ready(order, deployment, ui, placed=changed)  # With the lock free, `down` can end the wait.
     except asyncio.CancelledError:
         if order and boots:
             await _abandon(order, deployment, ui)
@@ -126,10 +126,13 @@ async def _smoke_test(deployment: Deployment, ui: Ui) -> list[str]:
         raise
 
 
-async def _wait_until_ready(order: Order, deployment: Deployment, ui: Ui) -> None:
-    """Shows the start's progress. Raises if it fails, or if another command stops or replaces it."""
+async def _wait_until_ready(order: Order, deployment: Deployment, ui: Ui, *, placed: bool) -> None:
+    """Shows the start's progress. Raises if it fails, or if another command stops or replaces it.
+
+    `placed` says that the order is this command's own, and so is any refusal of it.
+    """
     state = deployment.state()
-    if state.order == order.id and state.phase == "ready" and not state.refusal:
+    if state.order == order.id and state.phase == "ready" and not placed:
         return
     follower, doing = Follower(deployment), ""
     with ui.step(f"Start {order.plan.name}") as step:
@@ -139,7 +142,7 @@ async def _wait_until_ready(order: Order, deployment: Deployment, ui: Ui) -> Non
             alive = state.supervisor_pid  # before the state: a supervisor writes its last one, then exits
             state = deployment.state()
             ours = state.order == order.id
-            if ours and state.refusal and order != deployment.order():
+            if ours and placed and state.refusal:
                 raise state.refusal.error()
             if ours and state.phase == "ready" and alive:
                 return

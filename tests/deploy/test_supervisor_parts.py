@@ -1,0 +1,190 @@
+"""The supervisor's rules, with no server."""
+
+import asyncio
+import os
+import stat
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from sparkgap.cli.status import _text
+from sparkgap.cluster.node import HEAD, Node
+from sparkgap.config.request import Request
+from sparkgap.config.spec import LaunchSpec
+from sparkgap.core.errors import SparkgapError
+from sparkgap.deploy import systemd
+from sparkgap.deploy.survey import survey_stock_sparks
+from sparkgap.gateway.route import Traffic
+from sparkgap.node import disk, processes
+from sparkgap.node.runs import Exit
+from sparkgap.plan.gateway_only import can_keep_ranks
+from sparkgap.plan.planner import make_plan
+from sparkgap.state.deployment import Deployment
+from sparkgap.state.records import State
+from sparkgap.state.status import stored_status
+from sparkgap.supervisor import log
+from sparkgap.supervisor.growth import MemoryGrown, watch_growth
+from sparkgap.supervisor.ranks import RankGroup
+
+GIB = 2**30
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPARKGAP_HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+
+
+@pytest.fixture
+def survey(head):
+    """Returns the survey of a small recipe, with these settings."""
+
+    def survey(*assignments, args=(), **keys):
+        spec = LaunchSpec.of(Request.of(head.standin_recipe(*args, **keys), list(assignments)))
+        return asyncio.run(survey_stock_sparks(spec, Deployment()))
+
+    return survey
+
+
+def group_of(plan):
+    return RankGroup(Deployment(), Deployment().launch("1"), plan, [Node(0, HEAD)])
+
+
+@pytest.mark.parametrize(
+    ("args", "change", "kept"),
+    [
+        *(((), each, True) for each in ("host=0.0.0.0", "port=9000", "api_key=on", "hold_s=5", "stall_s=5")),
+        (["{served_name}"], "served_name=other", True),
+        (["{stall_s}"], "stall_s=5", False),
+        ((), "memguard_gib=3", False),
+    ],
+)
+def test_only_settings_that_no_rank_depends_on_spare_a_boot(survey, args, change, kept):
+    running, changed = make_plan(survey(args=args)), survey(change, args=args)
+    assert can_keep_ranks(running, changed, make_plan(changed)) is kept
+    edited = survey(change, args=[*args, "--more"])
+    assert not can_keep_ranks(running, edited, make_plan(edited))
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        (["host=0.0.0.0"], "on every address (0.0.0.0); clients need a key"),
+        (["host=::", "api_key=off"], "on every address (::); open to anyone, with no key"),
+        (["hub_token=hunter2"], "'hub_token=(hidden)'"),
+    ],
+)
+def test_status_says_who_can_reach_the_server_and_what_was_set(survey, settings, words):
+    plan = make_plan(survey(*settings, args=["{hub_token}"], settings={"hub_token": ""}))
+    assert words in _text(stored_status(State(phase="ready", supervisor=processes.identify(os.getpid())), plan))
+
+
+@pytest.mark.parametrize(
+    ("image", "code", "words"),
+    [("org/image", 137, "killed by signal 9"), ("org/image", 128, "status 128"), ("", 137, "status 137")],
+)
+def test_a_containers_exit_status_is_read_as_a_signal(survey, image, code, words):
+    group = group_of(make_plan(survey(docker_image=image)))
+    group.monitors[0].status = SimpleNamespace(exit=Exit(code, "", 0, 0))
+    assert words in group._failure(group.monitors[0]).cause
+
+
+def test_a_client_cannot_restart_the_engine_with_the_path_that_it_asks_for(survey):
+    group = group_of(make_plan(survey(restart_on=["CudaFailed"])))
+    group._scan_log(group.monitors[0].node, '"GET /v1/CudaFailed?a=CudaFailed HTTP/1.1" 404\n')
+    assert not group.impaired
+    group._scan_log(group.monitors[0].node, "POST /v1/chat/completions: error.CudaFailed\n")
+    assert "logged CudaFailed" in group.impaired.cause
+
+
+@pytest.mark.parametrize(
+    ("grown_gib", "room_gib", "busy", "restarts"),
+    [
+        (1, 0.5, False, True),
+        (1, 0.5, True, False),
+        (0.1, 0.05, False, False),
+        (1, 1.5, False, False),
+        (9, 5, False, False),
+    ],
+)
+def test_an_idle_engine_is_restarted_once_it_has_grown_near_the_floor(survey, grown_gib, room_gib, busy, restarts):
+    group, traffic = group_of(make_plan(survey("stall_s=0.1"))), Traffic()
+    traffic.last_request = traffic.last_progress = time.monotonic() + (60 if busy else -60)
+
+    async def grow():
+        available = int((group.plan.common.memguard_gib + room_gib) * GIB)
+        group.monitors[0].status = SimpleNamespace(held_bytes=100 * GIB, available_bytes=available)
+        watch = asyncio.ensure_future(watch_growth(group, traffic))
+        await asyncio.sleep(0)
+        group.monitors[0].status.held_bytes += int(grown_gib * GIB)
+        await asyncio.wait([watch], timeout=5 if restarts else 0.15)
+        return watch.done() and isinstance(watch.exception(), MemoryGrown)
+
+    assert asyncio.run(grow()) is restarts
+
+
+def test_a_watcher_with_a_fault_of_its_own_starts_again_and_a_real_failure_passes(monkeypatch):
+    monkeypatch.setattr(log, "RETRY_S", 0)
+    errors = [KeyError("a bug"), OSError(24, "Too many open files"), SparkgapError("the rank ended")]
+
+    async def watch():
+        raise errors.pop(0)
+
+    with pytest.raises(SparkgapError, match="the rank ended"):
+        asyncio.run(log.persisting(watch))
+
+
+FLOOD = """
+import logging, pathlib, sys
+from sparkgap.supervisor import log
+log.write_to(pathlib.Path(sys.argv[1]))
+for _ in range(600):
+    logging.getLogger("aiohttp.server").error("x" * 60_000)
+print("the last word", file=sys.stderr)
+"""
+
+
+def test_the_supervisors_log_is_bounded_and_private(tmp_path):
+    (path := tmp_path / "supervisor.log").touch(0o644)
+    subprocess.run([sys.executable, "-c", FLOOD, path], check=True)
+    files = [each.stat() for each in tmp_path.glob("supervisor.log*")]
+    assert [(stat.S_IMODE(each.st_mode), each.st_size < 1.01 * log.FILE_BYTES) for each in files] == [(0o600, True)] * 2
+    assert path.read_text().endswith("the last word\n")
+
+
+def test_a_stored_file_reaches_the_disk_before_its_name_does(tmp_path, monkeypatch):
+    path, synced = tmp_path / "state.json", []
+
+    def fsync(file):
+        synced.append(
+            (stat.S_ISDIR((found := os.fstat(file if isinstance(file, int) else file.fileno())).st_mode), path.exists())
+        )
+        assert found.st_size
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    disk.write_whole(path, "{}")
+    assert synced == [(False, False), (True, True)]
+
+
+def test_the_unit_follows_a_restart_and_keeps_the_users_own_lines(monkeypatch):
+    monkeypatch.setattr(systemd, "_systemctl", lambda *_: [])
+    first = Request(recipe="my recipe", given={"context": "1111"}, environment={"port": "9000"})
+    second = Request(
+        recipe="my recipe", given={"context": "3333", "served_name": '\\1 "$x'}, environment={"host": "::"}
+    )
+    assert (systemd.follow(first, change=True), systemd.unit_path().exists()) == ("", False)
+    systemd.install(first)
+    systemd.unit_path().write_text(edited := systemd.unit_path().read_text() + "# mine\n")
+    assert systemd.follow(first, change=True) == ""
+    for request, change in ((second, False), (second.model_copy(update={"recipe": "other"}), True)):
+        assert "serves another launch" in systemd.follow(request, change=change)
+        assert systemd.unit_path().read_text() == edited
+
+    assert "now has these settings" in systemd.follow(second, change=True)
+    lines = sorted((systemd.unit_text(second) + "# mine\n").splitlines())
+    assert sorted(systemd.unit_path().read_text().splitlines()) == lines
+    monkeypatch.setenv("SPARKGAP_HOME", "/another/deployment")
+    assert systemd.follow(first, change=True) == ""
