@@ -1,8 +1,10 @@
-// Shows /status.json once a second. Everything from the server is set as text, never as markup.
+// Shows /status.json once a second, and asks for the key. Everything from the server is set as text, never as markup.
 
 export const $ = (id) => document.getElementById(id);
 export const server = { model: "", key: sessionStorage.getItem("key") ?? "" };
 export const authorization = () => (server.key ? { Authorization: `Bearer ${server.key}` } : {});
+export const get = (path) => fetch(path, { headers: authorization(), signal: AbortSignal.timeout(5000) });
+export const gib = (bytes) => `${(bytes / 2 ** 30).toFixed(1)}\u00a0GiB`;
 
 export function element(tag, className, ...children) {
   const made = document.createElement(tag);
@@ -11,8 +13,14 @@ export function element(tag, className, ...children) {
   return made;
 }
 
-const gib = (bytes) => `${(bytes / 2 ** 30).toFixed(1)}\u00a0GiB`;
-const figure = (value, format) => (value == null ? "–" : format(value));
+// Leaves the element alone when its data has not changed, so that the reader's selection and scroll position stay.
+export function fill(id, data, render) {
+  const text = JSON.stringify(data);
+  if ($(id).shown !== text) $(id).replaceChildren(...render(data));
+  $(id).shown = text;
+}
+
+let asksForKey = false; // on a server that needs none
 
 function showState(state, label = state) {
   $("state").textContent = label;
@@ -22,7 +30,8 @@ function showState(state, label = state) {
 
 function node({ rank, host, reachable, memory }) {
   const name = element("strong", "", `Rank ${rank} · ${host}`);
-  if (!memory || !reachable) return element("div", "node", name, element("div", "error", "no answer"));
+  if (reachable === false) return element("div", "node", name, element("div", "error", "no answer"));
+  if (!memory) return element("div", "node", name, element("div", "faint", "no reading yet"));
   const share = (available) => `${100 * (1 - available / memory.total_bytes)}%`;
   const [used, floor] = [element("div", "used"), element("div", "floor")];
   used.style.width = share(memory.available_bytes);
@@ -33,54 +42,83 @@ function node({ rank, host, reachable, memory }) {
 }
 
 function event({ time, message }) {
-  return element("li", "", element("time", "", new Date(time * 1000).toLocaleTimeString()), element("span", "", message));
+  const format = { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23" };
+  return element("li", "", element("time", "", new Date(time * 1000).toLocaleString([], format)), element("span", "", message));
 }
 
-// Left alone when nothing changed, so that the reader's selection and scroll position stay.
-function fill(id, data, render) {
-  const text = JSON.stringify(data);
-  if ($(id).dataset.shown !== text) $(id).replaceChildren(...render(data));
-  $(id).dataset.shown = text;
+function showFigures({ rates, requests }) {
+  const speed = (rate, digits) => (rate == null ? "–" : rate ? `${rate.toFixed(digits)} tok/s` : requests.running ? "0 tok/s" : "idle");
+  $("decode").textContent = speed(rates.decode_tok_s, 1);
+  $("prefill").textContent = speed(rates.prefill_tok_s, 0);
+  $("drafts").textContent = rates.draft_acceptance == null ? "–" : `${(100 * rates.draft_acceptance).toFixed(0)}%`;
+  $("queue").textContent = requests ? `${requests.running} / ${requests.waiting}` : "–";
 }
 
 function show(status) {
-  const { state, doing, failure, rates, requests } = status;
+  const { state, doing, failure } = status;
   server.model = status.model ?? "";
   if (state === "ready" && !status.healthy) showState("degraded");
-  else showState(state, doing ? `${state}: ${doing.toLowerCase()}` : state);
+  else showState(state, doing ? `${state}: ${doing[0].toLowerCase()}${doing.slice(1)}` : state);
   $("model").textContent = [status.model, status.restarts && `restarts: ${status.restarts}`].filter(Boolean).join(" · ");
   $("trouble").hidden = !failure;
   fill("trouble", failure, () => (failure ? [[failure.cause, failure.detail, failure.fix && `Fix: ${failure.fix}`].filter(Boolean).join("\n")] : []));
-  $("decode").textContent = figure(rates.decode_tok_s, (rate) => `${rate.toFixed(1)} tok/s`);
-  $("prefill").textContent = figure(rates.prefill_tok_s, (rate) => `${rate.toFixed(0)} tok/s`);
-  $("drafts").textContent = figure(rates.draft_acceptance, (share) => `${(100 * share).toFixed(0)}%`);
-  $("queue").textContent = `${requests.running} / ${requests.waiting}`;
-  fill("nodes", status.ranks, (ranks) => (ranks.length ? ranks.map(node) : ["No rank is running."]));
+  showFigures(status);
+  fill("nodes", status.ranks, (ranks) => (ranks.length ? ranks.map(node) : [element("span", "faint", "No rank is running.")]));
   fill("events", status.events, (events) => events.map(event).reverse());
 }
 
+// What was last seen would now be a guess, so it goes.
+function showOffline() {
+  showState("offline");
+  showFigures({ rates: {} });
+  $("trouble").hidden = true;
+  fill("nodes", null, () => [element("span", "faint", "Not known while the server does not answer.")]);
+}
+
 async function refresh() {
-  const main = document.querySelector("main");
+  let offline = false;
   try {
-    const reply = await fetch("status.json", { headers: authorization(), signal: AbortSignal.timeout(5000) });
+    const reply = await get("status.json");
     const locked = reply.status === 401;
-    $("unlock").hidden = !locked;
-    $("wrong-key").hidden = !server.key;
-    main.hidden = locked;
+    if (!locked && !reply.ok) throw new Error(reply.statusText);
     if (locked) showState("locked");
     else show(await reply.json());
-    main.classList.remove("stale");
+    document.querySelector("main").hidden = locked;
+    $("unlock").hidden = !locked && !asksForKey;
+    $("wrong-key").hidden = !server.key;
+    $("switch-key").hidden = locked && !server.key;
+    $("switch-key").textContent = server.key ? "Forget key" : "Use a key";
   } catch {
-    showState("offline");
-    main.classList.add("stale");
+    offline = true;
+    showOffline();
   }
+  $("offline").hidden = !offline;
+}
+
+// A server that needs no key answers any made-up one, so only /usage.json can tell that it was wrong.
+export function noteCaller(caller) {
+  if (server.key) asksForKey = caller === "anonymous";
 }
 
 $("unlock").addEventListener("submit", (submit) => {
   submit.preventDefault();
   server.key = $("key").value.replace(/[^ -~]/g, "").trim(); // a header holds only ASCII
   sessionStorage.setItem("key", server.key);
+  $("key").value = "";
+  asksForKey = false;
+  dispatchEvent(new Event("keychange"));
   refresh();
+});
+
+$("switch-key").addEventListener("click", async () => {
+  if (server.key) {
+    dispatchEvent(new Event("forget"));
+    sessionStorage.removeItem("key");
+    return location.reload();
+  }
+  asksForKey = !asksForKey;
+  await refresh();
+  $("key").focus();
 });
 
 (async function keepFresh() {

@@ -8,7 +8,8 @@ from sparkgap.measure.report.blocks import Plot, Point, one_line
 from sparkgap.measure.results import size_label
 
 WIDTH, HEIGHT = 440, 230
-LEFT, RIGHT, TOP, BOTTOM = 48, 430, 10, 188
+RIGHT, TOP, BOTTOM = 430, 10, 188
+DIGIT_WIDTH = 10  # in a wide font, at the largest size that the style sheet gives the labels
 
 
 class _Axes:
@@ -17,9 +18,11 @@ class _Axes:
         self.xs = sorted({point.x for point in points})
         highest = max(max([point.y, *point.samples]) for point in points)
         self.y_ticks = _round_ticks(max(highest, 1))
+        self.y_labels = [f"{tick:,.12g}" for tick in self.y_ticks]
+        self.left = 8 + DIGIT_WIDTH * max(map(len, self.y_labels))
 
     def x(self, value: int) -> float:
-        return round(LEFT + (RIGHT - LEFT) * (self.xs.index(value) + 0.5) / len(self.xs), 1)
+        return round(self.left + (RIGHT - self.left) * (self.xs.index(value) + 0.5) / len(self.xs), 1)
 
     def y(self, value: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * value / self.y_ticks[-1], 1)
@@ -48,12 +51,12 @@ def figure(plot: Plot) -> str:
 
 
 def _grid(plot: Plot, axes: _Axes) -> Iterator[str]:
-    for tick in axes.y_ticks:
-        yield f'<path class="grid" d="M{LEFT} {axes.y(tick)}H{RIGHT}"/>'
-        yield f'<text x="{LEFT - 6}" y="{axes.y(tick) + 4}" text-anchor="end">{tick:,g}</text>'
+    for tick, label in zip(axes.y_ticks, axes.y_labels, strict=True):
+        yield f'<path class="grid" d="M{axes.left} {axes.y(tick)}H{RIGHT}"/>'
+        yield f'<text x="{axes.left - 6}" y="{axes.y(tick) + 4}" text-anchor="end">{label}</text>'
     for value in axes.xs:
         yield f'<text x="{axes.x(value)}" y="{BOTTOM + 17}" text-anchor="middle">{size_label(value)}</text>'
-    yield f'<text x="{(LEFT + RIGHT) / 2}" y="{HEIGHT - 6}" text-anchor="middle">{plot.x_title}</text>'
+    yield f'<text x="{(axes.left + RIGHT) / 2}" y="{HEIGHT - 6}" text-anchor="middle">{plot.x_title}</text>'
 
 
 def _series(name: str, points: list[Point], axes: _Axes) -> Iterator[str]:
