@@ -13,7 +13,7 @@ from rich.console import Console
 
 from sparkgap.core.errors import UsageError
 from sparkgap.measure.compare import compare
-from sparkgap.measure.report.blocks import Line, table
+from sparkgap.measure.report.blocks import Line, Plot, Plots, Point, table
 from sparkgap.measure.report.changes import comparison_page
 from sparkgap.measure.report.html import to_html
 from sparkgap.measure.report.markdown import to_markdown
@@ -85,6 +85,13 @@ def test_the_html_draws_its_plots_in_a_browser_and_fetches_nothing(tmp_path):
         assert tab.locator("svg").count() == 4
         assert tab.locator("svg").first.locator("circle").count() == len(BENCH.decode)
         assert tab.evaluate("document.documentElement.scrollWidth") == 390
+
+        # Three plots in a row have the largest labels.
+        plots = [Plot("t", "x", {"s": [Point(1, highest)]}) for highest in (0.5, 12_000, 2_400_000)]
+        tab.set_viewport_size({"width": 1200, "height": 800})
+        tab.set_content(to_html([Plots(plots)]))
+        assert {"0.6", "15,000", "2,500,000"} <= set(tab.locator("svg text").all_text_contents())
+        assert tab.eval_on_selector_all("svg text", "labels => labels.every(label => label.getBBox().x >= 0)")
 
 
 def test_a_changed_reply_is_shown_from_where_it_changes():
