@@ -29,6 +29,7 @@ parser.add_argument("--straggler", action="store_true", help="leave a child in a
 parser.add_argument("--mute", action="store_true", help="answer, but with no token")
 parser.add_argument("--prompt-kib", type=int, default=0, help="memory that a prompt token really takes")
 parser.add_argument("--tokenize", action="store_true")
+parser.add_argument("--journal", type=Path, help="gets a line for each POST: its path and its X-Soak-Id")
 options, extra = parser.parse_known_args()
 
 seen = {"requests": [], "cancelled": 0, "tokenized": 0, "generated": 0, "most_held": 0, "held": 0}
@@ -78,6 +79,9 @@ class Handler(BaseHTTPRequestHandler):
             self.reply({"detail": "Not Found"}, 404)
 
     def do_POST(self):
+        if options.journal:
+            with options.journal.open("a") as journal:
+                journal.write(f"{self.path} {self.headers.get('X-Soak-Id', '')}\n")
         raw = self.rfile.read(int(self.headers["Content-Length"]))
         body = json.loads(raw)
         if self.path == "/tokenize":

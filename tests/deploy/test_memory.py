@@ -33,7 +33,7 @@ def ask(head, words=1, **script):
 
 def test_a_dip_is_recorded_and_staying_under_the_floor_is_fatal(head):
     # A virtual machine may take five seconds to touch that much fresh memory.
-    settings = {"memguard_gib": floor(1.5), "memguard_hold_s": 12}
+    settings = {"memguard_gib": floor(1.5), "memguard_hold_s": 12, "hold_s": 0}
     (rank,) = head.up(head.standin_recipe(), **settings)["ranks"]
     assert ask(head, allocate_mib=visible_mib(3000), silent_s=0.6)[0] == 200
     memory = eventually(lambda: (now := head.get("/status.json")["ranks"][0]["memory"])["dips"] and now)

@@ -15,6 +15,7 @@ from sparkgap.gateway.apis.base import ApiError
 from sparkgap.gateway.meter import read_figures
 from sparkgap.gateway.rewrite import Efforts, rewrite_events
 from sparkgap.gateway.stream import whole_events
+from sparkgap.gateway.tokens import Prompt
 from sparkgap.recipes.common import ADMISSION_MARGIN, CommonSettings
 from sparkgap.state.keys import api_key
 
@@ -50,7 +51,7 @@ def test_efforts_are_mapped_wherever_the_apis_put_them():
 def test_an_image_counts_as_an_image_and_not_as_its_base64():
     parts = [{"type": "text", "text": "a" * 4000}, {"type": "image_url", "image_url": {"url": "A" * 10**6}}]
     body = {"messages": [{"role": "user", "content": parts}]}
-    assert api_for("/v1/chat/completions").estimate_tokens(body) == pytest.approx(2024, abs=5)
+    assert Prompt.of(body, api_for("/v1/chat/completions")).estimate == pytest.approx(2024, abs=5)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +65,7 @@ def test_an_image_counts_as_an_image_and_not_as_its_base64():
 )
 def test_each_api_knows_its_prompt_its_tokens_and_its_end(path, prompt, token, end):
     api, token, end = api_for(path), json.dumps(token).encode(), json.dumps(end).encode()
-    assert (api.path, api.estimate_tokens({prompt: "a" * 400, "user": "b" * 400})) == (path, 100)
+    assert (api.path, Prompt.of({prompt: "a" * 400, "user": "b" * 400}, api).estimate) == (path, 100)
     events = [token, end, api.keepalive_event("model")]
     assert [bool(api.token_sign.search(event)) for event in events] == [True, False, False]
     assert [bool(api.end_sign.search(event)) for event in events] == [False, True, False]
@@ -109,7 +110,7 @@ class Node:
 
     def serve(self, tokens, peak_gib, kept_gib=0, others_gib=0):
         async def request():
-            async with self.admission.admit(Usage(tokens)):
+            async with self.admission.admit(Usage(tokens), None):
                 self.held, self.others = int(peak_gib * GIB), others_gib * GIB
                 self.poll()
             self.held = int(kept_gib * GIB)
@@ -152,7 +153,7 @@ def test_a_guard_kill_is_blamed_on_the_prompt_unless_others_took_the_memory(othe
     node = Node()
 
     async def fatal():
-        async with node.admission.admit(Usage(50_000)):
+        async with node.admission.admit(Usage(50_000), None):
             node.admission.note_guard_kill(0, (13 - others_gib) * GIB)
 
     asyncio.run(fatal())
@@ -174,7 +175,7 @@ def test_a_long_prompt_is_not_passed_by_later_ones():
     node, order = Node(prompt_kib=1024), []
 
     async def request(tokens):
-        async with node.admission.admit(Usage(tokens)):
+        async with node.admission.admit(Usage(tokens), None):
             order.append(tokens)
             await asyncio.sleep(0.01)
 

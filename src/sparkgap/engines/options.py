@@ -146,3 +146,8 @@ class Options:
 
     def count(self, quantity: str) -> int:
         return int(self.number(quantity))
+
+    def streams(self) -> int:
+        """How many requests the engine serves at once; 0 if that is left to it. vLLM's flag counts for one replica."""
+        replicas = self.text("--data-parallel-size")
+        return self.count("streams") * (int(replicas) if replicas.isdecimal() and self.has("--max-num-seqs") else 1)

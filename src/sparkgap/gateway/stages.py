@@ -1,42 +1,90 @@
 """A request's way to the engine and back: the stages of `STAGES`, at the end of this file, in that order."""
 
-import asyncio
 import contextlib
 import re
+import time
 from collections.abc import Awaitable, Callable
 
-from aiohttp import web
+from aiohttp import ClientError, web
 
 from sparkgap.gateway.access import authenticate, screen
-from sparkgap.gateway.apis.base import ApiError, parse
+from sparkgap.gateway.apis.base import ApiError
 from sparkgap.gateway.context import RequestContext
 from sparkgap.gateway.counting import count
-from sparkgap.gateway.forward import forward
-from sparkgap.gateway.route import DEFAULT_ROUTE
+from sparkgap.gateway.forward import EffortRefused, forward
+from sparkgap.gateway.route import EngineLost
+from sparkgap.gateway.tokens import Prompt, count_tokens
 
-BODY_LIMIT = 128 * 2**20
 LONGEST_SILENT_REPLY = 4096  # tokens
 # Not the engine's other routes, which can put it to sleep or load weights.
 PASSED_PATHS = re.compile(r"/v1/.*|/tokenize|/detokenize|/version")
+# The engine answers these without the model.
+LIGHT_PATHS = re.compile(r".*(tokenize|_tokens|/cancel)/?")
+DROPPED_TWICE = "The model server stopped twice before it had answered this request, which may be the cause."
+STOPPED = "The model server stopped before it had answered. It is being restarted; send the request again."
 
 
-async def route(context: RequestContext) -> None:
-    """Reads the body, chooses the route, and waits until its engine is ready."""
-    request = context.request
+async def receive(context: RequestContext) -> None:
+    """Reads the body. From here on, the connection is kept for this request."""
+    request, shared = context.request, context.shared
     if not PASSED_PATHS.fullmatch(request.rel_url.raw_path) or ".." in request.path.split("/"):
         raise ApiError(404, "not_found", "There is no such route. The API is under /v1.")
-    context.content = await _read_body(request)
-    context.route = context.routes[DEFAULT_ROUTE]
-    context.upstream = await context.route.wait_for_upstream(context.settings.hold_s)
-    context.body = parse(context.content)
-    context.streamed = context.generates and context.body.get("stream") is True
+    body = await shared.bodies.receive(request, context.caller)
+    context.received = context.cleanup.enter_context(contextlib.closing(body))
+    context.cleanup.enter_context(shared.connections.serving(request, context.caller))
 
 
-async def _read_body(request: web.Request) -> bytes:
-    with contextlib.suppress(web.HTTPRequestEntityTooLarge):
-        if (request.content_length or 0) <= BODY_LIMIT:
-            return await request.read()
-    raise ApiError(413, "request_too_large", f"The request is larger than {BODY_LIMIT // 2**20} MiB.")
+async def serve(context: RequestContext) -> web.StreamResponse:
+    """Takes the request through `ATTEMPT`, and once more if the engine drops it before its first token."""
+    drops, held_since = 0, time.monotonic()
+    while True:
+        try:
+            return await _attempt(context, held_since)
+        except EffortRefused:
+            continue
+        except (EngineLost, ClientError, TimeoutError) as error:
+            if not (transport := context.request.transport) or transport.is_closing():
+                raise ConnectionResetError from error  # aiohttp raises the same for a client as for an engine.
+            if context.answering:
+                raise ApiError(503, "engine_unavailable", STOPPED) from error
+        if (drops := drops + bool(context.sent_at)) == 2:
+            raise ApiError(503, "engine_unavailable", DROPPED_TWICE)
+        if context.sent_at or context.route.upstream is not context.upstream:
+            held_since = time.monotonic()
+        await context.route.wait_until_judged(context.upstream, held_since + context.hold_s)
+
+
+async def _attempt(context: RequestContext, held_since: float) -> web.StreamResponse:
+    context.begin_attempt()
+    async with context.attempt:
+        await _hold(context, held_since)
+        response = context.stream.response
+        async with context.route.traffic.track(context.usage):
+            for stage in ATTEMPT:
+                response = await stage(context) or response
+        # The reply is written while the request has its place, so that unread replies cannot pile up.
+        context.stream.stop_keepalives()
+        context.answering = True
+        await response.prepare(context.request)
+        await response.write_eof()
+        return response
+
+
+async def _hold(context: RequestContext, since: float) -> None:
+    """Opens the body once an engine is ready. From here on, a stream is kept alive."""
+    route, context.content = context.route, context.received
+    context.attempt.callback(context.close_body)
+    await context.open_body()
+    if context.generates and context.body.get("stream") is True and not context.streamed:
+        context.streamed = True
+        event = context.api.keepalive_event(route.served_name)
+        context.cleanup.callback(context.stream.stop_keepalives)
+        context.stream.start_keepalives(event, context.settings.keepalive_s)
+    while route.upstream is None:
+        context.close_body()
+        await route.wait_for_upstream(since + context.hold_s - time.monotonic())
+        await context.open_body()
+    context.upstream = route.upstream
 
 
 async def adapt(context: RequestContext) -> None:
@@ -48,25 +96,37 @@ async def adapt(context: RequestContext) -> None:
 
 
 async def admit(context: RequestContext) -> None:
-    """Waits until the prompt fits in memory. From here on, the request is tracked and its stream is kept alive."""
-    usage, body, admission = context.usage, context.body, context.route.admission
-    await context.cleanup.enter_async_context(context.route.traffic.track(usage))
-    if not context.generates:
-        return
-    usage.prompt_tokens = context.api.estimate_tokens(body)
-    if context.streamed:
-        event = context.api.keepalive_event(context.upstream.served_name)
-        keepalive = asyncio.create_task(context.stream.keep_alive(event, context.settings.keepalive_s))
-        context.cleanup.callback(keepalive.cancel)
-    else:
+    """Closes the body, and waits until it is the caller's turn and the prompt fits in memory."""
+    usage, request, admission = context.usage, context.request, context.route.admission
+    usage.runs_model = request.method == "POST" and not LIGHT_PATHS.fullmatch(request.path)
+    if usage.runs_model:
+        _measure(context)
+    context.save_body()
+    context.close_body()
+    usage.body_bytes = context.content.size
+
+    async def count_exactly() -> int:
+        async with context.route.counting:
+            await context.open_body()
+            tokens = await count_tokens(context.upstream, context.api, context.body, 2 * admission.limit())
+            context.close_body()
+            return tokens
+
+    await admission.settle(usage.prompt_tokens)
+    await context.attempt.enter_async_context(admission.admit(usage, count_exactly))
+
+
+def _measure(context: RequestContext) -> None:
+    usage, body = context.usage, context.body
+    prompt = Prompt.of(body, context.api)
+    usage.prompt_tokens, usage.most_tokens = prompt.estimate, prompt.most
+    if context.generates and body.get("stream") is not True:
         limits = (body.get(field) for field in ("max_tokens", "max_completion_tokens", "max_output_tokens"))
         usage.unstreamed_tokens = min([LONGEST_SILENT_REPLY, *(limit for limit in limits if isinstance(limit, int))])
-    await admission.settle(usage.prompt_tokens)
-    if admission.limit() / 3 < usage.prompt_tokens < admission.limit() * 2:
-        usage.prompt_tokens = await context.upstream.count_tokens(context.api.count_path, body) or usage.prompt_tokens
-    await context.cleanup.enter_async_context(admission.admit(usage))
 
 
 # A stage raises an ApiError to refuse the request. The last one returns the reply.
 Stage = Callable[[RequestContext], Awaitable[web.StreamResponse | None]]
-STAGES: list[Stage] = [screen, authenticate, route, adapt, count, admit, forward]
+STAGES: list[Stage] = [screen, authenticate, receive, serve]
+# Each attempt starts from the client's own bytes. The key is judged again after each wait, since it can change.
+ATTEMPT: list[Stage] = [authenticate, adapt, count, admit, authenticate, forward]

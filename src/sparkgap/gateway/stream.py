@@ -17,6 +17,7 @@ class EventStream:
         self.response = web.StreamResponse(headers=HEADERS)
         self._request = request
         self._last_write = time.monotonic()
+        self._keepalives: asyncio.Task[None] | None = None
 
     async def begin(self, headers: Mapping[str, str]) -> None:
         if not self.response.prepared:
@@ -28,8 +29,15 @@ class EventStream:
         await self.begin({})
         await self.response.write(events)
 
-    async def keep_alive(self, event: bytes, every_s: float) -> None:
-        """Writes `event` after each `every_s` of silence, until it is cancelled."""
+    def start_keepalives(self, event: bytes, every_s: float) -> None:
+        """Writes `event` after each `every_s` of silence."""
+        self._keepalives = asyncio.create_task(self._keep_alive(event, every_s))
+
+    def stop_keepalives(self) -> None:
+        if self._keepalives:
+            self._keepalives.cancel()
+
+    async def _keep_alive(self, event: bytes, every_s: float) -> None:
         with contextlib.suppress(ConnectionError):
             while True:
                 await asyncio.sleep(self._last_write + every_s - time.monotonic())

@@ -12,6 +12,16 @@ from sparkgap.gateway.apis.base import Json, parse
 from sparkgap.gateway.rewrite import Efforts
 
 NO_ANSWER = (aiohttp.ClientError, TimeoutError, ValueError)
+# A model with no chat template still completes text.
+GENERATING: dict[str, Json] = {
+    "/v1/chat/completions": {"max_tokens": 2, "messages": [{"role": "user", "content": "Say hello."}]},
+    "/v1/completions": {"max_tokens": 2, "prompt": "Hello"},
+}
+POOLING: dict[str, Json] = {
+    "/v1/embeddings": {"input": "Hello"},
+    "/v1/rerank": {"query": "Hello", "documents": ["Hello"]},
+    "/v1/score": {"text_1": "Hello", "text_2": "Hello"},
+}
 
 
 class Upstream:
@@ -22,6 +32,7 @@ class Upstream:
         self.alias = ""  # the served name, where the engine knows the model by another
         self.models: list[Json] = []  # as /v1/models lists them
         self.efforts = Efforts(efforts)
+        self._probes = GENERATING | POOLING
         self.session = aiohttp.ClientSession(
             url,
             # Engines drop an idle connection after five seconds, and a request must not race that.
@@ -40,7 +51,7 @@ class Upstream:
                 if not (refusal := await self.generate()):
                     return
                 if (refusals := refusals + 1) == 3:
-                    cause, fix = "The engine is up, but does not generate.", "see `sparkgap logs`."
+                    cause, fix = "The engine is up, but does not generate, embed or rank.", "see `sparkgap logs`."
                     raise SparkgapError(cause, detail=refusal, fix=fix)
                 await asyncio.sleep(1)
             except NO_ANSWER:
@@ -55,27 +66,46 @@ class Upstream:
                 match parse(await reply.read()) if reply.ok else None:
                     case {"data": [{"id": str(name)}, *_] as listed}:
                         self.model = name
-        self.served_name = self._served_name or self.model
-        self.alias = self.served_name if self.served_name != self.model else ""
         first = {"object": "model", "created": 0, "owned_by": "sparkgap", **(listed[0] if listed else {})}
-        self.models = [first | {"id": self.served_name}, *listed[1:]]
+        self.models = [first, *listed[1:]]
+        self.rename(self._served_name)
+
+    def rename(self, served_name: str) -> None:
+        """Sets the name that clients use. If it is empty, they use the engine's."""
+        self._served_name, self.served_name = served_name, served_name or self.model
+        self.alias = self.served_name if self.served_name != self.model else ""
+        self.models[:1] = [first | {"id": self.served_name} for first in self.models[:1]]
 
     async def generate(self) -> str:
-        """Asks for a token. Returns "" or the engine's refusal, and raises one of NO_ANSWER if it is not up yet."""
-        refusals = []
-        # A model with no chat template still completes text.
-        for path, prompt in (
-            ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Say hello."}]}),
-            ("/v1/completions", {"prompt": "Hello"}),
-        ):
-            async with self.session.post(path, json={"model": self.model, "max_tokens": 2, **prompt}) as reply:
+        """Asks for a token, or for an embedding or a rank if the engine generates none.
+
+        Returns "" or the engine's refusal, and raises one of NO_ANSWER if it is not up yet.
+        """
+        refusals, generates = [], False
+        for path, question in self._probes.items():
+            if generates and path in POOLING:
+                break
+            async with self.session.post(path, json={"model": self.model, **question}) as reply:
                 if reply.status in (429, 503):
                     reply.raise_for_status()
                 content = await reply.read()
-            if reply.ok and _has_a_token(parse(content)):
+            answer = parse(content) if reply.ok else {}
+            if _has_a_token(answer) if path in GENERATING else _is_pooled(answer, content):
+                self._probes = {path: question}
                 return ""
+            generates |= "choices" in answer
             refusals.append(f"{path} answered {reply.status}: {content.decode(errors='replace')[:300]}")
         return refusals[0]
+
+    async def is_alive(self) -> bool:
+        """Whether it still listens and does not call itself dead. A busy engine may be slow to say."""
+        try:
+            async with self.session.get("/health", timeout=aiohttp.ClientTimeout(3)) as reply:
+                return reply.status not in (500, 503)
+        except TimeoutError:
+            return True
+        except aiohttp.ClientError:
+            return False
 
     async def metrics(self) -> str | None:
         """The engine's Prometheus text: empty if it has none, None if it did not answer."""
@@ -85,16 +115,19 @@ class Upstream:
         except NO_ANSWER:
             return None
 
-    async def count_tokens(self, path: str, body: Json) -> int | None:
-        """Asks the engine, at `path`, for the exact length of a request's prompt. None if it does not tell."""
-        keys = ("messages", "system", "tools", "prompt", "chat_template_kwargs")
-        question = {"model": self.model} | {key: body[key] for key in keys if key in body}
+    async def count_tokens(self, path: str, question: Json) -> int | None:
+        """Asks the engine, at `path`, for the exact length of a prompt. None if it does not tell."""
         with contextlib.suppress(*NO_ANSWER):
+            question = {"model": self.model} | question
             async with self.session.post(path, json=question, timeout=aiohttp.ClientTimeout(30)) as reply:
                 match parse(await reply.read()) if reply.ok else None:
                     case {"count": int(count)} | {"input_tokens": int(count)}:
                         return count
         return None
+
+
+def _is_pooled(answer: Json, content: bytes) -> bool:
+    return bool(answer.get("data") or answer.get("results")) or content.startswith(b"[{")  # SGLang ranks in a list
 
 
 def _has_a_token(reply: Json) -> bool:

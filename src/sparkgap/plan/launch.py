@@ -5,8 +5,9 @@ from functools import cached_property
 from sparkgap.config.request import Request
 from sparkgap.core.value import Value
 from sparkgap.engines.base import ENGINE_HOST
+from sparkgap.engines.options import Options
 from sparkgap.node.runs import Container
-from sparkgap.recipes.common import CommonSettings
+from sparkgap.recipes.common import CommonSettings, common_settings
 from sparkgap.recipes.recipe import Recipe, Repair
 from sparkgap.recipes.setting import Scalar
 
@@ -53,7 +54,14 @@ class Plan(Value):
 
     @cached_property
     def common(self) -> CommonSettings:
-        return self.recipe.common(self.settings)
+        """The common settings, with the engine's number of streams, and with `hold_s` only if someone set it."""
+        values = dict(self.recipe.common(self.settings))
+        named = {*self.request.given, *self.request.environment, *self.recipe.settings}
+        if "hold_s" not in named and values["hold_s"] == common_settings()["hold_s"].default:
+            del values["hold_s"]
+        options = Options(self.ranks[0].argv, self.ranks[0].env)
+        values["max_requests"] = values["max_requests"] or options.streams()
+        return CommonSettings(**values)
 
     @property
     def repairs(self) -> list[Repair]:

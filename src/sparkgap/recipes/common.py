@@ -2,6 +2,7 @@
 
 import functools
 import ipaddress
+import math
 import re
 from collections.abc import Callable, Mapping
 from os.path import expanduser
@@ -71,7 +72,7 @@ class CommonSettings(Value):
     prefill_tok_s: float = _field(200.0, "The slowest prefill that is not a hang, in tokens a second", min=0.1)
     max_restarts: int = _field(5, "Restarts in a row before the supervisor gives up", min=0)
     keepalive_s: float = _field(15.0, "Longest silence on a stream", min=0.05)
-    hold_s: float = _field(30.0, "How long a request waits for a server that is not ready", min=0)
+    hold_s: float = _field(30.0, "How long a request waits for a start; unless set, a stream waits it out", min=0)
     drain_s: float = _field(60.0, "How long `restart` lets live requests finish", min=0)
     image: str = _optional("Another image in place of the recipe's", IMAGE, "an image name such as `org/name:tag`")
     dockerfile: str = _optional(
@@ -97,6 +98,12 @@ class CommonSettings(Value):
     )
     max_rails: int = _field(2, "The most RDMA rails to use", min=1, max=2, takeable=True)
     waive: str = _field("", "Ids of findings that are not to stop a launch, comma-separated", takeable=True)
+    max_requests: int = _field(0, "Requests at the engine at once; 0: its number of streams", min=0, takeable=True)
+
+    @property
+    def stream_hold_s(self) -> float:
+        """Keep-alives let a stream wait as long as a start takes, so only a `hold_s` that was set limits it."""
+        return self.hold_s if "hold_s" in self.model_fields_set else math.inf
 
     @property
     def on_loopback(self) -> bool:
