@@ -58,6 +58,14 @@ def test_a_call_that_takes_too_long_is_given_up_and_the_next_one_connects_anew(m
     asyncio.run(calls())
 
 
+def test_an_idle_node_program_keeps_sending_so_that_a_dead_connection_is_noticed():
+    code = "from sparkgap.node import agent, calls; calls.HEARTBEAT_S = 0.01; agent.serve()"
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as program:
+        assert [program.stdout.readline() for _ in range(3)][1:] == [b"\n", b"\n"]
+        program.stdin.close()
+        assert program.wait(30) == 0
+
+
 def test_the_node_program_imports_only_itself_and_the_standard_library():
     imported = set()
     for _, tree in modules(SOURCE / "node"):

@@ -2,8 +2,9 @@
 
 import pickle
 import sys
+import threading
 
-from sparkgap.node.calls import CallError, call, send
+from sparkgap.node.calls import CallError, call, heartbeat, send
 from sparkgap.node.disk import NO_ROOM
 
 
@@ -14,6 +15,7 @@ def ping() -> None:
 
 def serve() -> None:
     send(sparkgap="ready")
+    threading.Thread(target=heartbeat, daemon=True).start()
     # After an error part of a file may still be on its way, so no further call is read.
     try:
         while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]

@@ -4,8 +4,11 @@ Arguments arrive pickled, since the head sends this whole program anyway. The re
 validates against the function's return type. Both may hold plain values and dataclasses.
 """
 
+import contextlib
 import json
+import os
 import threading
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -13,6 +16,7 @@ F = TypeVar("F", bound=Callable[..., object])
 
 # It begins every message. The caller ignores all else, such as what a worker's login scripts print, then or later.
 MARK = "sparkgap-message "
+HEARTBEAT_S = 5
 TIME_LIMITS: dict[object, float | None] = {}
 _output = threading.Lock()
 
@@ -38,6 +42,15 @@ def call(timeout_s: float | None = 30) -> Callable[[F], F]:
 def progress(update: object) -> None:
     """Tells the caller how a long call is going. Raises BrokenPipeError if the caller has gone."""
     send(progress=update)
+
+
+def heartbeat() -> None:
+    """Writes an empty line now and then. After a dropped link, sshd learns only by sending that the head has gone."""
+    with contextlib.suppress(OSError):
+        while True:
+            time.sleep(HEARTBEAT_S)
+            with _output:
+                os.write(1, b"\n")
 
 
 def send(**message: object) -> None:
