@@ -116,9 +116,10 @@ def test_the_budget_holds_and_the_next_run_goes_on_where_it_ended(tune):
     assert len(first.launches) + len(second.launches) == len(whole.launches) + 1
 
 
-def test_trials_of_another_recipe_are_not_reused(tune):
-    tune(ScriptedRig(), budget_s=7 * LAUNCH_S)
+def test_trials_of_another_recipe_are_neither_reused_nor_lost(tune):
+    decided = tune(ScriptedRig(), budget_s=7 * LAUNCH_S).decisions
     assert not tune(ScriptedRig(), budget_s=LAUNCH_S, subject="another").decisions
+    assert tune(ScriptedRig(), budget_s=0).decisions == decided != ()
 
 
 @pytest.mark.parametrize("mishap", [KeyboardInterrupt(), SparkgapError("a node is gone.")])

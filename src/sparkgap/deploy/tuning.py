@@ -15,7 +15,7 @@ from sparkgap.deploy.up import up
 from sparkgap.measure.bench.run import bench
 from sparkgap.measure.results import BenchRun, VerifyRun, Workload
 from sparkgap.measure.sole_search import sole_search
-from sparkgap.measure.tune import Search, Settings, Tuning, open_journal
+from sparkgap.measure.tune import Search, Settings, Tuning, open_journal, set_aside_path
 from sparkgap.measure.verify.catalog import Check
 from sparkgap.measure.verify.run import verify
 from sparkgap.plan.launch import Plan
@@ -70,10 +70,11 @@ def search(rig: DeploymentRig, space: dict[str, list[str]], budget_s: float, fre
     """Runs the search and saves what won. Unless `fresh`, it resumes an unfinished search that was the same."""
     plan, deployment, path = rig.plan, rig.deployment, rig.deployment.folder / "tune.json"
     with sole_search(path):
-        if fresh:
-            path.unlink(missing_ok=True)
         baseline = {name: render(plan.settings[name]) for name in space}
         subject = subject_digest(plan.recipe, plan.revision, plan.settings, space, rig.workload, rig.checks)
+        if fresh:
+            path.unlink(missing_ok=True)
+            set_aside_path(path, subject).unlink(missing_ok=True)
         journal = open_journal(path, subject, baseline, rig.ui.note)
         running, earlier = Search(rig, journal, path, rig.ui.note), deployment.plans_that_worked()
         try:

@@ -74,12 +74,25 @@ def spelled(settings: Settings) -> str:
 
 
 JOURNAL = Format("an unfinished search", Journal.model_validate)
+FRESH = "start anew with --fresh."
+
+
+def set_aside_path(path: Path, subject: str) -> Path:
+    return path.with_stem(f"{path.stem}-{subject.encode().hex()[:16]}")
 
 
 def open_journal(path: Path, subject: str, running: Settings, say: Callable[[str], None]) -> Journal:
-    """The unfinished search, if it was for this subject and nobody has changed the settings since."""
+    """The unfinished search, if it was for this subject and nobody has changed the settings since.
+
+    One for another subject is set aside, and comes back when that is asked for again.
+    """
+    if path.exists() and (other := read_record(path, JOURNAL, FRESH).subject) != subject:
+        path.replace(set_aside_path(path, other))
+        say("An unfinished search had another recipe, settings or workload. It resumes when you tune those again.")
+    with suppress(FileNotFoundError):
+        set_aside_path(path, subject).replace(path)
     if path.exists():
-        journal = read_record(path, JOURNAL, "start anew with --fresh.")
+        journal = read_record(path, JOURNAL, FRESH)
         if journal.subject == subject and running in (journal.baseline, *(t.settings for t in journal.trials)):
             say(f"Resuming an unfinished search at trial {len(journal.trials) + 1}.")
             return journal
