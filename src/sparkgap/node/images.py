@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from sparkgap.node import programs
 from sparkgap.node.calls import CallError, call
 
+# What `run` exits with once the image is unpacked. An image need not have `true`.
+STARTED = (0, 126, 127)
 STORE_FOLDER = {"docker": "{{.DockerRootDir}}\n{{.DriverStatus}}", "podman": "{{.Store.GraphRoot}}"}
 
 
@@ -56,3 +59,17 @@ def tag(runtime: str, image: str, name: str) -> None:
     done, message = programs.run(runtime, "tag", image, name)
     if not done:
         raise CallError(f"could not name {image} {name}.", detail=message)
+
+
+@call(timeout_s=None)
+def rename_if_whole(runtime: str, image: str, name: str) -> str:
+    """Renames an image if a container starts from it. Otherwise it removes the image, and returns why.
+
+    With containerd's store, `inspect` lists layers that a `save` has left out.
+    """
+    command = [runtime, "run", "--rm", "--pull", "never", "--network", "none", "--entrypoint", "true", image]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+    if done.returncode in STARTED:
+        tag(runtime, image, name)
+    programs.run(runtime, "rmi", image, timeout_s=120)
+    return "" if done.returncode in STARTED else done.stderr.strip()

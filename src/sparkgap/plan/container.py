@@ -31,8 +31,8 @@ def run_command(survey: Survey, rank: int, container: Container, env: dict[str, 
     cache, *folders = mountable([f"{facts.cache_folder}/{CONTAINER_CACHE}", *mounts])
     command += ["--volume", f"{cache}:/root/.cache:rw"]  # Compiled kernels outlast the container.
     command += [word for folder in folders for word in ("--volume", f"{folder}:{folder}:ro")]
-    # An environment file keeps values out of argv, but cannot hold a line break.
-    command += [word for name, value in env.items() if not fits_env_file(value) for word in ("-e", f"{name}={value}")]
+    # An environment file keeps values out of argv, but cannot hold a line break. The client has those in its own.
+    command += [word for name, value in env.items() if not fits_env_file(value) for word in ("-e", name)]
     return command + recipe.container_options
 
 

@@ -62,9 +62,11 @@ async def _send(survey: Survey, head: Node, worker: Node, pool: CopyPool, task: 
     if await fingerprint(worker, survey, reference) == wanted:
         await worker.run(images.tag, theirs, reference, name)
     elif await fingerprint(worker, survey, name) != wanted:
-        await head.run(images.tag, ours, reference, name)
+        untried = f"{name}-untried"  # It gets its name only once it has run, even if this is interrupted.
+        await head.run(images.tag, ours, reference, untried)
         async with pool.borrow() as own:
-            complaint = await _pipe([ours, "save", name], ssh.command(own.host, [theirs, "load"], own.route))
+            complaint = await _pipe([ours, "save", untried], ssh.command(own.host, [theirs, "load"], own.route))
+        complaint = f"{complaint}\n{await worker.run(images.rename_if_whole, theirs, untried, name)}".strip()
         if await fingerprint(worker, survey, name) != wanted and not survey.common.dockerfile:
             # Some Docker releases save an image without the layers that it shares with another.
             with contextlib.suppress(NodeError):
