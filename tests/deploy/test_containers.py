@@ -1,5 +1,6 @@
 """Real containers on two hosts, with the stand-in engine in them."""
 
+import json
 import os
 import resource
 import signal
@@ -12,6 +13,7 @@ from tests.bed.awkward import NASTY, received
 from tests.bed.head import eventually
 
 pytestmark = pytest.mark.xdist_group("containers")
+USER = 1234
 
 
 @pytest.fixture(scope="module")
@@ -38,10 +40,13 @@ def test_ranks_run_in_real_containers_on_both_hosts(store, runtime, cluster):
     linked.write_text("{}")
     env = {"TEXT": NASTY[0] + " ", "LINES": NASTY[1]}
     # Each rank first reads the model, then becomes the engine.
-    reader = "import os, sys; open(sys.argv[1] + '/config.json').read(); os.execv(sys.argv[2], sys.argv[2:])"
+    reader = "import os, sys; open(sys.argv[1] + '/config.json').read(); "
+    reader += "os.makedirs('/root/.cache/triton/kernel', 0o700, True); os.execv(sys.argv[2], sys.argv[2:])"
     cluster.standin = ["python3", "-c", reader, "{model}", "/standin_engine.py"]
     recipe = cluster.standin_recipe(*NASTY, required_nodes=2, docker_image=containers.IMAGE, model=str(model), env=env)
 
+    (cache := cluster.folder / "home/cache/containers").mkdir(parents=True)
+    os.chown(cache, USER, USER)  # as if a plain user ran sparkgap
     cluster.up(recipe, container_runtime=runtime)
     pid = eventually(lambda: cluster.stored()["pids"][1])
     assert len(containers.names(store)) == 2
@@ -52,12 +57,14 @@ def test_ranks_run_in_real_containers_on_both_hosts(store, runtime, cluster):
     assert drivers.split() == ["none", "none"]
     words, seen = received(cluster, 1)
     assert words == [word.encode() for word in NASTY]
+    assert not any("LINES=" in word for word in cluster.json("up", recipe, "--dry-run")["ranks"][1]["command"])
     assert (seen.items() >= env.items(), "HF_TOKEN" in seen) == (True, False)
 
     os.kill(pid, signal.SIGKILL)
     cluster.wait_for(phase="ready", restarts=1, within_s=90)
     cluster.run("down")
     assert containers.names(store) == []
+    assert {path.stat().st_uid for path in cache.rglob("*")} == {USER if runtime == "docker" else os.getuid()}
 
 
 @pytest.mark.engine  # It takes as long as one.
@@ -73,3 +80,27 @@ def test_a_dockerfile_is_built_once_on_the_head_and_reaches_the_worker(store, be
         assert received(cluster, 1)[1]["BUILT"] == "yes"
         cluster.run("down")
         assert not cluster.json("prepare", recipe)["changed"]
+
+
+@pytest.mark.engine  # It takes as long as one.
+def test_a_copy_that_does_not_run_is_dropped_and_a_new_build_under_an_old_name_redoes_its_steps(store, bed, cluster):
+    steps, cluster.standin = {"out": {"run": [["python3", "-c", "open('made', 'w')"]]}}, ["/standin_engine.py"]
+    cluster.env["SPARKGAP_CONTAINER_RUNTIME"] = "podman"
+    with containers.bare_runtimes(bed) as stores, containers.published(bed.hosts[0], {}, []) as image:
+        # A stand-in for containerd's store, which loads an image that lacks layers and fails only to run it.
+        worker = bed.hosts[1].disk / "bin/podman"
+        plain = worker.read_text()
+        fault = '[[ "$1 ${@: -1}" == "run "*-untried ]] && echo "content digest not found" >&2 && exit 125\n'
+        worker.write_text(plain.replace("\n", f"\n{fault}", 1))
+        recipe = cluster.standin_recipe("{out}", required_nodes=2, docker_image=image.partition("@")[0], steps=steps)
+        # The worker cannot reach the registry, so the pull fails too, and nothing is left to pass for the image.
+        assert "content digest not found" in cluster.run("prepare", recipe, status=1).stderr
+        assert containers.podman(stores[1], "images", "--quiet") == ""
+        worker.write_text(plain)
+        cluster.run("prepare", recipe)
+
+        (record,) = cluster.folder.glob("home/cache/derived/out-*.json")
+        record.write_text(json.dumps(json.loads(record.read_text()) | {"image": "an earlier build"}))
+        containers.podman(stores[0], "rmi", "--all", "--force")
+        assert "an earlier build" in cluster.run("prepare", recipe, status=1).stderr
+        assert [job["job"] for job in cluster.json("prepare", recipe)["jobs"]] == ["make out"]

@@ -5,6 +5,7 @@ import os
 import random
 import re
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -79,7 +80,7 @@ def test_damage_from_the_hub_or_on_a_disk_costs_only_that_file(cluster, hub, rec
     for snapshot, name in zip(snapshots, (FIRST, THIRD), strict=True):
         with (snapshot / name).open("r+b") as file:
             file.write(b"rot")
-    assert cluster.run("prepare", recipe).stderr.count("does not have the hub's hash") == 2
+    assert cluster.run("prepare", recipe, "--yes").stderr.count("does not have the hub's hash") == 2
     assert (hub.sent, [contents(snapshot) for snapshot in snapshots]) == ({FIRST: SIZE}, [FILES] * 2)
 
 
@@ -170,18 +171,58 @@ def test_an_edited_file_is_kept_and_a_cache_from_another_tool_is_the_same_offlin
     head.env["HF_HUB_CACHE"] = str(head.folder / "hub")
     snapshot, steps = head.folder / "hub" / SNAPSHOT, {"copy": {"start_from": ["tables"]}}
     recipe = head.standin_recipe("{copy}", inputs={"tables": {"hub": "org/model", "revision": COMMIT}}, steps=steps)
-    with standin_hub({"a.txt": b"same", "b.txt": b"same"}) as hub:
+    with standin_hub({"a.txt": b"same", "draft/a.txt": b"same"}) as hub:
         snapshot_download("org/model", cache_dir=head.folder / "hub", endpoint=hub.url)
         head.env |= {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "1"}
         assert head.json("prepare", recipe)["changed"]
         del head.env["HF_HUB_OFFLINE"]
         assert not head.json("prepare", recipe)["changed"]
 
-        (snapshot / "a.txt").unlink()
-        (snapshot / "a.txt").write_text("my own edit")
-        assert "sparkgap-replaced" in head.run("prepare", recipe).stderr
-    assert contents(snapshot) == {"a.txt": b"same", "b.txt": b"same"}
-    assert list(contents(snapshot.parents[1] / "sparkgap-replaced").values()) == [b"my own edit"]
+        edits = {"a.txt": "my own edit", "draft/a.txt": "mine"}  # One has the hub's size.
+        for name, text in edits.items():
+            (snapshot / name).unlink()
+            (snapshot / name).write_text(text)
+            os.utime(snapshot / name, (1000, 1000))
+        assert "add --yes" in head.run("prepare", recipe, status=1).stderr
+        assert {name: (snapshot / name).read_text() for name in edits} == edits
+        assert "sparkgap-replaced" in head.run("prepare", recipe, "--yes").stderr
+    assert {(snapshot / name).read_text() for name in edits} == {"same"}
+    kept = [path for path in snapshot.parents[1].glob("sparkgap-replaced/*/**/*") if path.is_file()]
+    assert sorted(path.read_text() for path in kept) == sorted(edits.values())
+
+
+def test_links_resolve_when_a_snapshot_is_on_another_disk_and_after_the_cache_has_moved(head):
+    cache, disk = head.folder / "hub", head.folder / "disk/snapshot"
+    for folder in (disk, (cache / SNAPSHOT).parent):
+        folder.mkdir(parents=True)
+    (cache / SNAPSHOT).symlink_to(disk)
+    steps, large = {"copy": {"start_from": ["tables"]}}, bytes(33 * 2**20)
+    recipe = head.standin_recipe("{copy}", inputs={"tables": {"hub": "org/model", "revision": COMMIT}}, steps=steps)
+    with standin_hub({"large.bin": large}) as hub:
+        for place in (cache, head.folder / "moved"):
+            cache = cache.rename(place)
+            head.env |= {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(cache)}
+            assert head.json("prepare", recipe)["changed"]
+            (link,) = head.folder.glob("home/cache/derived/copy-*/large.bin")
+            assert (link.readlink(), link.read_bytes() == large) == (cache / SNAPSHOT / "large.bin", True)
+    assert (hub.sent, head.json("prepare", recipe)["changed"]) == ({"large.bin": len(large)}, False)
+
+
+def test_two_homes_with_one_cache_download_a_file_once(head):
+    recipe = head.standin_recipe("{tables}", inputs={"tables": {"hub": "org/model"}})
+    partial = head.folder / f"hub/models--org--model/blobs/{hashlib.sha256(FILES[FIRST]).hexdigest()}.sparkgap-partial"
+
+    def one_waits_for_the_lock():
+        return re.search(rf"-> FLOCK .*:{partial.stat().st_ino} ", Path("/proc/locks").read_text())
+
+    with standin_hub({FIRST: FILES[FIRST]}) as hub:
+        hub.meddle = lambda name, offset, piece: piece if offset or eventually(one_waits_for_the_lock) else None
+        head.env |= {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(head.folder / "hub")}
+        first, own_home = head.spawn("prepare", recipe), head.env["SPARKGAP_HOME"]
+        head.env["SPARKGAP_HOME"] = str(head.folder / "another")
+        head.run("prepare", recipe)
+        head.env["SPARKGAP_HOME"] = own_home
+        assert (first.wait(), hub.sent, partial.exists()) == (0, {FIRST: SIZE}, False)
 
 
 def test_a_worker_that_shares_the_heads_cache_loses_nothing(bed, cluster, hub, recipe):

@@ -42,3 +42,25 @@ def test_another_image_or_a_changed_file_makes_a_folder_unfinished(made):
     assert [bool(derived.made({made: image})) for image in ("image 1", "", "image 2")] == [True, True, False]
     Path(made, "bin/run").write_text("cut")
     assert not derived.made({made: ""})
+
+
+def test_an_edit_is_kept_when_its_folder_is_made_again(made):
+    Path(made, "bin/run").write_text("my edit")
+    with derived.making(made):
+        pass
+    assert [path.read_text() for path in Path(made).parent.glob("sparkgap-replaced/*/out/bin/run")] == ["my edit"]
+
+
+def test_a_link_must_lead_to_a_source_or_to_a_file_that_a_container_sees(tmp_path):
+    folder, old = str(tmp_path / "out"), tmp_path / "hub/snapshots/old"
+    old.mkdir(parents=True)
+    (old / "shard").touch()
+    with derived.making(folder) as partial:
+        (partial / "shard").symlink_to(old / "shard")
+
+    def holds(source, cache):
+        return bool(derived.made({folder: ""}, [f"{tmp_path}/{cache}/snapshots/{source}"], [f"{tmp_path}/{cache}"]))
+
+    assert [holds("old", "hub"), holds("new", "hub"), holds("old", "copied")] == [True, True, False]
+    (old / "shard").unlink()
+    assert [holds("old", "hub"), holds("new", "hub")] == [True, False]

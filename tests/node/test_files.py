@@ -5,6 +5,7 @@ from unittest.mock import patch
 
 import pytest
 
+from sparkgap.checkpoint.files import from_folder
 from sparkgap.node import files
 from sparkgap.node.calls import CallError
 from sparkgap.node.partial import ModelFile
@@ -44,3 +45,14 @@ def test_a_model_that_another_program_has_read_is_evicted_from_the_page_cache(tm
     assert cached_bytes() == 2**20
     files.evict([str(tmp_path / "snapshot")])
     assert cached_bytes() == 0
+
+
+def test_folders_that_were_moved_to_another_disk_are_named_for_a_container(tmp_path):
+    for name in ("disk/blobs", "disk/draft", "repository/snapshots/commit", "own"):
+        (tmp_path / name).mkdir(parents=True)
+    (tmp_path / "repository/blobs").symlink_to("../disk/blobs")
+    place = files.SourceFiles(str(tmp_path / "repository/snapshots/commit"), [ModelFile("w", 7, BLOB)])
+    assert files.survey(place).linked_folders == [str(tmp_path / "disk/blobs")]
+    (tmp_path / "disk/draft/w").touch()
+    (tmp_path / "own/draft").symlink_to(tmp_path / "disk/draft")
+    assert from_folder(str(tmp_path / "own"), []).linked_folders == [str(tmp_path / "disk/draft")]

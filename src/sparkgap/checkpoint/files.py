@@ -66,6 +66,8 @@ def from_folder(model: str, patterns: Sequence[str]) -> Checkpoint:
             fix="set `model` to the folder that holds the weights, or to a hub id.",
         )
     linked = {target.parent for file in files for target in _link_targets(folder / file.name)}
+    subfolders = {folder / parent for file in files for parent in Path(file.name).parents[:-1]}
+    linked |= {target for subfolder in subfolders for target in _link_targets(subfolder)}
     outside = sorted(str(each) for each in linked if not each.is_relative_to(folder))
     return Checkpoint(model=str(folder), files=files, linked_folders=outside)
 

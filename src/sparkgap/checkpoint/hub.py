@@ -63,7 +63,7 @@ def _from_cache(model: str, revision: str, patterns: Sequence[str]) -> Checkpoin
 
 def _blob(path: Path) -> str:
     """The hash of a file in the hub cache, read from its link's target. Empty if it is not such a link."""
-    found = re.fullmatch(r"(?:\.\./)+blobs/([0-9a-f]{40}|[0-9a-f]{64})", os.readlink(path) if path.is_symlink() else "")
+    found = re.fullmatch(r".*/blobs/([0-9a-f]{40}|[0-9a-f]{64})", os.readlink(path) if path.is_symlink() else "")
     return found[1] if found else ""
 
 

@@ -16,7 +16,7 @@ from huggingface_hub import HfApi, RepoFile, constants, errors, get_session, hf_
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from sparkgap.node.calls import CallError, progress
-from sparkgap.node.files import mark_verified
+from sparkgap.node.files import adopt_blob, mark_verified
 from sparkgap.node.partial import CHUNK_BYTES, ModelFile, PartialFile, open_partial
 
 FILES_AT_ONCE = 4
@@ -54,10 +54,15 @@ def _fetch(model: str, revision: str, folder: str, file: ModelFile) -> bool:
     """Downloads a file into a snapshot folder. Returns whether it has the hub's hash."""
     for _ in range(2):  # The first try may resume from damaged bytes.
         with open_partial(folder, file, resume=True) as partial:
-            progress(("began", file.name))
-            progress(("bytes", partial.done))
-            _complete(hf_hub_url(model, file.name, revision=revision), partial)
-            if partial.finish(file.blob):
+            if whole := adopt_blob(folder, file):  # Whoever had the lock before has fetched it.
+                partial.discard()
+                progress(("bytes", file.size))
+            else:
+                progress(("began", file.name))
+                progress(("bytes", partial.done))
+                _complete(hf_hub_url(model, file.name, revision=revision), partial)
+                whole = partial.finish(file.blob)
+            if whole:
                 mark_verified(Path(folder, file.name), file.blob)
                 progress(("finished", file.name))
                 return True

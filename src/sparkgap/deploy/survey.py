@@ -123,7 +123,11 @@ async def _with_made_folders(survey: Survey, node: Node) -> NodeSurvey:
         for rank in ranks
         for name, folder in survey.derived_folders[rank].items()
     }
-    return replace(survey.nodes[node.rank], made=frozenset(await node.run(derived.made, folders) if folders else []))
+    names = [*survey.sources, *survey.derived_folders[node.rank]]
+    sources = [*folders, *(held.folder for held in survey.nodes[node.rank].sources.values())]
+    mounts = survey.mounts(names, node.rank, node.rank)
+    made = await node.run(derived.made, folders, sources, mounts) if folders else []
+    return replace(survey.nodes[node.rank], made=frozenset(made))
 
 
 def _without_own_ports(head: Facts, deployment: Deployment) -> Facts:

@@ -5,14 +5,14 @@ import fcntl
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from sparkgap.node import files
 from sparkgap.node.calls import call
 from sparkgap.node.disk import read_json, write_whole
-from sparkgap.node.partial import ModelFile, sync_to_disk
+from sparkgap.node.partial import ModelFile, move_aside, sync_to_disk
 
 # Smaller files are copied, so that a step can change or replace them.
 LINK_FROM_BYTES = 32 * 2**20
@@ -42,22 +42,45 @@ def read_record(folder: str) -> Record | None:
 
 
 @call()
-def made(folders: dict[str, str]) -> list[str]:
-    """Returns the finished folders. Each maps to the fingerprint of the image that must have made it, or to ''."""
-    return [folder for folder, image in folders.items() if _is_made(folder, image)]
+def made(folders: dict[str, str], sources: Sequence[str] = (), mounts: Sequence[str] = ()) -> list[str]:
+    """Returns the finished folders. Each maps to the fingerprint of the image that must have made it, or to ''.
+
+    `sources` are the launch's other folders on this node, and `mounts` what a container of the launch may see.
+    """
+    return [folder for folder, image in folders.items() if _is_made(folder, image, sources, mounts)]
 
 
-def _is_made(folder: str, image: str) -> bool:
+def _is_made(folder: str, image: str, sources: Sequence[str], mounts: Sequence[str]) -> bool:
     record = read_record(folder)
     if not record or image not in ("", record.image) or not os.path.isdir(folder):
         return False
-    # Links are skipped: their targets are verified as sources, and may have been fetched again since.
-    return not files.missing(folder, [file for file in record.files if not Path(folder, file.name).is_symlink()])
+    targets = [path.readlink() for file in record.files if (path := Path(folder, file.name)).is_symlink()]
+    return not _changed(folder, record) and all(_link_holds(target, sources, mounts) for target in targets)
+
+
+def _changed(folder: str, record: Record) -> list[ModelFile]:
+    return files.missing(folder, [file for file in record.files if not Path(folder, file.name).is_symlink()])
+
+
+def _link_holds(target: Path, sources: Sequence[str], mounts: Sequence[str]) -> bool:
+    """A source's files are verified, and fetched again, by themselves. A cache that has moved is not mounted."""
+    if any(map(target.is_relative_to, sources)):
+        return True
+    in_a_cache = {"snapshots", "derived"} & set(target.parts)
+    return target.is_file() and (not in_a_cache or any(map(target.is_relative_to, mounts)))
+
+
+def _keep_edits(folder: str) -> None:
+    """Moves aside the small files that were changed after the folder was made, before it is made again."""
+    for file in _changed(folder, record) if (record := read_record(folder)) else []:
+        if (path := Path(folder, file.name)).is_file() and file.size < LINK_FROM_BYTES:
+            move_aside(path, Path(folder).parent, f"{Path(folder).name}/{file.name}")
 
 
 @call(timeout_s=None)
 def begin_copy(folder: str, record: Record) -> list[ModelFile]:
     """Deletes whatever differs from the head's folder, which `record` describes. Returns the files to be copied."""
+    _keep_edits(folder)
     _record_path(folder).unlink(missing_ok=True)
     absent = files.missing(folder, record.files)
     kept = {file.name for file in set(record.files) - set(absent)}
@@ -97,6 +120,7 @@ def making(folder: str, image: str = "") -> Iterator[Path]:
         try:
             yield partial
             record = _describe(partial, folder, image)
+            _keep_edits(folder)
             remove(folder)
             partial.rename(folder)
             write_whole(_record_path(folder), json.dumps(asdict(record)))

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import os
 import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -24,9 +25,10 @@ class SourceFiles:
     files: list[ModelFile] = field(default_factory=list)  # all that this node is to have
     missing: list[ModelFile] = field(default_factory=list)
     unverified: list[ModelFile] = field(default_factory=list)  # of the right size, but not hashed since they changed
-    altered: list[str] = field(default_factory=list)  # present, with another size than the hub's
+    altered: list[str] = field(default_factory=list)  # missing, with a file of another size in their place
     begun_bytes: int = 0  # of downloads that can resume
     shared: bool = False  # It is the head's copy, seen through a share, and the head verifies it.
+    linked_folders: list[str] = field(default_factory=list)  # on other disks, which a container must see too
 
 
 def _matches(path: Path, file: ModelFile) -> bool:
@@ -49,18 +51,25 @@ def survey(place: SourceFiles) -> SourceFiles:
     absent, unverified, altered, begun = [], [], [], 0
     for file in place.files:
         path, target = Path(place.folder, file.name), target_of(place.folder, file)
-        if file.blob and path.exists() and not _matches(path, file):
-            altered.append(file.name)
         if _matches(path, file):
             unverified += [file] if file.blob and not _is_verified(path, file.blob) else []
-        elif _matches(target, file):  # Another revision brought it.
+        elif _matches(target, file) and not path.exists():  # Another revision brought it.
             unverified.append(file)
         else:
             absent.append(file)
+            altered += [file.name] if file.blob and (path.exists() or target.exists()) else []
             begun += partial_of(target).stat().st_size if partial_of(target).exists() else 0
+    if any(file.blob for file in place.files):
+        place = replace(place, linked_folders=_linked_folders(Path(place.folder)))
     return replace(
         place, missing=absent, unverified=[] if place.shared else unverified, altered=altered, begun_bytes=begun
     )
+
+
+def _linked_folders(snapshot: Path) -> list[str]:
+    """Returns where the folders of a hub repository lead that its owner has moved and replaced by links."""
+    folders = (snapshot, snapshot.parent, snapshot.parents[1], snapshot.parents[1] / "blobs")
+    return [os.path.normpath(folder.parent / folder.readlink()) for folder in folders if folder.is_symlink()]
 
 
 def _mark_path(path: Path) -> Path:
@@ -96,6 +105,13 @@ def verify(folder: str, file: ModelFile) -> bool:
     if not linked:
         partial.link_blob(folder, file)
     return True
+
+
+def adopt_blob(folder: str, file: ModelFile) -> bool:
+    """Links a hub file into the snapshot, and returns True, if its blob is here and has the hub's hash."""
+    if found := _matches(target := target_of(folder, file), file) and partial.has_hash(target, file.blob):
+        partial.link_blob(folder, file)
+    return found
 
 
 @call(timeout_s=None)

@@ -4,6 +4,9 @@ import contextlib
 import fcntl
 import hashlib
 import os
+import shutil
+import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +15,7 @@ from typing import BinaryIO
 CHUNK_BYTES = 2**20
 FLUSH_BYTES = 32 * 2**20  # how often the page cache is dropped
 SYNC_BYTES = 2**30  # how often a write waits for the disk, so that a slow one cannot fill the memory
-REPLACED = "sparkgap-replaced"  # the folder, beside a hub repository's blobs, for files that were not the hub's
+REPLACED = "sparkgap-replaced"  # the folder for files that someone may have edited
 
 
 @dataclass(frozen=True)
@@ -72,12 +75,18 @@ def has_hash(path: Path, blob: str) -> bool:
     return digest.hexdigest() == blob
 
 
+def move_aside(path: Path, parent: Path, name: str) -> None:
+    """Moves a file to `parent`/REPLACED, under its whole name and in a new folder, so that it overwrites no other."""
+    (parent / REPLACED).mkdir(exist_ok=True)
+    aside = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=parent / REPLACED), name)
+    aside.parent.mkdir(parents=True, exist_ok=True)
+    shutil.move(path, aside)
+
+
 def _move_aside_if_edited(path: Path, folder: str, file: ModelFile) -> None:
     """A file that is not the hub's may be someone's edit, so it is moved aside and not overwritten."""
     if path.is_file() and not path.is_symlink() and not has_hash(path, file.blob):
-        aside = Path(folder).parent.parent / REPLACED / f"{path.stat().st_mtime_ns}-{Path(file.name).name}"
-        aside.parent.mkdir(exist_ok=True)
-        path.rename(aside)
+        move_aside(path, Path(folder).parent.parent, file.name)
 
 
 def link_blob(folder: str, file: ModelFile) -> None:
@@ -85,7 +94,10 @@ def link_blob(folder: str, file: ModelFile) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     _move_aside_if_edited(path, folder, file)
     link = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    link.symlink_to(os.path.relpath(target_of(folder, file), path.parent))
+    target = target_of(folder, file)
+    relative = os.path.relpath(target, path.parent)
+    # `..` leads elsewhere if the snapshot's folder is itself a link to another disk.
+    link.symlink_to(relative if (path.parent / relative).resolve() == target.resolve() else target)
     link.replace(path)
 
 
@@ -114,11 +126,14 @@ class PartialFile:
         elif before // FLUSH_BYTES < self.done // FLUSH_BYTES:
             drop_page_cache(self._partial)  # It also starts the writing, but does not wait for the disk.
 
+    def discard(self) -> None:
+        partial_of(target_of(self._folder, self._file)).unlink()
+
     def finish(self, digest: str) -> bool:
         """Moves the file into place and returns True if it has this hash. Otherwise it deletes the file."""
         file, target = self._file, target_of(self._folder, self._file)
         if self._digest.hexdigest() != digest:
-            partial_of(target).unlink()
+            self.discard()
             return False
         sync_to_disk(self._partial)
         if file.modified is not None:

@@ -95,6 +95,7 @@ class Survey(LaunchSpec):
             folder, source = self.folder(name, rank, node), self.sources.get(name)
             if source and source.on_hub:
                 found.append(self.common.share if surveyed.sources[name].shared else surveyed.facts.hub_cache)
+                found += surveyed.sources[name].linked_folders
             else:
                 found += [folder, *(source.linked_folders if source and folder == source.model else [])]
         return list(dict.fromkeys(found))

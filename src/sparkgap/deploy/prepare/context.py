@@ -20,6 +20,8 @@ class JobContext:
             name: CopySource(files.folder, [*files.missing, *files.unverified])
             for name, files in self.survey.nodes[0].sources.items()
         }
+        # By node and source, the files that turned out not to be the hub's.
+        self.wrong_files: dict[tuple[int, str], list[ModelFile]] = {}
         # A step may take gigabytes of memory, so a node runs one at a time.
         self.step_locks = [asyncio.Lock() for _ in self.nodes]
 

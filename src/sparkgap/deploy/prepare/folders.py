@@ -80,3 +80,17 @@ async def deliver(job: Deliver, context: JobContext) -> None:
     others = context.survey.derived_folders[job.node].values()
     if job.derived.per_rank and not any(name in other.needs for other in others):
         await head.run(derived.remove, ours)  # Only that worker ever reads it.
+
+
+async def require_same_image(context: JobContext) -> None:
+    """Raises if folders that count as finished were made by another image than the one that has just come."""
+    survey, reference = context.survey, context.survey.recipe.docker_image
+    if not reference or survey.image(0)[1]:
+        return  # The survey has compared them.
+    image = await fingerprint(context.nodes[0], survey, reference)
+    for node, surveyed in zip(context.nodes, survey.nodes, strict=True):
+        names = [name for name, each in survey.derived_folders[node.rank].items() if each.by_image]
+        for folder in sorted({survey.folder(name, node.rank, node.rank) for name in names} & set(surveyed.made)):
+            if (record := await node.run(derived.read_record, folder)) and record.image != image:
+                cause = f"{node.name}: {folder} was made by an earlier build of {reference}."
+                raise SparkgapError(cause, fix="run this command again; it then makes the folder anew.")

@@ -64,6 +64,8 @@ async def prepare_nodes(found: Assessment, ui: Ui) -> None:
         await run(filter(_is_small, found.jobs))
         await run(job for job in found.jobs if isinstance(job, jobs.EngineJob) and job.node == 0)
         (await check_engine_code(found.survey, plan, found.nodes)).raise_errors(ui)
+        await folders.require_same_image(context)
+        await sources.verify(found.jobs, context)
         await run(found.jobs)
 
 
