@@ -112,7 +112,7 @@ def test_a_client_cannot_restart_the_engine_with_the_path_that_it_asks_for(surve
 )
 def test_an_idle_engine_is_restarted_once_it_has_grown_near_the_floor(survey, grown_gib, room_gib, busy, restarts):
     group, traffic = group_of(make_plan(survey("stall_s=0.1"))), Traffic()
-    traffic.last_request = traffic.last_progress = time.monotonic() + (60 if busy else -60)
+    traffic.last_request = time.monotonic() + (60 if busy else -60)
 
     async def grow():
         available = int((group.plan.common.memguard_gib + room_gib) * GIB)

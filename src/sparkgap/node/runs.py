@@ -68,6 +68,10 @@ class RankStatus:
     log_end: int
 
 
+def container_name(owner: str, rank: int | str) -> str:
+    return f"sparkgap-{owner}-rank{rank}"
+
+
 def plain_environment() -> dict[str, str]:
     """This process's environment, without the variables that may hold secrets."""
     return {name: value for name, value in os.environ.items() if not SECRET.search(name.upper())}
@@ -78,7 +82,9 @@ def _folder(owner: str, run: str = "") -> Path:
 
 
 def _keeper_pid(folder: Path) -> int | None:
-    return processes.alive(read_json(folder / "keeper.json").get("identity", ""))
+    if identity := read_json(folder / "keeper.json").get("identity"):
+        return processes.alive(identity)
+    return next((keeper.pid for keeper in processes.in_folder(folder)), None)  # The file is damaged.
 
 
 def active(owner: str) -> bool:
@@ -154,8 +160,8 @@ def _orphans(folder: Path) -> list[processes.Process]:
     """The rank's processes that outlived a killed keeper: those in its session, or with MARK in their environment."""
     status = read_json(folder / "status.json")
     session = status.get("session", "")
-    if not session.endswith(processes.boot_id()):
-        return []
+    if not session.endswith(processes.boot_id()):  # The node has restarted, or the file is damaged.
+        return [process for process in processes.everything() if _is_marked(process, folder.name)]
     leader = int(session.partition(":")[0])
     still_ours = "exit" not in status and processes.identify(leader) in ("", session)
     return [p for p in processes.everything() if (still_ours and p.session == leader) or _is_marked(p, folder.name)]
@@ -185,8 +191,11 @@ def stop(owner: str) -> None:
 def _clear(folder: Path) -> None:
     if keeper := _keeper_pid(folder):
         processes.send(keeper, signal.SIGKILL)
-    container = read_json(folder / "spec.json").get("container")
-    if container and (problem := containers.remove(**container)):
+    spec = read_json(folder / "spec.json")
+    if not spec and (folder / ENV_FILE).exists():  # It is damaged, and was a container's.
+        for runtime in ("docker", "podman"):
+            containers.remove(runtime, container_name(folder.parent.name, folder.name.rpartition("-rank")[2]))
+    if (container := spec.get("container")) and (problem := containers.remove(**container)):
         raise CallError("could not remove a rank's container.", detail=problem, fix="run `sparkgap down` again.")
     if left := processes.kill_all(lambda: _orphans(folder), 10):
         raise CallError(

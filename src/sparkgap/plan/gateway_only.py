@@ -6,7 +6,7 @@ from sparkgap.plan.launch import Plan
 from sparkgap.plan.planner import launch_identity
 from sparkgap.plan.survey import Survey
 
-GATEWAY_SETTINGS = {"host", "port", "api_key", "served_name", "keepalive_s", "hold_s", "drain_s"}
+GATEWAY_SETTINGS = {"host", "port", "api_key", "max_requests", "served_name", "keepalive_s", "hold_s", "drain_s"}
 GATEWAY_SETTINGS |= {"start_timeout_s", "stall_s", "prefill_tok_s", "max_restarts"}
 
 

@@ -6,7 +6,7 @@ from sparkgap.cluster.fabric import NodePorts
 from sparkgap.core.errors import SparkgapError
 from sparkgap.engines import ENGINES
 from sparkgap.engines.base import ENGINE_HOST, RankContext, flag_values
-from sparkgap.node.runs import Container
+from sparkgap.node.runs import Container, container_name
 from sparkgap.node.software import environment_folder
 from sparkgap.plan.container import CONTAINER_ENV, run_command
 from sparkgap.plan.derived import digest, resolve_overlay, source_key
@@ -115,7 +115,7 @@ def _rank(survey: Survey, context: RankContext) -> Rank:
     container = environment = local_image = None
     if recipe.docker_image:
         local_image = survey.image(rank)[0]
-        container = Container(runtime=node.facts.runtime, name=f"sparkgap-{survey.owner}-rank{rank}")
+        container = Container(runtime=node.facts.runtime, name=container_name(survey.owner, rank))
         command = run_command(survey, rank, container, env, survey.mounts(reads, rank, rank))
         command += [local_image, *argv] if recipe.keep_entrypoint else ["--entrypoint", argv[0], local_image, *argv[1:]]
     elif recipe.requirements:

@@ -30,7 +30,7 @@ async def watch_growth(group: RankGroup, traffic: Traffic) -> None:
     least: dict[int, int] = {}  # that each rank has held
     while True:
         common = group.plan.common
-        idle = not traffic.active and time.monotonic() - traffic.last_progress >= IDLE_STALLS * common.stall_s
+        idle = not traffic.active and time.monotonic() - traffic.last_request >= IDLE_STALLS * common.stall_s
         # A node that is away could not start again, so the ranks are better left as they are.
         present = not any(monitor.lost_since for monitor in group.monitors)
         for node, status in ((each.node, each.status) for each in group.monitors if each.status):

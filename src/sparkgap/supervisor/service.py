@@ -87,7 +87,7 @@ class Service:
         self._report_failure(error)
 
     def _report_failure(self, error: SparkgapError) -> None:
-        self._route.release(None)
+        self._route.refuse(f"The model server has failed. {error.cause}")
         self._reporter.update(phase="failed", doing="", failure=Failure.of(error), event=error.cause)
 
     async def _start_when_possible(self) -> RankGroup:
@@ -155,11 +155,14 @@ class Service:
         """Takes a plan that differs only in the gateway's settings. The ranks go on."""
         self.plan = plan
         self._pass_on_gateway_settings()
+        if self._upstream:
+            self._upstream.rename(plan.served_name)
         if self._upstream and self._reporter.state.phase == "ready":
             self._remember_working()
             self._reporter.update(model=self._upstream.served_name)
 
     def _pass_on_gateway_settings(self) -> None:
+        self._route.admission.settings = self.plan.common
         if group := self._group:
             group.plan = with_gateway_settings(group.plan, self.plan)
             with surviving("store the launch's new settings"):
@@ -168,6 +171,7 @@ class Service:
     async def _serve(self, group: RankGroup) -> None:
         """Serves from the ranks, and raises once they have to be restarted."""
         self._upstream = upstream = _upstream_of(group.plan)
+        self._route.on_engine_error = group.note_error_reply
         watchers = [persisting(partial(self._watch, group, monitor)) for monitor in group.monitors]
         await gather_or_cancel([*watchers, self._become_ready(group, upstream)])
 
@@ -222,7 +226,7 @@ class Service:
 
     async def stop(self, last_word: str | None = None) -> dict[str, SparkgapError]:
         """Stops the ranks, and returns the hosts where that failed. `last_word` tells cut requests that it is final."""
-        self._route.traffic.abort_all()
+        self._route.traffic.abort_all(last_word)
         self._reporter.update(doing="Stopping the ranks")
         left = await stop_ranks(self._deployment, self._nodes, self._reporter.state.launch)
         upstream, self._upstream, self._group = self._upstream, None, None

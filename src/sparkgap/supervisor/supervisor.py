@@ -115,7 +115,7 @@ class Supervisor:
         await self._cancel_work()
         failure = self._failure
         self._reporter.update(phase="stopping", doing=DRAINING)
-        self._route.release(None)
+        self._route.refuse(f"The model server failed to start. {failure.cause}" if failure else STOPPING)
         deadline = time.monotonic() + self._order.plan.common.drain_s
         while self._drains and self._route.traffic.active and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
