@@ -1,6 +1,7 @@
 """The official clients, through the gateway, against real vLLM. These small models must be made to call and think."""
 
 import base64
+import itertools
 import json
 import re
 
@@ -38,6 +39,7 @@ class TestText:
     @classmethod
     def served(cls, tmp_path_factory):
         flags = [*engines.TOOL_ARGS, "--structured-outputs-config.enable_in_reasoning", "true"]
+        flags.append("--enable-prompt-tokens-details")
         with engines.serving_vllm(tmp_path_factory.mktemp("text"), engines.TEXT_MODEL, *flags) as head:
             yield head
 
@@ -48,6 +50,30 @@ class TestText:
         assert "Paris" in "".join(d.content or getattr(d, "reasoning", "") or "" for d in deltas)
         with claude.messages.stream(**FRANCE, extra_body={"temperature": 0}) as stream:
             assert "Paris" in stream.get_final_message().to_json()
+
+    def test_the_logs_counts_equal_the_engines_own(self, served):
+        counters = {"prompt": "prompt_tokens", "cached": "prefix_cache_hits", "completion": "generation_tokens"}
+        text = "Count on. " + " ".join(map(str, range(60)))  # longer than a block of the cache
+        chat = {"messages": [{"role": "user", "content": text}], "max_tokens": 3}
+        asks = {"/v1/chat/completions": chat, "/v1/messages": chat}
+        asks["/v1/completions"] = {"prompt": text, "max_tokens": 3}
+        asks["/v1/responses"] = {"input": text, "max_output_tokens": 3}
+        key = {"x-api-key": served.run("key", "add", "counted").stdout.strip()}
+
+        def totals():
+            return [metric(served, f"{name}_total") for name in counters.values()]
+
+        wanted = []
+        for (route, ask), stream in itertools.product(asks.items(), (True, False)):
+            before = totals()
+            status, _, reply = served.http(route, {"model": "m", "stream": stream, **ask}, key)
+            assert status == 200, reply
+            assert not (stream and "completions" in route and '"usage":{' in reply)
+            wanted.append([route, *(after - earlier for after, earlier in zip(totals(), before, strict=True))])
+        logged = served.json("requests", "--key", "counted")["requests"]
+        assert [[each["route"], *(each[f"{name}_tokens"] for name in counters)] for each in logged] == wanted
+        assert logged[1]["cached_tokens"] > 0
+        assert [each["first_token_s"] is not None for each in logged] == [True, False] * len(asks)
 
     def test_thinking(self, served):
         gpt, claude = clients(served)
