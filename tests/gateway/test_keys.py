@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -135,3 +136,21 @@ def test_the_log_and_the_keys_survive_a_killed_supervisor(server):
     server.up(server.standin_recipe(), served_name="served")
     assert server.http(CHAT, ASK, showing(server.keys["bob"]))[0] == 200
     logged(server, "bob", 2)
+
+
+def test_a_held_request_ends_when_its_key_is_removed_or_new_settings_ask_for_one(head):
+    broken = head.folder / "broken"
+    recipe = head.standin_recipe("--die-if", broken)
+    (rank,) = head.up(recipe, served_name="served", hold_s=100)["ranks"]
+    key = head.run("key", "add", "dave").stdout.strip()
+    broken.touch()
+    os.kill(rank["pid"], signal.SIGKILL)
+    head.wait_for(phase="restarting")
+    with ThreadPoolExecutor() as pool:
+        named, keyless = (pool.submit(head.http, CHAT, ASK, headers) for headers in (showing(key), {}))
+        eventually(lambda: head.get("/status.json")["requests"]["waiting"] == 2)
+        head.run("key", "remove", "dave")
+        assert (named.result(30)[0], keyless.done()) == (401, False)
+        with head.spawn("restart", "--set", "api_key=on") as restart:
+            assert keyless.result(30)[0] == 401
+            restart.communicate()

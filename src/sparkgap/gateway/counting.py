@@ -32,7 +32,7 @@ class Tally(ReplyFilter):
     def __init__(self, context: RequestContext, *, streams: bool, hides_usage: bool) -> None:
         self._context, self._hides_usage = context, hides_usage
         self._usage: Json = {}
-        self._made_at = self._first_token_at = self._last_token_at = time.monotonic()
+        self._first_token_at = self._last_token_at = 0.0
         self.chunks = 0  # that held tokens
         self.last_events = b""
         # One of the server's own names, such as an adapter's, and never a text of the client's.
@@ -80,8 +80,8 @@ class Tally(ReplyFilter):
         prompt, cached, ratios = self.prompt_tokens, self.cached_tokens, dict[str, tuple[float, float]]()
         if prompt and cached is not None:
             ratios["cached_share"] = cached, prompt
-        if prompt and self.chunks:
-            ratios["prefill_tok_s"] = prompt - (cached or 0), self._first_token_at - self._made_at
+        if prompt and self.chunks and self._context.sent_at:
+            ratios["prefill_tok_s"] = prompt - (cached or 0), self._first_token_at - self._context.sent_at
         if self.completion_tokens and self.chunks:
             ratios["decode_tok_s"] = self.completion_tokens - 1, self._last_token_at - self._first_token_at
         return ratios

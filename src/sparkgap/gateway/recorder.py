@@ -50,7 +50,7 @@ class Recorder:
         logged = LoggedRequest(
             time=round(time.time() - (time.monotonic() - context.began), 3),
             key=context.caller,
-            model=printable(tally.model) if tally else None,
+            model=printable(tally.model if tally else context.route.served_name),
             route=printable(request.path.rstrip("/")[:LONGEST_ROUTE]).replace("\n", ""),
             status=status,
             prompt_tokens=tally.prompt_tokens if tally else None,

@@ -39,7 +39,7 @@ class LoggedRequest:
 
     time: float  # when it arrived
     key: str
-    model: str | None
+    model: str
     route: str
     status: int
     prompt_tokens: int | None  # the cached ones included
