@@ -83,14 +83,14 @@ def test_a_dockerfile_is_built_once_on_the_head_and_reaches_the_worker(store, be
 
 
 @pytest.mark.engine  # It takes as long as one.
-def test_a_copy_that_does_not_run_is_dropped_and_a_new_build_under_an_old_name_redoes_its_steps(store, bed, cluster):
+def test_a_copy_that_lacks_layers_is_dropped_and_a_new_build_under_an_old_name_redoes_its_steps(store, bed, cluster):
     steps, cluster.standin = {"out": {"run": [["python3", "-c", "open('made', 'w')"]]}}, ["/standin_engine.py"]
     cluster.env["SPARKGAP_CONTAINER_RUNTIME"] = "podman"
     with containers.bare_runtimes(bed) as stores, containers.published(bed.hosts[0], {}, []) as image:
-        # A stand-in for containerd's store, which loads an image that lacks layers and fails only to run it.
+        # A stand-in for containerd's store, which loads an image that lacks layers and fails only to unpack it.
         worker = bed.hosts[1].disk / "bin/podman"
         plain = worker.read_text()
-        fault = '[[ "$1 ${@: -1}" == "run "*-untried ]] && echo "content digest not found" >&2 && exit 125\n'
+        fault = '[[ "$1 ${@: -1}" == "create "*-untried ]] && echo "content digest not found" >&2 && exit 125\n'
         worker.write_text(plain.replace("\n", f"\n{fault}", 1))
         recipe = cluster.standin_recipe("{out}", required_nodes=2, docker_image=image.partition("@")[0], steps=steps)
         # The worker cannot reach the registry, so the pull fails too, and nothing is left to pass for the image.

@@ -2,15 +2,12 @@
 
 import hashlib
 import json
-import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from sparkgap.node import programs
 from sparkgap.node.calls import CallError, call
 
-# What `run` exits with once the image is unpacked. An image need not have `true`.
-STARTED = (0, 126, 127)
 STORE_FOLDER = {"docker": "{{.DockerRootDir}}\n{{.DriverStatus}}", "podman": "{{.Store.GraphRoot}}"}
 
 
@@ -63,13 +60,13 @@ def tag(runtime: str, image: str, name: str) -> None:
 
 @call(timeout_s=None)
 def rename_if_whole(runtime: str, image: str, name: str) -> str:
-    """Renames an image if a container starts from it. Otherwise it removes the image, and returns why.
+    """Renames an image if a container can be made from it. Otherwise it removes the image, and returns why.
 
-    With containerd's store, `inspect` lists layers that a `save` has left out.
+    With containerd's store, `inspect` lists layers that a `save` has left out, and only `create` unpacks them.
     """
-    command = [runtime, "run", "--rm", "--pull", "never", "--network", "none", "--entrypoint", "true", image]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
-    if done.returncode in STARTED:
+    whole, answer = programs.run(runtime, "create", "--pull", "never", "--entrypoint", "true", image, timeout_s=3600)
+    if whole:
+        programs.run(runtime, "rm", "--volumes", answer)
         tag(runtime, image, name)
     programs.run(runtime, "rmi", image, timeout_s=120)
-    return "" if done.returncode in STARTED else done.stderr.strip()
+    return "" if whole else answer

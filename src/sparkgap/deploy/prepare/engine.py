@@ -62,7 +62,7 @@ async def _send(survey: Survey, head: Node, worker: Node, pool: CopyPool, task: 
     if await fingerprint(worker, survey, reference) == wanted:
         await worker.run(images.tag, theirs, reference, name)
     elif await fingerprint(worker, survey, name) != wanted:
-        untried = f"{name}-untried"  # It gets its name only once it has run, even if this is interrupted.
+        untried = f"{name}-untried"  # It gets its name only once it is known to be whole, even if this is interrupted.
         await head.run(images.tag, ours, reference, untried)
         async with pool.borrow() as own:
             complaint = await _pipe([ours, "save", untried], ssh.command(own.host, [theirs, "load"], own.route))
