@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -75,3 +76,33 @@ def test_admission_learns_what_prompts_take_and_the_rank_lives(head):
 
     assert ask(head, 100)[0] == 200
     assert head.get("/v1/seen")["tokenized"] == seen["tokenized"] > 0
+
+
+GROW = """
+import pathlib, sys, time
+while not (told := pathlib.Path(sys.argv[1])).exists() or not (mib := told.read_text()):
+    time.sleep(0.05)
+told.unlink()
+kept = b"1" * int(mib) * 2**20
+time.sleep(600)
+"""
+
+
+def test_an_idle_engine_that_has_grown_near_the_floor_is_restarted_with_no_strike(head):
+    script = [
+        "sh",
+        "-c",
+        '"$1" -c "$0" "$2" & shift 2; exec "$@"',
+        GROW,
+        sys.executable,
+        str(told := head.folder / "grow"),
+    ]
+    recipe = head.recipe(
+        engine="command", args=[*script, *head.standin, "--port", "{engine_port}"], repairs=["graph_memory"]
+    )
+    (rank,) = head.up(recipe, memguard_gib=floor(1), memguard_hold_s=600, stall_s=1, max_restarts=0)["ranks"]
+    told.write_text(str(visible_mib(1000)))
+    eventually(lambda: not is_running(rank["pid"]), 60)
+    assert any(
+        "restarted while it is idle" in each["message"] for each in head.wait_for(phase="ready", restarts=0)["events"]
+    )

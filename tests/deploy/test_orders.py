@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -31,6 +32,9 @@ def test_gateway_settings_change_with_no_boot_and_are_shown(head):
     assert (head.http(CHAT, question)[0], '"second"' in head.http(CHAT, question, key)[2]) == (401, True)
     shown = head.run("status").stdout
     assert ("served_name=second" in shown, "this machine only; clients need a key" in shown) == (True, True)
+    with socket.create_server(("127.0.0.2", port)):
+        sets = [f"--set={name}={value}" for name, value in (new | {"host": "127.0.0.2"}).items()]
+        assert "already in use" in head.run("up", recipe, *sets, status=1).stderr
     assert not head.up(recipe, **new)["changed"]
     assert "with another" in head.run("up", recipe, status=1).stderr  # That would drop the key unasked.
 

@@ -98,7 +98,7 @@ async def follow_until_stopped(deployment: Deployment) -> None:
         while not follower.finished:
             for line in follower.lines():
                 options.say(log_line(line))
-            if (events := deployment.state().events[-1:]) != told:
+            if (events := deployment.state().events[-1:]) and events != told:
                 options.say(f"sparkgap: {(told := events)[0].message}")
             await asyncio.sleep(0.2)
     except asyncio.CancelledError:

@@ -85,7 +85,7 @@ def _can_adopt(found: Assessment, deployment: Deployment) -> bool:
     if not (theirs := deployment.launch(state.launch).plan()) or (order and order.id != state.order):
         return False
     if state.supervisor_pid:
-        fit = state.protocol == PROTOCOL and state.phase not in ("failed", "stopping")
+        fit = state.protocol == PROTOCOL and state.phase not in ("failed", "stopping") and not found.jobs
         fit = fit and (not order or order.plan.identity == theirs.identity)  # or it is about to stop them
     else:
         fit = state.phase == "ready"

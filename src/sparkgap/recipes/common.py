@@ -73,7 +73,7 @@ class CommonSettings(Value):
     max_restarts: int = _field(5, "Restarts in a row before the supervisor gives up", min=0)
     keepalive_s: float = _field(15.0, "Longest silence on a stream", min=0.05)
     hold_s: float = _field(30.0, "How long a request waits for a start; unless set, a stream waits it out", min=0)
-    drain_s: float = _field(60.0, "How long `restart` lets live requests finish", min=0)
+    drain_s: float = _field(60.0, "How long `restart` and `down` let live requests finish", min=0)
     image: str = _optional("Another image in place of the recipe's", IMAGE, "an image name such as `org/name:tag`")
     dockerfile: str = _optional(
         "Your own Dockerfile, built once on the head, for the image", FOLDER, "an absolute path"

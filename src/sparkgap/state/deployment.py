@@ -59,7 +59,9 @@ class Deployment:
         try:
             return self.stored_state() or marks.read(self.folder)
         except Damaged as error:
-            return marks.read(self.folder).model_copy(update={"phase": "failed", "failure": Failure.of(error)})
+            if (known := marks.read(self.folder)).supervisor_pid:
+                return known  # That supervisor is about to write the file again.
+            return known.model_copy(update={"phase": "failed", "failure": Failure.of(error)})
 
     def stored_state(self) -> State | None:
         """Returns the state file as it is. Raises if it is damaged."""

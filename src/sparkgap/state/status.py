@@ -109,7 +109,10 @@ def stored_status(state: State, plan: Plan | None) -> Status:
 def read_status(deployment: Deployment) -> Status:
     """Returns the gateway's status if it answers, and else the stored one."""
     state = deployment.stored_state() or deployment.state()
-    plan = deployment.launch(state.launch).plan() or deployment.last_plan()
+    # A supervisor moves to an order's address at once, before that order has a launch.
+    order = deployment.order() if state.supervisor_pid else None
+    ordered = order.plan if order and order.id == state.order else None
+    plan = ordered or deployment.launch(state.launch).plan() or deployment.last_plan()
     stored = stored_status(state, plan)
     if not (plan and stored.supervisor_pid):
         return stored

@@ -6,6 +6,7 @@ import time
 from sparkgap.core.errors import SparkgapError
 from sparkgap.state.deployment import Deployment
 from sparkgap.state.records import Event, State
+from sparkgap.supervisor.log import surviving
 
 KEPT_EVENTS = 50
 
@@ -20,13 +21,13 @@ class Reporter:
         if event:
             changes["events"] = [*self.state.events, Event(time=time.time(), message=event)][-KEPT_EVENTS:]
         self.state = self.state.model_copy(update=changes)
-        with contextlib.suppress(OSError):  # `repair` tries again.
+        with surviving("store the state"), contextlib.suppress(OSError):  # `repair` tries again.
             self._deployment.write_state(self.state)
 
     def repair(self) -> None:
         """Writes the file again if it is stale, lost or damaged."""
         stored = None
-        with contextlib.suppress(SparkgapError, OSError):
+        with surviving("read the state"), contextlib.suppress(SparkgapError, OSError):
             stored = self._deployment.stored_state()
         if stored != self.state:
             self.update()
