@@ -3,9 +3,12 @@
 import ipaddress
 import json
 
+import yaml
+
 from tests.bed.hosts import run
 
-# A Spark's second socket, as it appears in its two PCI domains.
+# A Spark's two sockets, as each appears in its two PCI domains.
+FIRST_TWINS = [("enp1s0f0np0", "rocep1s0f0", "0000:01:00.0"), ("enP2p1s0f0np0", "roceP2p1s0f0", "0002:01:00.0")]
 TWINS = [("enp1s0f1np1", "rocep1s0f1", "0000:01:00.1"), ("enP2p1s0f1np1", "roceP2p1s0f1", "0002:01:00.1")]
 
 
@@ -51,6 +54,26 @@ def cable(bed, hosts, twin, subnet, gids=None, mtu=9000):
 def cable_twins(bed, gids=None):
     for subnet, twin in zip((78, 79), TWINS, strict=True):
         cable(bed, bed.hosts, twin, subnet, gids)
+
+
+def cable_loop(bed):
+    """Port 0 of each host to port 1 of the next, with no switch and no addresses."""
+    for host, peer in zip(bed.hosts, [*bed.hosts[1:], bed.hosts[0]], strict=True):
+        for own, end in zip(FIRST_TWINS, TWINS, strict=True):
+            run("ip", "-n", host.namespace, "link", "add", own[0], "up", "type", "veth", "peer", "name", "end")
+            run("ip", "-n", host.namespace, "link", "set", "end", "netns", peer.namespace, "name", end[0], "up")
+            write_device(sys_class(host), *own)
+            write_device(sys_class(peer), *end)
+
+
+def apply_netplan(host, text):
+    """A STAND-IN for `netplan apply`."""
+    twins = {twin[0]: twin for twin in (*FIRST_TWINS, *TWINS)}
+    for name, port in yaml.safe_load(text)["network"]["ethernets"].items():
+        (address,) = port["addresses"]
+        run("ip", "-n", host.namespace, "link", "set", name, "mtu", port["mtu"])
+        run("ip", "-n", host.namespace, "address", "add", address, "dev", name)
+        write_device(sys_class(host), *twins[name], address.partition("/")[0])
 
 
 def received_bytes(host, interface):

@@ -1,5 +1,6 @@
 """The fabric, on real links between the bed's hosts. Their RDMA devices are a stand-in sysfs."""
 
+import contextlib
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ from tests.bed.awkward import received
 from tests.bed.hosts import run
 
 BOTH = "rocep1s0f1,roceP2p1s0f1"
+MODEL_BYTES = 4 * 2**20
 
 
 def planned(cluster, *more, nodes=2):
@@ -60,13 +62,46 @@ def test_a_rail_that_is_down_or_silent_is_dropped_and_init_prints_netplan(bed, c
     ]
 
 
-def test_a_ring_is_recognised(tmp_path, warm):
+@contextlib.contextmanager
+def loop_of(count, folder, warm):
+    """Bare hosts with no switch, set up by the files that `init` prints. Yields them, the head, and a recipe."""
     if reason := hosts.why_not():
         pytest.skip(reason)
-    sockets = [("enp1s0f0np0", "rocep1s0f0", "0000:01:00.0"), rails.TWINS[0]]
-    with hosts.Bed(tmp_path / "bed", 4, sshd_settings=hosts.QUICK_LOGIN) as bed:
-        for index, host in enumerate(bed.hosts):
-            rails.cable(bed, [host, bed.hosts[(index + 1) % 4]], sockets, 80 + index)
-        found = json.loads(bed.head(tmp_path / "head", warm).run("init", "--json").stdout)
-    assert (found["fabric"], found["netplan"]) == ("ring", [])
-    assert "patched" in found["findings"][0]["message"]
+    (model := folder / "model").mkdir()
+    (model / "weights.bin").write_bytes(os.urandom(MODEL_BYTES))
+    with hosts.Bed(folder / "bed", count, private=[folder], sshd_settings=hosts.QUICK_LOGIN) as bed:
+        rails.cable_loop(bed)
+        with contextlib.closing(bed.head(folder / "head", warm)) as head:
+            for host, text in zip(bed.hosts, head.json("init")["netplan"], strict=True):
+                rails.apply_netplan(host, text)
+            yield bed, head, head.standin_recipe("{model}", "{head}", model=str(model), required_nodes=count)
+        bed.assert_nothing_runs()
+
+
+def arrived(host, twins):
+    return sum(rails.received_bytes(host, twin[0]) for twin in twins)
+
+
+def test_three_hosts_with_no_switch_go_from_bare_to_a_reply_and_recover(tmp_path, warm):
+    with loop_of(3, tmp_path, warm) as (bed, head, recipe):
+        found = head.json("init")
+        assert (found["fabric"], found["findings"], found["netplan"]) == ("mesh", [], [])
+        pid = head.up(recipe)["ranks"][2]["pid"]
+        assert min(arrived(bed.hosts[1], rails.TWINS), arrived(bed.hosts[2], rails.FIRST_TWINS)) > MODEL_BYTES
+        assert max(rails.received_bytes(worker, "fab0") for worker in bed.hosts[1:]) < MODEL_BYTES
+        for rank in range(3):
+            words, env = received(head, rank)
+            assert (words[-1], env["NCCL_IB_HCA"]) == (b"10.77.0.1", f"rocep1s0f0,roceP2p1s0f0,{BOTH}")
+            assert env["NCCL_IB_SUBNET_AWARE_ROUTING"] == "1"
+
+        os.kill(pid, signal.SIGKILL)
+        head.wait_for(phase="ready", restarts=1)
+        with bed.on_head():
+            request = {"model": head.get("/v1/models")["data"][0]["id"], "messages": []}
+            assert json.loads(head.http("/v1/chat/completions", request)[2])["choices"][0]["message"]["content"]
+
+
+def test_the_far_host_of_a_ring_gets_its_files_through_a_neighbour(tmp_path, warm):
+    with loop_of(4, tmp_path, warm) as (bed, head, recipe):
+        assert "patched" in head.run("prepare", recipe).stderr
+        assert arrived(bed.hosts[2], rails.TWINS) > MODEL_BYTES > rails.received_bytes(bed.hosts[2], "fab0")

@@ -14,6 +14,7 @@ from tests.data import DATA
 from tests.recipes.offline import flags_of, plan_of
 
 ON_VLLM = ["deepseek-v4-flash", "deepseek-v4-flash-vision", "deepseek-v4.1-flash-vllm"]
+ON_THREE = "deepseek-v4.1-flash-3x"
 ON_SGLANG = ["deepseek-v4-flash-sglang", "deepseek-v4.1-flash-4x"]
 ABSENT = None
 RDMA = {"NCCL_NET": "IB"}
@@ -61,6 +62,15 @@ def test_v4_flash_vision_has_the_flags_of_eugrs_recipe(shared):
         "--max-cudagraph-capture-size": [8 * (3 + 1)],
         "--compilation-config": [GRAPHS | {"cudagraph_capture_sizes": [1, 2, 4, 8, 16, 24, 32]}],
         "--limit-mm-per-prompt": [{"image": 256}],
+    }
+
+
+def test_the_three_spark_recipe_has_the_flags_of_eugrs_recipe(shared):
+    flags, env = against(ON_THREE, shared / "data/recipes/eugr--3x-deepseek-v4.1-flash.yaml")
+    assert env == RDMA
+    assert flags == {
+        "--limit-mm-per-prompt": [{"image": 256}],
+        "--default-chat-template-kwargs.reasoning_effort": ["high"],
     }
 
 
@@ -113,7 +123,7 @@ def test_the_two_spark_sglang_recipe_has_the_image_flags_and_variables_of_its_so
         }
 
 
-@pytest.mark.parametrize("name", ON_VLLM + ON_SGLANG)
+@pytest.mark.parametrize("name", [*ON_VLLM, ON_THREE, *ON_SGLANG])
 def test_a_recipe_is_pinned_listens_everywhere_and_says_where_it_is_from(name):
     plan = plan_of(name)
     recipe = plan.recipe

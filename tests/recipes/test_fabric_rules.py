@@ -41,7 +41,7 @@ def test_four_sparks_on_a_switch_use_both_rails():
 
 def test_twins_on_one_subnet_are_paired_with_each_other():
     fabric = derive(sparks(twin=lambda rank: {"address": f"192.0.2.{rank + 11}/24"}))
-    assert [[end.name for end in rail] for rail in fabric.rails] == [["enp1s0f1np1"] * 2, ["enP2p1s0f1np1"] * 2]
+    assert [[end.name for end in rail] for _, rail in fabric.rails] == [["enp1s0f1np1"] * 2, ["enP2p1s0f1np1"] * 2]
 
 
 @pytest.mark.parametrize("flaw", [None, {"gid_index": 5}, {"address": "203.0.113.2/24"}, {"answers": False}])

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sparkgap.checks.rules.fabric import check_fabric
+from sparkgap.checks.rules.fabric import CURED_BY_NETPLAN, check_fabric
 from sparkgap.cli import options
 from sparkgap.cluster import netplan
 from sparkgap.cluster.fabric import Fabric, NodePorts, derive
@@ -45,16 +45,17 @@ def init(
     try:
         fabric = derive(facts, common.fabric, common.max_rails)
     except SparkgapError as error:
-        error.detail = f"{error.detail}\n{_netplan_advice(hosts, netplan.files(facts))}".strip()
+        error.detail = f"{error.detail}\n{_netplan_advice(hosts, facts, netplan.files(facts))}".strip()
         raise
     save(for_all := {name: resolved[name].value for name in [*parse_assignments(shared), "workers"]})
     for recipe, values in [(dotenv.RECIPE, imported.own), *own.items()]:
         if values:
             save(values, recipe)
     findings = check_fabric(fabric, facts, stock_nccl=False)
-    files = netplan.files(facts) if findings else []
+    unset = fabric.shape == "tcp" and not common.fabric
+    files = netplan.files(facts) if unset or any(each.id in CURED_BY_NETPLAN for each in findings) else []
     parts = [_table(hosts, facts, fabric), *(f"Warning: {finding.as_error()}" for finding in findings)]
-    parts += [_netplan_advice(hosts, files), imported.summary, describe_reach(for_all, own)]
+    parts += [_netplan_advice(hosts, facts, files), imported.summary, describe_reach(for_all, own)]
     parts.append(f"Saved in {config_path()}. Next: sparkgap up")
     options.answer(
         as_json,
@@ -93,14 +94,21 @@ def _table(hosts: list[str], facts: list[Facts], fabric: Fabric) -> str:
         memory = f"{gib(node.available_bytes)} of {gib(node.total_bytes)}"
         kind = f"RDMA on {end.devices}, GID index {end.gid_index}, MTU {end.interface.mtu}" if end.rails else "TCP"
         way = f"{end.interface.name} {end.interface.address} ({kind})" if len(hosts) > 1 else "-"
+        if fabric.is_switchless:
+            way = f"{end.interface.name} {end.interface.address} to meet; a {fabric.shape} of RDMA on {end.devices}"
         rows.append([str(rank), hosts[rank] if rank else node.hostname, ", ".join(node.gpus) or "none", memory, way])
     return options.table(rows)
 
 
-def _netplan_advice(hosts: list[str], files: list[str]) -> str:
+def _netplan_advice(hosts: list[str], facts: list[Facts], files: list[str]) -> str:
     if not files:
         return ""
     texts = [f"# {netplan.PATH} on the {describe(rank, hosts[rank])}\n{text}" for rank, text in enumerate(files)]
     save_them = "To set up the link, save these as root with mode 600, in place of any others for the same ports."
     apply_them = "Then run `sudo netplan apply` on each node, and `sparkgap init` again."
-    return "\n".join([save_them, apply_them, "", *texts]).strip()
+    cables = [
+        f"  {facts[a.rank].hostname} port {a.port} to {facts[b.rank].hostname} port {b.port}"
+        for a, b in netplan.loop_cables(facts)
+    ]
+    wiring = ["The files are for these cables. If yours run in another order, name the workers in that order.", *cables]
+    return "\n".join([save_them, apply_them, *wiring * bool(cables), "", *texts]).strip()

@@ -12,8 +12,9 @@ CONNECTIONS = 4
 
 
 class CopyPool:
-    def __init__(self, worker: Node, addresses: Sequence[str]) -> None:
-        self._rank, self._host, self._addresses = worker.rank, worker.host, addresses
+    def __init__(self, worker: Node, paths: Sequence[Sequence[tuple[str, str]]]) -> None:
+        """`paths` has each rail's hops to the worker, as `ssh.route` takes them."""
+        self._rank, self._host, self._paths = worker.rank, worker.host, paths
         self._free: asyncio.LifoQueue[Node] = asyncio.LifoQueue()
         self._all: list[Node] = []
         self._opening = asyncio.Lock()
@@ -22,7 +23,7 @@ class CopyPool:
     async def borrow(self) -> AsyncIterator[Node]:
         async with self._opening:
             if not self._all:
-                routes = await asyncio.gather(*(ssh.route(self._host, address) for address in self._addresses))
+                routes = await asyncio.gather(*map(ssh.route, self._paths))
                 # sshd may listen on the management port alone.
                 usable = itertools.cycle([route for route in routes if route] or [ssh.OWN_CONNECTION])
                 self._all = [Node(self._rank, self._host, next(usable)) for _ in range(CONNECTIONS)]

@@ -1,7 +1,7 @@
 """The subnets that join all the nodes."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from sparkgap.core.errors import SparkgapError
 from sparkgap.node.facts import Facts
@@ -25,15 +25,36 @@ def by_pair(nodes: Sequence[Facts]) -> dict[tuple[int, int], list[Link]]:
     return {(a, b): links for a, b in pairs if (links := with_rdma([nodes[a], nodes[b]]))}
 
 
+def cable_order(pairs: Collection[tuple[int, int]]) -> list[int]:
+    """The ranks along the closed loop of cables that begins at the head. Empty if these pairs form none."""
+    order = [0]
+    while True:
+        neighbours = sorted(sum(pair) - order[-1] for pair in pairs if order[-1] in pair)
+        if len(neighbours) != 2:
+            return []
+        if not (ahead := [rank for rank in neighbours if rank not in order]):
+            return order
+        order.append(ahead[0])
+
+
+def to_ping(nodes: Sequence[Facts]) -> dict[int, list[Link]]:
+    """By rank, the links that it is to try: the head its own, and a worker those whose subnet the head is not on."""
+    heads = {each.address.network for each in nodes[0].interfaces}
+    found: dict[int, list[Link]] = {}
+    for (rank, _), links in by_pair(nodes).items():
+        for link in (link for link in links if not rank or link[0].address.network not in heads):
+            found.setdefault(rank, []).append(link)
+    return found
+
+
 def for_tcp(nodes: Sequence[Facts]) -> Link:
     """The link for nodes that share no RDMA subnet: the interfaces that SSH uses, else any shared subnet."""
     if link := _used_by_ssh(nodes) or next(iter(shared(nodes)), None):
         return link
-    raise SparkgapError(
-        "The nodes share no IPv4 subnet.",
-        detail=listing(nodes),
-        fix="give the ports that join them addresses in one subnet; `sparkgap init` prints the files for that.",
-    )
+    fix = "give the ports that join them addresses in one subnet; `sparkgap init` prints the files for that."
+    if cable_order(by_pair(nodes)):
+        fix = "with no switch the ranks meet over the 10G ports, so join those on one network."
+    raise SparkgapError("The nodes share no IPv4 subnet.", detail=listing(nodes), fix=fix)
 
 
 def listing(nodes: Sequence[Facts]) -> str:

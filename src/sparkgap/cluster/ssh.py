@@ -58,13 +58,22 @@ def command(target: str, remote: list[str], route: Sequence[str] = ()) -> list[s
     return [*_ssh("-T", *route), "--", target, shlex.join(remote)]
 
 
-async def route(target: str, address: str) -> list[str]:
-    """Options that reach the same account and host key at another of its addresses; none if nothing answers there."""
+async def route(hops: Sequence[tuple[str, str]]) -> list[str]:
+    """Options that reach the last hop's account and host key at another of its addresses, through the hops before it.
+
+    A hop is an SSH target and that address. Returns no options if nothing answers there.
+    """
+    (target, address), proxy = hops[-1], "none"
     _, listed = await asyncio.to_thread(programs.run, "ssh", "-G", "--", target)
     known = {name: value for name, _, value in (line.partition(" ") for line in listed.splitlines())}
     host, port = known.get("hostname", target), known.get("port", "22")
     alias = known.get("hostkeyalias") or (host if port == "22" else f"[{host}]:{port}")
-    wanted = [f"HostName={address}", f"HostKeyAlias={alias}", "ProxyCommand=none", "CheckHostIP=no"]
+    if hops[:-1]:
+        if not (earlier := await route(hops[:-1])):
+            return []
+        # ProxyJump cannot give the neighbour options of its own, such as its address on the cable.
+        proxy = shlex.join([*_ssh("-W", f"{address}:{port}", *earlier), "--", hops[-2][0]]).replace("%", "%%")
+    wanted = [f"HostName={address}", f"HostKeyAlias={alias}", f"ProxyCommand={proxy}", "CheckHostIP=no"]
     options = [*OWN_CONNECTION, *(word for option in wanted for word in ("-o", option))]
     return options if (await asyncio.to_thread(programs.run, *command(target, ["true"], options)))[0] else []
 

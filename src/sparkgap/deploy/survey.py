@@ -74,13 +74,17 @@ def hosts_to_contact(spec: LaunchSpec, sparks: int | None) -> list[str]:
 
 
 async def read_cluster(nodes: Sequence[Node], deployment: Deployment, spec: LaunchSpec | None = None) -> list[Facts]:
-    """Returns every node's facts. The head pings each of its RDMA links, and marks an end that is silent."""
+    """Returns every node's facts. Each RDMA link is pinged, and an end that is silent is marked."""
     found = await gather_or_cancel(read_facts(node, deployment, spec) for node in nodes)
-    links = [each for (first, _), between in link.by_pair(found).items() if first == 0 for each in between]
-    paths = [(own.name, str(end.address.ip), min(own.mtu, end.mtu)) for own, end in links]
-    answers = await nodes[0].run(network.reaches, paths) if paths else []
-    silent = [end for (_, end), answered in zip(links, answers, strict=True) if not answered]
+    by_rank = await gather_or_cancel(_silent_ends(nodes[rank], links) for rank, links in link.to_ping(found).items())
+    silent = [end for ends in by_rank for end in ends]
     return [replace(node, interfaces=[replace(i, answers=i not in silent) for i in node.interfaces]) for node in found]
+
+
+async def _silent_ends(node: Node, links: list[link.Link]) -> list[network.Interface]:
+    paths = [(own.name, str(end.address.ip), min(own.mtu, end.mtu)) for own, end in links]
+    answers = await node.run(network.reaches, paths)
+    return [end for (_, end), answered in zip(links, answers, strict=True) if not answered]
 
 
 async def read_facts(node: Node, deployment: Deployment, spec: LaunchSpec | None) -> Facts:

@@ -28,7 +28,7 @@ class Interface:
     device: str = ""  # the RDMA device behind it
     socket: str = ""  # the same for the two rails of one cable
     gid_index: int | None = None
-    answers: bool = True  # False once a full-sized ping from the head has gone unanswered
+    answers: bool = True  # False once a full-sized ping from another node has gone unanswered
     default_route: bool = False  # It leads to the LAN, and not only to other nodes.
 
 
@@ -94,7 +94,7 @@ def interfaces() -> list[Interface]:
 
 @call()
 def reaches(paths: list[tuple[str, str, int]]) -> list[bool]:
-    """For each interface, worker's address and MTU, whether a full-sized packet gets there and back."""
+    """For each interface, peer's address and MTU, whether a full-sized packet gets there and back."""
     if not shutil.which("ping"):
         return [True] * len(paths)
     pings = []

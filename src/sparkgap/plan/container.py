@@ -25,7 +25,7 @@ def run_command(survey: Survey, rank: int, container: Container, env: dict[str, 
     command += ["--shm-size", recipe.shm_size] if recipe.shm_size else ["--ipc", "host"]
     if facts.gpus:
         command += ["--gpus", "all"] if facts.runtime == "docker" else ["--device", "nvidia.com/gpu=all"]
-    if survey.fabric.ports_by_rank[rank].interface.rdma:
+    if (ports := survey.fabric.ports_by_rank[rank]).rails or ports.interface.rdma:
         command += ["--device", "/dev/infiniband", "--cap-add", "IPC_LOCK", "--ulimit", "memlock=-1:-1"]
         command += ["--ulimit", f"stack={64 * 2**20}"] if facts.runtime == "docker" else []
     cache, *folders = mountable([f"{facts.cache_folder}/{CONTAINER_CACHE}", *mounts])

@@ -71,7 +71,8 @@ async def _disk(node: Node, rank: Rank, survey: Survey) -> Outcome:
 @deep_rule("link-speed")
 async def _link_speeds(survey: Survey, plan: Plan, nodes: Sequence[Node]) -> list[Outcome]:
     outcomes: list[Outcome] = []
-    for pair in pairwise(nodes):
+    cables = [(nodes[a], nodes[b]) for a, b in survey.fabric.links]
+    for pair in cables if survey.fabric.is_switchless else pairwise(nodes):
         for ends in _links([survey.nodes[node.rank].facts for node in pair]):
             outcomes.append(await _link(pair, ends))
     return outcomes

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sparkgap.checks.rules.registry import RuleSet
 from sparkgap.cluster.fabric import Fabric
-from sparkgap.cluster.link import Link
+from sparkgap.cluster.link import Link, by_pair, cable_order
 from sparkgap.core.finding import Finding, Severity
 from sparkgap.node.facts import Facts
 from sparkgap.plan.survey import Survey
@@ -17,8 +17,11 @@ class FabricContext(NamedTuple):
     stock_nccl: bool  # The engine's NCCL is known not to be patched.
 
 
+# The findings that other addresses or MTUs would cure.
+CURED_BY_NETPLAN = ("fabric-no-rdma", "fabric-one-rail", "fabric-mtu", "fabric-silent", "fabric-gid")
+
 fabric_rule = RuleSet[[FabricContext]]()
-rail_rule = RuleSet[[Link, Sequence[Facts]]]()
+rail_rule = RuleSet[[Link, Sequence[Facts], Fabric]]()
 
 
 def findings(survey: Survey) -> list[Finding]:
@@ -29,7 +32,9 @@ def findings(survey: Survey) -> list[Finding]:
 
 def check_fabric(fabric: Fabric, nodes: Sequence[Facts], *, stock_nccl: bool, engine: str = "") -> list[Finding]:
     found = list(fabric_rule.run(engine, FabricContext(fabric, nodes, stock_nccl)))
-    return found + [finding for rail in fabric.rails for finding in rail_rule.run(engine, rail, nodes)]
+    for ranks, rail in fabric.rails:
+        found += rail_rule.run(engine, rail, [nodes[rank] for rank in ranks], fabric)
+    return found
 
 
 @fabric_rule("fabric-ring")
@@ -40,8 +45,35 @@ def _ring(ctx: FabricContext) -> Iterator[Finding]:
             id="fabric-ring",
             severity=severity,
             message="The nodes are cabled as a ring, where stock NCCL fails: it needs a patched one.",
-            evidence="Each node shares an RDMA subnet with two neighbours, and none joins them all.",
-            fix="join them through a switch, or use an image with an NCCL patched for rings and set its NCCL_IB_HCA.",
+            evidence="It must never connect two ranks that are not neighbours. sparkgap sets NCCL_ALGO=Ring and the"
+            " variables that choose a port by subnet. Use the whole ring, with tensor or pipeline ranks but not both.",
+            fix="join them through a switch, or use an image with an NCCL patched for rings.",
+        )
+
+
+@fabric_rule("fabric-wiring")
+def _wiring(ctx: FabricContext) -> Iterator[Finding]:
+    if not ctx.fabric.is_switchless:
+        return
+    names, order = [node.hostname for node in ctx.nodes], cable_order(ctx.fabric.links)
+    if order != sorted(order):
+        yield Finding(
+            id="fabric-wiring",
+            severity="warning",
+            message="The workers are not named in the order of their cables, so NCCL would join ranks that have none.",
+            fix=f"give `sparkgap init` the workers in this order: {', '.join(names[rank] for rank in order[1:])}.",
+        )
+    if same := [
+        f"{names[a]}: {own.name} to {names[b]}: {end.name}"
+        for (a, b), ((own, end), *_) in ctx.fabric.links.items()
+        if own.socket == end.socket
+    ]:
+        yield Finding(
+            id="fabric-wiring",
+            severity="warning",
+            message="A cable joins the same port of two nodes. NCCL may then pick a port that does not reach its peer.",
+            evidence="\n".join(same),
+            fix="cable port 0 of each node to port 1 of the next, and run `sparkgap init` again.",
         )
 
 
@@ -51,27 +83,27 @@ def _tcp(ctx: FabricContext) -> Iterator[Finding]:
     if fabric.shape == "tcp" and all(node.gpus for node in nodes):
         interface = fabric.ports_by_rank[0].interface.name
         cabled = all(any(port.up for port in node.rdma_ports) for node in nodes)
-        yield Finding(
-            id="fabric-no-rdma",
-            severity="warning",
-            message=f"The ranks would talk over TCP on {interface}, many times slower than RoCE.",
-            fix="give the cabled ports addresses; `sparkgap init` prints the files for that."
-            if cabled
-            else "plug in the QSFP cable. With none at boot a Spark hides its card, so reboot if it stays absent.",
-        )
+        fix = "plug in the QSFP cable. With none at boot a Spark hides its card, so reboot if it stays absent."
+        if all(len({end.socket for end in node.interfaces if end.rdma}) > 1 for node in nodes) and by_pair(nodes):
+            fix = "these nodes are only a part of a ring; use all of it, or two neighbours, or a switch."
+        elif cabled:
+            fix = "give the cabled ports addresses; `sparkgap init` prints the files for that."
+        message = f"The ranks would talk over TCP on {interface}, many times slower than RoCE."
+        yield Finding(id="fabric-no-rdma", severity="warning", message=message, fix=fix)
 
 
 @fabric_rule("fabric-not-private")
 def _on_the_lan(ctx: FabricContext) -> Iterator[Finding]:
     ends = [(node.hostname, ports.interface) for node, ports in zip(ctx.nodes, ctx.fabric.ports_by_rank, strict=True)]
     if len(ends) > 1 and (exposed := [f"{host}: {end.name}" for host, end in ends if end.default_route]):
+        apart = "join their 10G ports by" if ctx.fabric.is_switchless else "join the nodes by a cable or"
         yield Finding(
             id="fabric-not-private",
             severity="warning",
             message="The ranks would talk on your LAN. Their ports take no key, so anyone there could read the prompts"
             " or run code in the engine.",
             evidence="\n".join(f"{name} has the default route." for name in exposed),
-            fix="join the nodes by a cable or a switch of their own, or let a firewall admit only the other nodes.",
+            fix=f"{apart} a switch of their own, or let a firewall admit only the other nodes.",
         )
 
 
@@ -88,7 +120,7 @@ def _dropped_rail(ctx: FabricContext) -> Iterator[Finding]:
 
 
 @rail_rule("fabric-mtu", "fabric-silent", "fabric-gid")
-def _rail(rail: Link, nodes: Sequence[Facts]) -> Iterator[Finding]:
+def _rail(rail: Link, nodes: Sequence[Facts], fabric: Fabric) -> Iterator[Finding]:
     ends = [(f"{node.hostname}: {end.name}", end) for node, end in zip(nodes, rail, strict=True)]
     if len({end.mtu for end in rail}) > 1:
         yield Finding(
@@ -99,12 +131,15 @@ def _rail(rail: Link, nodes: Sequence[Facts]) -> Iterator[Finding]:
             fix="give them the same one for good; `sparkgap init` prints netplan files for that.",
         )
     if silent := [name for name, end in ends if not end.answers]:
+        fix = "check the cable, the switch's MTU and the firewall."
+        if fabric.is_switchless:
+            fix = "name the workers to `sparkgap init` as the cables run, from port 0 of each to port 1 of the next."
         yield Finding(
             id="fabric-silent",
             severity="warning",
-            message="A rail carries no full-sized ping from the head.",
+            message="A rail carries no full-sized ping.",
             evidence="\n".join(f"{name} does not answer." for name in silent),
-            fix="check the cable, the switch's MTU and the firewall.",
+            fix=fix,
         )
     if unlisted := [name for name, end in ends if end.gid_index is None]:
         yield Finding(

@@ -14,8 +14,7 @@ from sparkgap.node.partial import ModelFile
 class JobContext:
     def __init__(self, found: Assessment, ui: Ui) -> None:
         self.survey, self.plan, self.nodes, self.ui = found.survey, found.plan, found.nodes, ui
-        links = [self.survey.fabric.links.get((0, node.rank), []) for node in self.nodes]
-        self.pools = [CopyPool(node, [str(end.address.ip) for _, end in links[node.rank]]) for node in self.nodes]
+        self.pools = [CopyPool(node, self._paths_to(node.rank)) for node in self.nodes]
         self.sources = {
             name: CopySource(files.folder, [*files.missing, *files.unverified])
             for name, files in self.survey.nodes[0].sources.items()
@@ -24,6 +23,10 @@ class JobContext:
         self.wrong_files: dict[tuple[int, str], list[ModelFile]] = {}
         # A step may take gigabytes of memory, so a node runs one at a time.
         self.step_locks = [asyncio.Lock() for _ in self.nodes]
+
+    def _paths_to(self, rank: int) -> list[list[tuple[str, str]]]:
+        paths = self.survey.fabric.paths_to(rank)
+        return [[(self.nodes[hop].host, address) for hop, address in path] for path in paths]
 
     def own_connection(self, rank: int) -> Node:
         """Returns a new connection for a long call, since a node answers one call at a time on each."""
