@@ -6,6 +6,9 @@ target=${1:?usage: install-vllm.sh FOLDER}
 version=0.32.0
 sha256=ad44bdad85566b1532aa95066d6c92a5f6715867efe7df9cf2178f182af814c6
 
+mkdir -p "$(dirname "$target")"
+exec 9>"$target.lock"
+flock 9
 [ "$(cat "$target/installed" 2>/dev/null)" = "$sha256" ] && exit 0
 python3 -m venv --clear "$target"
 pip() { "$target/bin/python" -m pip --quiet "$@"; }
