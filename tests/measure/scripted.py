@@ -13,7 +13,7 @@ from itertools import islice
 from aiohttp import web
 
 from tests.measure import scripted_model as model
-from tests.measure.scripted_apis import AnthropicApi, OpenAiApi, Piece, Totals
+from tests.measure.scripted_apis import AnthropicApi, OpenAiApi, Piece, ResponsesApi, Totals
 
 TOKEN = re.compile(r"\s*(?:\w+|[^\w\s])|\s+")
 CHARS_PER_TOKEN = 4
@@ -59,6 +59,8 @@ class ScriptedServer:
             app.router.add_get("/metrics", self.metrics)
         if "anthropic" not in self.script.lacks:
             app.router.add_post("/v1/messages", self.generate)
+        if "responses" not in self.script.lacks:
+            app.router.add_post("/v1/responses", self.generate)
         runner = web.AppRunner(app, handler_cancellation=not self.has("ignores-cancel"), shutdown_timeout=0.01)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", port).start()
@@ -89,7 +91,7 @@ class ScriptedServer:
     async def generate(self, request):
         body = await request.json()
         self.requests.append(body)
-        api = (AnthropicApi if request.path.endswith("messages") else OpenAiApi)(body)
+        api = {"/v1/messages": AnthropicApi, "/v1/responses": ResponsesApi}.get(request.path, OpenAiApi)(body)
         prompt = self.laid_out(api)
         if refusal := self.refusal(body, prompt):
             return web.json_response({"error": {"message": refusal}}, status=400)
@@ -122,6 +124,7 @@ class ScriptedServer:
 
     def refusal(self, body: dict, prompt: model.Prompt) -> str:
         used = {*body, *(["images"] if prompt.image else [])}
+        used.add(f"effort-{body.get('reasoning_effort')}")
         if any(role == "system" for role, _ in prompt.turns[1:]):
             used.add("system-notes")
         if self.has("refuses-tool-results") and prompt.turns[-1][0] == "tool":
@@ -214,6 +217,8 @@ class ScriptedServer:
         if calls and leaks:
             return tokens("text", f"<\uff5cDSML\uff5ctool_calls>{calls[0][0]}")
         called = [[Piece("call", name, at), *tokens("arguments", text, at)] for at, (name, text) in enumerate(calls)]
+        if calls and prompt.turns[-1][1].startswith("First say") and (streamed or not self.has("loses-prose")):
+            thought += tokens("text", "I will look." + "\n\n" * (bool(streamed) and self.has("streams-the-gap")))
         return thought + (
             [piece for call in called for piece in call] or tokens("text", self.text(body, prompt, totals))
         )

@@ -1,4 +1,4 @@
-"""The two wire formats of the stand-in server."""
+"""The wire formats of the stand-in server."""
 
 import json
 from dataclasses import dataclass, field
@@ -41,7 +41,8 @@ class OpenAiApi:
             content = message["content"]
             if isinstance(content, list):
                 prompt.image, content = colour_of(content[0]["image_url"]["url"]), content[1]["text"]
-            prompt.turns.append((message["role"], content))
+            thought = message.get("reasoning_content") or message.get("reasoning") or ""
+            prompt.turns.append((message["role"], thought + content))
         return prompt
 
     def opening(self, _: Totals) -> list[dict]:
@@ -79,8 +80,9 @@ class AnthropicApi:
     name = "anthropic"
 
     def prompt(self) -> Prompt:
-        system = [("system", self.body["system"])] if "system" in self.body else []
-        turns = system + [(message["role"], message["content"]) for message in self.body["messages"]]
+        system = self.body.get("system", [])
+        system = [("system", system if isinstance(system, str) else system[-1]["text"])] if system else []
+        turns = system + [(message["role"], str(message["content"])) for message in self.body["messages"]]
         tools = [tool["name"] for tool in self.body.get("tools", [])]
         return Prompt(turns, tools, self.body.get("tool_choice", {}).get("name", "auto"))
 
@@ -119,3 +121,31 @@ class AnthropicApi:
 
     def reason(self, totals: Totals) -> str | None:
         return {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}.get(totals.finish)
+
+
+@dataclass
+class ResponsesApi:
+    body: dict
+    name = "responses"
+
+    def __post_init__(self) -> None:
+        self.body["max_tokens"], self.pieces = self.body["max_output_tokens"], []
+
+    def prompt(self) -> Prompt:
+        return Prompt([("user", self.body["input"])], ["get_weather"] * ("tools" in self.body))
+
+    def opening(self, _: Totals) -> list[dict]:
+        return [{"type": "response.created", "response": {"status": "in_progress"}}]
+
+    def events(self, pieces: list[Piece]) -> list[dict]:
+        self.pieces += pieces
+        return []
+
+    def closing(self, totals: Totals) -> list[dict]:
+        return [{"type": "response.completed", "response": self.whole(self.pieces, totals)}]
+
+    def whole(self, pieces: list[Piece], totals: Totals) -> dict:
+        namespace = None if "namespaces" in totals.hidden else self.body.get("tools", [{}])[0].get("name")
+        calls = [text for kind, text, _ in pieces if kind == "call"]
+        output = [{"type": "function_call", "name": name, "namespace": namespace} for name in calls]
+        return {"status": "completed", "output": output}

@@ -30,6 +30,8 @@ PLANTED = [
     ("tools-parallel", "stream-loses-a-call", "1 of the 2 calls"),
     ("tools-second-turn", "refuses-tool-results", "HTTP 400: Unterminated string"),
     ("tools-second-turn", "drops-tool-results", "never reaches the model"),
+    ("tools-prose", "loses-prose", "the prose is lost"),
+    ("tools-prose", "streams-the-gap", "misses the cache"),
     ("tools-cut-off", "cut-call-is-whole", "ends with 'tool_calls'"),
     ("tools-long-context", "markup-long", "leaked markup"),
     ("images", "blind", "accepted but not seen"),
@@ -50,12 +52,15 @@ PLANTED = [
     ("stall", "prefill-blocks", "longest gap 8"),
     ("cancel", "ignores-cancel", "2 cancelled requests still run"),
 ]
+# Faults of TensorFold's published image, which tests/gateway/test_repairs.py has `verify` find.
+IN_THE_IMAGE = {"thinking-history", "control-tokens", "context-error", "top-k", "tools-forced-thinking", "claude-code"}
 LACKING = [
     ("tools", "tools-required", "tools"),
     ("tools-in-template", "tools-auto", "tools"),
     ("response_format", "json-schema", "json_schema"),
     ("images", "images", "images"),
     ("anthropic", "anthropic", "anthropic"),
+    ("responses", "codex", "responses"),
     ("thinking", "thinking-on", "thinking"),
     ("chat_template_kwargs", "thinking-on", "thinking"),
     ("prefix-cache", "prefix-reuse", "prefix_cache"),
@@ -73,7 +78,19 @@ def test_a_sound_server_passes_every_check_with_every_feature_promised():
 
 
 def test_every_check_has_a_planted_fault():
-    assert {name for name, _, _ in PLANTED} == set(NAMES)
+    assert {name for name, _, _ in PLANTED} | {*IN_THE_IMAGE, "codex", "thinking-efforts"} == set(NAMES)
+
+
+def test_a_call_that_loses_its_namespace_fails():
+    assert "lacks its namespace" in outcome(Script(lacks={"namespaces"}), "codex").detail
+
+
+def test_a_refused_effort_fails_only_if_the_recipe_lists_it():
+    script, recipe = Script(lacks={"effort-medium"}), ServerInfo(reasoning_efforts=("low", "medium"))
+    unlisted, listed = outcome(script, "thinking-efforts"), outcome(script, "thinking-efforts", deployment=recipe)
+    assert (unlisted.result, unlisted.detail) == ("pass", "accepted: minimal, low, high, xhigh, max; refused: medium")
+    assert (listed.result, listed.cause) == ("fail", "server")
+    assert "the recipe lists medium" in listed.detail
 
 
 @pytest.mark.parametrize(("name", "fault", "words"), PLANTED)
@@ -86,7 +103,7 @@ def test_a_planted_fault_fails_its_check(name, fault, words):
 @pytest.mark.parametrize(("lack", "name", "feature"), LACKING)
 def test_a_missing_feature_is_skipped_unless_the_recipe_promises_it(lack, name, feature):
     plain = outcome(Script(lacks={lack}), name)
-    promised = outcome(Script(lacks={lack}), name, deployment=ServerInfo(features=frozenset({feature})))
+    promised = outcome(Script(lacks={lack}), name, deployment=ServerInfo(features=frozenset({feature, "tools"})))
     assert (plain.result, plain.cause) == ("skip", "absent")
     assert (promised.result, promised.cause) == ("fail", "absent")
     assert f"promises {feature}" in promised.detail

@@ -32,6 +32,7 @@ def find_target(deployment: Deployment, url: str | None = None) -> Target:
         setup=_setup(plan),
         features=frozenset(plan.recipe.features),
         known_limits=plan.recipe.known_limits,
+        reasoning_efforts=tuple(plan.recipe.reasoning_efforts),
         expect_log=tuple(plan.recipe.expect_log),
         published=tuple(map(as_reference, plan.recipe.published)),
         read_memory=lambda: _memory(deployment),

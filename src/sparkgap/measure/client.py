@@ -1,4 +1,4 @@
-"""The HTTP side: requests on both APIs, timed, bounded, and with every failure turned into a ServerError."""
+"""The HTTP side: requests on each API, timed, bounded, and with every failure turned into a ServerError."""
 
 import asyncio
 import json
@@ -19,7 +19,7 @@ Reader = Callable[[bytes, Reply], None]
 
 SILENCE_S = 180
 SLOWEST_PREFILL_BYTES_S = 100
-UNBOUNDED_REPLY_TOKENS = 32_768  # assumed for a request with no `max_tokens`
+UNBOUNDED_REPLY_TOKENS = 32_768  # the most that is waited for, whatever a request allows
 MAX_RESPONSE_BYTES = 32 * 2**20
 MAX_ERROR_CHARS = 300
 
@@ -46,6 +46,9 @@ class Client:
     async def messages(self, body: Json) -> Reply:
         return await self._generate("/messages", body, wire.read_anthropic, Reply())
 
+    async def responses(self, body: Json) -> Reply:
+        return await self._generate("/responses", body, wire.read_responses, Reply())
+
     async def fetch(self, path: str, body: Json | None = None) -> bytes:
         """GET, or POST a body to, a path beside /v1."""
         url = self.target.url.removesuffix("/v1") + path
@@ -54,7 +57,8 @@ class Client:
 
     async def _generate(self, route: str, body: Json, read: Reader, reply: Reply) -> Reply:
         payload = json.dumps(body).encode()
-        longest = body.get("max_tokens", UNBOUNDED_REPLY_TOKENS)
+        asked = body.get("max_tokens") or body.get("max_output_tokens") or UNBOUNDED_REPLY_TOKENS
+        longest = min(asked, UNBOUNDED_REPLY_TOKENS)
         self._tokens_in_flight += longest
         # A server may read the prompt slowly, and may serve our other requests first at a token a second.
         limit_s = SILENCE_S + len(payload) / SLOWEST_PREFILL_BYTES_S + self._tokens_in_flight

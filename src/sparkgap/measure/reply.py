@@ -18,6 +18,7 @@ class ToolCall:
     id: str = ""
     name: str = ""
     arguments: str = ""
+    namespace: str = ""  # only on /v1/responses
 
 
 @dataclass

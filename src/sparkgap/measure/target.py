@@ -27,6 +27,7 @@ class ServerInfo:
     setup: Setup = field(default_factory=Setup)
     features: frozenset[str] = frozenset()
     known_limits: Mapping[str, str] = field(default_factory=dict)
+    reasoning_efforts: tuple[str, ...] = ()
     expect_log: tuple[str, ...] = ()
     published: tuple[Reference, ...] = ()
     read_memory: Callable[[], Sequence[NodeMemory]] = tuple

@@ -170,6 +170,38 @@ def _add_usage(usage: _AnthropicUsage, reply: Reply) -> None:
         reply.prompt_tokens = usage.input_tokens + cache
 
 
+class _Item(BaseModel):
+    type: str = ""
+    call_id: str = ""
+    name: str = ""
+    namespace: str | None = None
+    arguments: str = ""
+    content: list[_Block] | None = None
+
+
+class _Response(BaseModel):
+    type: str = ""
+    status: str = ""
+    error: Any = None
+    output: list[_Item] = []
+    response: "_Response | None" = None
+
+
+def read_responses(data: bytes, reply: Reply) -> None:
+    """Reads only the finished response, which a stream's last event repeats."""
+    event = _Response.model_validate_json(data)
+    response = event.response or event
+    if response.error or event.type == "error":
+        raise failure(200, data if response is event else response.model_dump_json(include={"error"}).encode())
+    if response.status in ("completed", "incomplete"):
+        for index, item in enumerate(response.output):
+            if item.type == "function_call":
+                reply.calls[index] = ToolCall(item.call_id, item.name, item.arguments, item.namespace or "")
+            elif item.type == "message":
+                reply.text += "".join(part.text or "" for part in item.content or [])
+        reply.finish = "length" if response.status == "incomplete" else "tool_calls" if reply.calls else "stop"
+
+
 def failure(status: int, body: bytes) -> ServerError:
     """The error that a response or an error event stands for."""
     text = body.decode(errors="replace")

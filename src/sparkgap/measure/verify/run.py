@@ -8,7 +8,7 @@ from sparkgap.measure.reply import Refused, ServerError
 from sparkgap.measure.results import Cause, CheckResult, VerifyRun
 from sparkgap.measure.server import Server, connect
 from sparkgap.measure.target import ServerInfo, Target
-from sparkgap.measure.verify import anthropic, cache, images, load, needles, tasks, text, tools
+from sparkgap.measure.verify import agents, anthropic, cache, images, load, needles, tasks, template, text, tools
 from sparkgap.measure.verify.catalog import Check
 from sparkgap.measure.verify.probe import Absent, Outcome, Probe
 
@@ -19,6 +19,11 @@ PROCEDURES = {
     "stop": text.stop_strings,
     "thinking-off": text.thinking_off,
     "thinking-on": text.thinking_on,
+    "thinking-efforts": template.efforts,
+    "thinking-history": template.past_thinking,
+    "control-tokens": template.control_tokens,
+    "context-error": agents.context_error,
+    "top-k": agents.top_k,
     "json-schema": text.json_schema,
     "tools-auto": tools.auto,
     "tools-streamed": tools.streamed,
@@ -27,11 +32,15 @@ PROCEDURES = {
     "tools-none": tools.none,
     "tools-parallel": tools.parallel,
     "tools-second-turn": tools.second_turn,
+    "tools-prose": tools.prose,
+    "tools-forced-thinking": tools.forced_while_thinking,
     "tools-cut-off": tools.cut_off,
     "tools-long-context": tools.long_context,
     "images": images.images,
     "anthropic": anthropic.messages,
     "anthropic-tools": anthropic.tool_use,
+    "claude-code": agents.claude_code,
+    "codex": agents.codex,
     "concurrency": load.concurrency,
     "prefix-reuse": cache.prefix_reuse,
     "prefix-reuse-image": cache.prefix_reuse_image,
@@ -43,7 +52,12 @@ PROCEDURES = {
     "cancel": load.cancel,
 }
 # Tried once, before the first check that needs the feature.
-PREREQUISITES = {"tools": tools.require_tools, "images": images.require_images, "anthropic": anthropic.require_route}
+PREREQUISITES = {
+    "tools": tools.require_tools,
+    "images": images.require_images,
+    "anthropic": anthropic.require_route,
+    "responses": agents.require_responses,
+}
 
 
 async def verify(

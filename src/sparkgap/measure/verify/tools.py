@@ -5,6 +5,7 @@ from typing import Any
 
 from sparkgap.measure.client import Json, user
 from sparkgap.measure.reply import Reply, ToolCall
+from sparkgap.measure.server import thinking
 from sparkgap.measure.verify.probe import BOTH_WAYS, Absent, Fault, Probe, Untested, Weak, optional, sound, way
 from sparkgap.measure.verify.soundness import mentions, quoted
 
@@ -24,6 +25,9 @@ TOOLS = [
 WEATHER = "What is the weather in Oslo now? Use a tool."
 CALL_TOKENS = 160
 ONE_CALL = {"parallel_tool_calls": False}
+_CALLED = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "get_weather", "arguments": '{"city": "Oslo"}'}}
+PAST_CALL: Json = {"role": "assistant", "content": "", "tool_calls": [_CALLED]}
+PAST_RESULT: Json = {"role": "tool", "tool_call_id": _CALLED["id"], "content": "It is 17 degrees in Oslo."}
 
 
 def named(tool: str) -> Json:
@@ -141,13 +145,11 @@ async def parallel(probe: Probe) -> str:
 
 
 async def second_turn(probe: Probe) -> str:
-    call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "get_weather", "arguments": '{"city": "Oslo"}'}}
-    history = [*user(WEATHER), {"role": "assistant", "content": "", "tool_calls": [call]}]
-    result = {"role": "tool", "tool_call_id": call["id"], "content": "It is 17 degrees in Oslo."}
+    history = [*user(WEATHER), PAST_CALL]
     for stream in BOTH_WAYS:
-        reply = sound(await _ask(probe, [*history, result], stream), way(stream))
+        reply = sound(await _ask(probe, [*history, PAST_RESULT], stream), way(stream))
         if not mentions(reply.text, "17"):
-            blank = await probe.server.chat([*history, result | {"content": "-"}], 1, tools=TOOLS)
+            blank = await probe.server.chat([*history, PAST_RESULT | {"content": "-"}], 1, tools=TOOLS)
             if blank.prompt_tokens == reply.prompt_tokens > 0:
                 raise Fault("the tool's result never reaches the model")
             raise Weak(f"{way(stream)}: the model did not use the tool's result: {quoted(reply.text)}")
@@ -180,3 +182,25 @@ async def cut_off(probe: Probe) -> str:
             if broken and reply.finish != "length":
                 raise Fault(f"{way(stream)}: a call cut at {quoted(broken[0].arguments)} ends with '{reply.finish}'")
     return "a cut call says 'length'"
+
+
+async def prose(probe: Probe) -> str:
+    """Agents show the prose beside a call, and send it back in the next prompt."""
+    prompt = f"First say in one sentence what you will do. Then make the call. {WEATHER}"
+    whole, stream = [await _ask(probe, prompt, stream) for stream in BOTH_WAYS]
+    if not (whole.calls and stream.calls and stream.text.strip()):
+        raise Untested("the model wrote no prose beside a call")
+    faults = [] if whole.text.strip() else [f"not streamed: the prose is lost: {quoted(stream.text)}"]
+    if stream.text.endswith("\n\n") and not whole.text.endswith("\n\n"):
+        faults.append("streamed: the newlines before the call come as prose, so the next turn misses the cache")
+    if faults:
+        raise Fault("; ".join(faults))
+    return "the prose beside a call arrives, streamed and not"
+
+
+async def forced_while_thinking(probe: Probe) -> str:
+    with optional("tool_choice 'required' with thinking"):
+        reply = await probe.server.chat(WEATHER, 8, tools=TOOLS, tool_choice="required", **thinking(True))
+    if reply.reasoning.lstrip().startswith(("<", "\uff5c")):
+        raise Fault(f"the thinking begins with a piece of the call: {quoted(reply.reasoning)}")
+    return "no piece of a forced call lands in the thinking"
