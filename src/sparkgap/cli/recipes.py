@@ -7,6 +7,7 @@ from sparkgap.config import loading
 from sparkgap.config.request import Request
 from sparkgap.config.settings import resolve_settings
 from sparkgap.config.spec import LaunchSpec
+from sparkgap.engines import ENGINES
 from sparkgap.recipes.recipe_file import RecipeFile
 from sparkgap.recipes.words import render
 
@@ -39,7 +40,7 @@ def _entry(recipe_file: RecipeFile, assignments: list[str], *, shown: bool) -> d
         "run_on": recipe.run_on,
         "file": str(recipe_file.file.path),
         "inputs": {name: each.url or f"{each.hub}@{each.revision or 'main'}" for name, each in recipe.inputs.items()},
-        "repairs": recipe.repairs or [],
+        "repairs": ENGINES[recipe.engine].repairs_for(recipe),
         "settings": settings,
         "published": [speed.model_dump() for speed in recipe.published],
         "findings": [finding.model_dump() for finding in recipe_file.unsupported],

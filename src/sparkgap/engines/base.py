@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from sparkgap.core.errors import SparkgapError
-from sparkgap.recipes.recipe import Recipe
+from sparkgap.recipes.recipe import Recipe, Repair
 
 ENGINES: dict[str, "Engine"] = {}
 ENGINE_HOST = "127.0.0.1"
@@ -47,6 +47,7 @@ class Engine:
     refuses_unknown_tensors = False  # in a DeepSeek checkpoint, for which it has no generic model code
     default_memory_fraction = 0.0  # of the GPU's memory, which it fills with weights and KV cache
     long_context_variable = ""  # allows a context longer than the model's
+    repairs: tuple[Repair, ...] = ()  # for a recipe that has no such key
 
     def __init_subclass__(cls, name: str) -> None:
         cls.name, ENGINES[name] = name, cls()
@@ -63,6 +64,9 @@ class Engine:
         for flag in self.key_flags:
             if flag_values(recipe.args, flag):
                 yield "args", f"{flag} would show a key to every user of the node.", "use the `api_key` setting."
+
+    def repairs_for(self, recipe: Recipe) -> list[Repair]:
+        return list(self.repairs if recipe.repairs is None else recipe.repairs)
 
     def program(self, recipe: Recipe) -> str:
         """What must be on the node's PATH."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from sparkgap.core.errors import SparkgapError
 from sparkgap.engines.base import Engine, RankContext, RecipeFault, flag_values, owned_flags, private_address
-from sparkgap.recipes.recipe import Recipe
+from sparkgap.recipes.recipe import REPAIRS, Recipe
 
 FOLLOWER = "tf-dsv41-lanes"
 FOLDERS = ("TF_DS_RANK_CACHE", "TF_DS_KIT", "TF_DS_ENGRAM", "TF_DS_TOKEN_MAP")
@@ -39,6 +39,7 @@ class TensorFold(Engine, name="tensorfold"):
     }
     multi_node = True
     refuses_bad_values = True
+    repairs = REPAIRS  # Its one published image needs them all.
 
     def validate(self, recipe: Recipe) -> Iterator[RecipeFault]:
         yield from super().validate(recipe)

@@ -12,6 +12,7 @@ from sparkgap.gateway.apis.base import ApiError
 from sparkgap.gateway.context import RequestContext
 from sparkgap.gateway.counting import count
 from sparkgap.gateway.forward import EffortRefused, forward
+from sparkgap.gateway.repairs.stage import repair
 from sparkgap.gateway.route import EngineLost
 from sparkgap.gateway.tokens import Prompt, count_tokens
 
@@ -129,4 +130,4 @@ def _measure(context: RequestContext) -> None:
 Stage = Callable[[RequestContext], Awaitable[web.StreamResponse | None]]
 STAGES: list[Stage] = [screen, authenticate, receive, serve]
 # Each attempt starts from the client's own bytes. The key is judged again after each wait, since it can change.
-ATTEMPT: list[Stage] = [authenticate, adapt, count, admit, authenticate, forward]
+ATTEMPT: list[Stage] = [authenticate, adapt, repair, count, admit, authenticate, forward]

@@ -9,6 +9,7 @@ import aiohttp
 
 from sparkgap.core.errors import SparkgapError
 from sparkgap.gateway.apis.base import Json, parse
+from sparkgap.gateway.repairs import Repairs
 from sparkgap.gateway.rewrite import Efforts
 
 NO_ANSWER = (aiohttp.ClientError, TimeoutError, ValueError)
@@ -31,7 +32,7 @@ class Upstream:
         self.model = self.served_name = model or served_name or default_name
         self.alias = ""  # the served name, where the engine knows the model by another
         self.models: list[Json] = []  # as /v1/models lists them
-        self.efforts = Efforts(efforts)
+        self.efforts, self.repairs = Efforts(efforts), Repairs()
         self._probes = GENERATING | POOLING
         self.session = aiohttp.ClientSession(
             url,

@@ -4,6 +4,7 @@ from functools import cached_property
 
 from sparkgap.config.request import Request
 from sparkgap.core.value import Value
+from sparkgap.engines import ENGINES
 from sparkgap.engines.base import ENGINE_HOST
 from sparkgap.engines.options import Options
 from sparkgap.node.runs import Container
@@ -65,7 +66,7 @@ class Plan(Value):
 
     @property
     def repairs(self) -> list[Repair]:
-        return self.recipe.repairs or []
+        return ENGINES[self.recipe.engine].repairs_for(self.recipe)
 
     @property
     def hosts(self) -> list[str]:

@@ -10,6 +10,7 @@ from typing import NoReturn
 from sparkgap.cluster.node import Node
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.tasks import gather_or_cancel
+from sparkgap.gateway.repairs import Repairs
 from sparkgap.gateway.route import Route
 from sparkgap.gateway.upstream import Upstream
 from sparkgap.plan.gateway_only import with_gateway_settings
@@ -171,6 +172,7 @@ class Service:
     async def _serve(self, group: RankGroup) -> None:
         """Serves from the ranks, and raises once they have to be restarted."""
         self._upstream = upstream = _upstream_of(group.plan)
+        upstream.repairs = Repairs.of(self.plan.repairs, group.plan.ranks[0].model_folder)
         self._route.on_engine_error = group.note_error_reply
         watchers = [persisting(partial(self._watch, group, monitor)) for monitor in group.monitors]
         await gather_or_cancel([*watchers, self._become_ready(group, upstream)])
