@@ -235,3 +235,16 @@ def test_the_last_line_does_not_pass_for_a_clean_result_when_things_were_not_che
     *lines, last = desk.run("check", "deepseek-v4.1-flash", "--sparks", 2, status=0).splitlines()
     gaps = sum(line.startswith("Not checked") for line in lines)
     assert last == f"0 errors, 0 warnings in what could be checked; {gaps} things not checked."
+
+
+@pytest.mark.parametrize(
+    ("line", "left"),
+    [
+        ("request 7: prompt: 'it\\'s \"mine\"', params: x", "request 7: prompt: [removed], params: x"),
+        ("prompt_token_ids: [1, 22], max_tokens=5", "prompt_token_ids: [removed], max_tokens=5"),
+        ('Receive: obj=Input(text="it\'s", input_ids=[3])', "Receive: obj=Input(text=[removed], input_ids=[removed])"),
+        ("input: {'role': 'user', 'content': 'cut sho", "input: {'role': 'user', 'content': [removed]"),
+    ],
+)
+def test_a_prompt_that_an_engine_logged_is_removed(line, left):
+    assert Scrubber([]).text(line) == left

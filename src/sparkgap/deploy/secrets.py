@@ -1,4 +1,4 @@
-"""Takes keys, tokens and passwords out of what goes into a bug report."""
+"""Takes keys, tokens, passwords and logged prompts out of what goes into a bug report."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -29,6 +29,9 @@ SHAPES = [
     rf"""((?<!-)--[\w-]{{0,40}}?{NAME}(?: +|\\?["'], ?))(?!["']?--)\\?{VALUE}""",
     r"(\b)(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|nvapi-|xox[abp]-|AKIA|tskey-|pypi-|dckr_pat_)[\w-]{16,}",
     r"((?<![\w-]))eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*",  # a JSON web token
+    # Prompts and replies, as vLLM and SGLang log them. The line may have been cut before the closing quote.
+    r"""(\b(?:prompt|output|text|content|reasoning(?:_content)?)["']?[:=] ?\[?)(["'])(?:\\.|(?!\2).)*+\2?""",
+    r"""(\b(?:\w{0,10}token|input|output)_ids["']?[:=] ?)\[[\d, .\[]++\]*""",
 ]
 SHAPE_PATTERNS = [re.compile(shape, re.IGNORECASE) for shape in SHAPES]
 
