@@ -23,7 +23,7 @@ CACHE = Format("a cache", Cache.model_validate, [rename_size, to_mib])
 
 
 @pytest.mark.parametrize(
-    "stored", [{"format": 1, "size": 2048}, {"format": 2, "size_kib": 2048}, {"format": 3, "size_mib": 2}]
+    "stored", [{"format": 1, "size": 2048}, {"format": 2.0, "size_kib": 2048}, {"format": 3, "size_mib": 2}]
 )
 def test_every_version_opens_through_the_migrations_after_it_and_the_file_stays(tmp_path, stored):
     (path := tmp_path / "cache.json").write_text(json.dumps(stored))
@@ -41,6 +41,7 @@ def test_a_file_is_saved_with_its_own_kinds_version(tmp_path):
     [
         ({"format": 4, "size_mib": 2}, "upgrade sparkgap"),
         ({"format": 1}, "is damaged"),
+        ({"format": 1.5}, "no version number"),
         ({"format": 2, "size_kib": None}, "is damaged"),
         ({"format": 3, "size_mib": "two"}, "size_mib: Input should be a valid integer"),
         ({"size_mib": 2}, "names no format"),

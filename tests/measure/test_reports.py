@@ -159,3 +159,10 @@ def test_stored_runs_are_found_by_age_and_id_and_the_last_like_one_is_set_beside
     assert {reference.source for reference in store.beside_last(BENCH).last} == {"bench-1"}
     with pytest.raises(UsageError, match="no stored run"):
         store.find("bench~2")
+
+
+def test_a_result_that_a_json_tool_rewrote_with_format_1_0_opens(tmp_path):
+    (path := tmp_path / "run.json").write_text(
+        json.dumps(json.loads((STORED / "bench.json").read_text()) | {"format": 1.0})
+    )
+    assert Store(tmp_path).find(str(path)) == BENCH
