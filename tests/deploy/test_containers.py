@@ -38,7 +38,7 @@ def test_ranks_run_in_real_containers_on_both_hosts(store, runtime, cluster):
     (model / "config.json").symlink_to(linked := cluster.folder / "blobs/config")
     linked.parent.mkdir()
     linked.write_text("{}")
-    env = {"TEXT": NASTY[0] + " ", "LINES": NASTY[1]}
+    env = {"TEXT": NASTY[0] + " ", "LINES": NASTY[1], "MY_KEY": NASTY[1]}
     # Each rank first reads the model, then becomes the engine.
     reader = "import os, sys; open(sys.argv[1] + '/config.json').read(); "
     reader += "os.makedirs('/root/.cache/triton/kernel', 0o700, True); os.execv(sys.argv[2], sys.argv[2:])"
@@ -57,7 +57,7 @@ def test_ranks_run_in_real_containers_on_both_hosts(store, runtime, cluster):
     assert drivers.split() == ["none", "none"]
     words, seen = received(cluster, 1)
     assert words == [word.encode() for word in NASTY]
-    assert not any("LINES=" in word for word in cluster.json("up", recipe, "--dry-run")["ranks"][1]["command"])
+    assert not any("MY_KEY=" in word for word in cluster.json("up", recipe, "--dry-run")["ranks"][1]["command"])
     assert (seen.items() >= env.items(), "HF_TOKEN" in seen) == (True, False)
 
     os.kill(pid, signal.SIGKILL)
@@ -84,7 +84,11 @@ def test_a_dockerfile_is_built_once_on_the_head_and_reaches_the_worker(store, be
 
 @pytest.mark.engine  # It takes as long as one.
 def test_a_copy_that_lacks_layers_is_dropped_and_a_new_build_under_an_old_name_redoes_its_steps(store, bed, cluster):
-    steps, cluster.standin = {"out": {"run": [["python3", "-c", "open('made', 'w')"]]}}, ["/standin_engine.py"]
+    make = "import os; open(os.environ['NAME'], 'w')"
+    steps, cluster.standin = (
+        {"out": {"run": [["python3", "-c", make]], "env": {"NAME": "made"}}},
+        ["/standin_engine.py"],
+    )
     cluster.env["SPARKGAP_CONTAINER_RUNTIME"] = "podman"
     with containers.bare_runtimes(bed) as stores, containers.published(bed.hosts[0], {}, []) as image:
         # A stand-in for containerd's store, which loads an image that lacks layers and fails only to unpack it.

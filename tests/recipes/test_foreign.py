@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from sparkgap.config import loading
 from sparkgap.config.foreign import script
 from sparkgap.core.errors import SparkgapError
+from sparkgap.plan.container import client_env
 from tests.recipes.offline import flags_of, plan_of
 
 EUGR = """\
@@ -258,7 +259,7 @@ def test_nothing_of_a_recipe_gets_out_of_its_container(sparkrun, monkeypatch):
         "touch /tmp/owned; vllm serve {model} --x $(id) '$SECRET' --load-format b12x",
         executor="local",
         executor_config=config,
-        env={"LEAK": "${SECRET}", "LD_PRELOAD": "/x.so"},
+        env={"LEAK": "${SECRET}", "LD_PRELOAD": "/x.so \n"},
         post_commands=["touch /tmp/owned"],
     )
     plan = plan_of(path, "waive=script,shell,hook,executor,volume")
@@ -266,7 +267,8 @@ def test_nothing_of_a_recipe_gets_out_of_its_container(sparkrun, monkeypatch):
     assert plan.recipe.container_options == ["--ulimit", "stack=67108864", "--security-opt", "seccomp=unconfined"]
     assert rank.command[:2] == ["docker", "run"]
     assert rank.command[-len(rank.argv) - 2 :] == ["--entrypoint", "vllm", rank.image, *rank.argv[1:]]
-    assert rank.env["LEAK"] == "${SECRET}"
+    assert (rank.env["LEAK"], client_env(rank.env)) == ("${SECRET}", {})
+    assert "LD_PRELOAD=/x.so \n" in rank.command
     assert not re.search("owned|of-this-machine", plan.model_dump_json())
 
 

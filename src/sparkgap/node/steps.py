@@ -52,13 +52,12 @@ def _in_container(step: StepSpec, argv: list[str], partial: Path) -> None:
     command += ["--user", f"{os.getuid()}:{os.getgid()}"] if runtime == "docker" else []
     for volume in (*(f"{each}:{each}:ro" for each in step.mounts), f"{partial}:{folder}"):
         command += ["--volume", volume]
-    for variable, value in ({"HOME": "/tmp"} | step.env).items():
-        command += ["--env", f"{variable}={value}"]
     failure = CallError(f"the step `{step.title}` failed in {argv[0]}.", fix="mend what it reports, and try again.")
     if programs.run(runtime, "container", "inspect", name)[0]:  # left over from a power cut
         containers.remove(runtime, name)
     try:
-        programs.follow([*command, "--entrypoint", argv[0], step.image, *argv[1:]], failure)
+        with containers.env_options({"HOME": "/tmp"} | step.env) as variables:
+            programs.follow([*command, *variables, "--entrypoint", argv[0], step.image, *argv[1:]], failure)
     except BaseException:
         containers.remove(runtime, name)
         raise

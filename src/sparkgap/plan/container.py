@@ -1,8 +1,8 @@
 """The command that runs a rank in a container."""
 
 from sparkgap.core.errors import SparkgapError
-from sparkgap.node.runs import CONTAINER_CACHE, ENV_FILE, Container
-from sparkgap.plan.launch import fits_env_file
+from sparkgap.node.containers import fits_env_file
+from sparkgap.node.runs import CONTAINER_CACHE, ENV_FILE, SECRET, Container
 from sparkgap.plan.survey import Survey
 
 # By default these lie outside the one folder that outlasts a container.
@@ -31,9 +31,17 @@ def run_command(survey: Survey, rank: int, container: Container, env: dict[str, 
     cache, *folders = mountable([f"{facts.cache_folder}/{CONTAINER_CACHE}", *mounts])
     command += ["--volume", f"{cache}:/root/.cache:rw"]  # Compiled kernels outlast the container.
     command += [word for folder in folders for word in ("--volume", f"{folder}:{folder}:ro")]
-    # An environment file keeps values out of argv, but cannot hold a line break. The client has those in its own.
-    command += [word for name, value in env.items() if not fits_env_file(value) for word in ("-e", name)]
+    for name in (name for name, value in env.items() if not fits_env_file(value)):
+        command += ["-e", name if name in client_env(env) else f"{name}={env[name]}"]
     return command + recipe.container_options
+
+
+def client_env(env: dict[str, str]) -> dict[str, str]:
+    """Returns the secrets that an environment file cannot hold. The runtime's client gets them, to keep them off argv.
+
+    It runs on the host, so it must get no other variable of a recipe: LD_PRELOAD or DOCKER_HOST would steer it.
+    """
+    return {name: value for name, value in env.items() if SECRET.search(name.upper()) and not fits_env_file(value)}
 
 
 def mountable(folders: list[str]) -> list[str]:

@@ -81,7 +81,3 @@ class Plan(Value):
         """The gateway, as seen from the head."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.common.host, self.common.host)
         return f"http://{f'[{host}]' if ':' in host else host}:{self.common.port}"
-
-
-def fits_env_file(value: str) -> bool:
-    return "\n" not in value and "\r" not in value and len(value) < 16_000

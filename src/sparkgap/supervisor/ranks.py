@@ -13,8 +13,10 @@ from sparkgap.cluster.node import Node
 from sparkgap.core.errors import NodeError, SparkgapError
 from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.node import facts, files, guard, network, runs
+from sparkgap.node.containers import env_file_text
 from sparkgap.node.runs import RankSpec, RankStatus
-from sparkgap.plan.launch import Plan, fits_env_file
+from sparkgap.plan.container import client_env
+from sparkgap.plan.launch import Plan
 from sparkgap.state.deployment import Deployment, Launch
 from sparkgap.state.status import NodeMemory, RankReport
 from sparkgap.supervisor import failures
@@ -87,11 +89,9 @@ class RankGroup:
         env = dict(rank.env)
         if rank.gid and (index := await node.run(network.gid_index, rank.gid.device, rank.gid.address)) is not None:
             env |= dict.fromkeys(rank.gid.variables, str(index))
-        # A container's runtime gets only what its environment file cannot hold.
-        inherited = {name: value for name, value in env.items() if not (rank.container and fits_env_file(value))}
+        inherited = client_env(env) if rank.container else env
         spec = RankSpec(rank.command, inherited, rank.container, rank.environment, limits)
-        env_file = "".join(f"{name}={value}\n" for name, value in env.items() if fits_env_file(value))
-        await node.run(runs.start, self._owner, self._run_name(node), spec, env_file)
+        await node.run(runs.start, self._owner, self._run_name(node), spec, env_file_text(env))
 
     async def poll(self, monitor: RankMonitor) -> None:
         """Reads a rank's state, and copies what is new in its log: a node that freezes takes its own copy with it."""
