@@ -74,6 +74,18 @@ def test_an_installed_package_outside_the_checkout(clone, user, tmp_path, source
     run(tmp_path / "venv/bin/sparkgap", "down", env=user.env, cwd="/")
 
 
+def test_a_model_that_is_only_named_serves_and_comes_back_with_no_hub(user, monkeypatch):
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert "since this machine has no GPU" in user.run("up", model).stderr
+    assert_streams_sense(user)
+    monkeypatch.setitem(user.env, "HF_HUB_OFFLINE", "1")
+    assert not user.json("up", model)["changed"]  # which is also what the systemd unit runs
+    assert user.json("restart", "--set=context=4096")["overrides"]["context"] == "4096"
+    back = user.json("rollback")
+    assert (back["model"], "context" in back["overrides"]) == (model, False)
+    user.run("down")
+
+
 def test_an_environment_that_cannot_be_built_is_reported_with_pips_words(head):
     head.env["PIP_NO_INDEX"] = "1"
     recipe = head.recipe(engine="command", args=["serve", "{engine_port}"], requirements=["not a requirement"])

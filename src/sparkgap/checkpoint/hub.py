@@ -21,13 +21,18 @@ LISTING = Format("a list of a model's files", Checkpoint.model_validate)
 BESIDE_WEIGHTS = (".json", ".txt", ".md", ".jinja", ".model", ".py")
 
 
-async def resolve(model: str, revision: str, patterns: Sequence[str], *, remember: bool) -> Checkpoint:
-    """The files of a revision. A branch or tag stays at the commit that it had when it was first remembered."""
+async def resolve(
+    model: str, revision: str, patterns: Sequence[str], *, remember: bool, limit_s: int = 5
+) -> Checkpoint:
+    """The files of a revision. A branch or tag stays at the commit that it had when it was first remembered.
+
+    A listing that is not to be remembered gives up on the hub after `limit_s`.
+    """
     path = own_folder("cache") / "listings" / f"{quote(f'{model}@{revision}', safe='@')}.json"
     listing = LISTING.load(path)
     if listing is None:
         try:
-            async with asyncio.timeout(30 if remember else 5), Client() as client:
+            async with asyncio.timeout(30 if remember else limit_s), Client() as client:
                 commit, files = await client.run(hub_client.list_files, model, revision)
             listing = Checkpoint(model=model, revision=commit, files=files)
             if remember:

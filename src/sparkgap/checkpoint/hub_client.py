@@ -11,6 +11,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from sparkgap.checkpoint import contents
+from sparkgap.core.text import decode
 from sparkgap.node.agent import serve
 from sparkgap.node.calls import call
 from sparkgap.node.partial import ModelFile
@@ -33,6 +34,15 @@ def summarise(model: str, revision: str, sizes: dict[str, int]) -> contents.Cont
     with hub_api.explained(model, revision):
         source = functools.partial(hub_api.first_bytes, model, revision)
         return contents.summarise(sizes, source, ThreadPoolExecutor(8).map)
+
+
+@call(timeout_s=None)
+def read_texts(model: str, revision: str, sizes: dict[str, int]) -> dict[str, str]:
+    """Returns that many of the first bytes of each file, as text."""
+    from sparkgap.checkpoint import hub_api
+
+    with hub_api.explained(model, revision):
+        return {name: decode(hub_api.first_bytes(model, revision, name, size)) for name, size in sizes.items()}
 
 
 @call(timeout_s=None)

@@ -9,6 +9,7 @@ import typer
 from sparkgap.checks.memory_plan import SPARK_BANDWIDTH, MemoryPlan
 from sparkgap.checks.report import CheckReport
 from sparkgap.cli import options
+from sparkgap.cli.specs import why_built
 from sparkgap.config.request import Request
 from sparkgap.config.spec import new_request
 from sparkgap.core.errors import UsageError
@@ -45,6 +46,7 @@ def _fields(request: Request, report: CheckReport, found: Assessment | None) -> 
     memory = report.memory.model_dump() | {"fits": report.memory.fits} if report.memory else None
     return {
         "recipe": found.plan.name if found else request.recipe,
+        "reasons": found.survey.recipe_file.reasons if found else [],
         "ok": not report.errors,
         "findings": report.findings,
         "waived": report.waived,
@@ -57,7 +59,7 @@ def as_text(request: Request, report: CheckReport, found: Assessment | None) -> 
     blocks = [request.recipe]
     if found:
         where = ", ".join(found.plan.hosts) if found.nodes else _counted(len(found.plan.ranks), "stock Spark")
-        blocks = [f"{found.plan.name} on {where}"]
+        blocks = [f"{found.plan.name} on {where}", why_built(found.survey.recipe_file)]
     if report.memory:
         blocks += [_memory_table(report.memory), _speed(report.memory)]
     blocks += [f"{finding.severity} {finding.id}: {finding.as_error()}" for finding in report.findings]

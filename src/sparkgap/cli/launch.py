@@ -9,6 +9,7 @@ import typer
 from sparkgap.cli import options
 from sparkgap.cli.connect import Access
 from sparkgap.cli.logs import log_line
+from sparkgap.cli.specs import decide, why_built
 from sparkgap.cli.status import assignments_text
 from sparkgap.cli.terminal import TerminalUi
 from sparkgap.config.spec import LaunchSpec, new_request
@@ -31,7 +32,7 @@ def prepare(
     as_json: options.Json = False,
 ) -> None:
     """Get a recipe's image, files and derived files onto every node, and start nothing."""
-    spec = LaunchSpec.of(new_request(recipe, assignments))
+    spec = decide(new_request(recipe, assignments))
     jobs = options.run(deploy.prepare(spec, Deployment(), TerminalUi(yes=yes)), INTERRUPTED)
     done = [{"rank": job.node, "job": job.summary, "bytes": job.size} for job in jobs]
     text = f"{spec.name} {'is' if jobs else 'was already'} prepared on every node."
@@ -51,7 +52,7 @@ def restart(
     if recipe is None and Deployment().last_plan() is None:
         raise SparkgapError("Nothing has been started yet.", fix="run `sparkgap up`.")
     request = last_request(Deployment(), recipe, assignments).without(unset or [])
-    start(LaunchSpec.of(request), yes, as_json, restart=True)
+    start(decide(request), yes, as_json, restart=True)
 
 
 def rollback(yes: options.Yes = False, as_json: options.Json = False) -> None:
@@ -62,6 +63,8 @@ def rollback(yes: options.Yes = False, as_json: options.Json = False) -> None:
 def start(spec: LaunchSpec, yes: bool, as_json: bool, *, restart: bool = False) -> None:
     """Runs `up`, and prints how to reach the server."""
     deployment, ui = Deployment(), TerminalUi(yes=yes)
+    if why := why_built(spec.recipe_file):
+        ui.note(why)
     was_ready = deployment.state().phase == "ready"
     try:
         outcome = options.run(deploy.up(spec, deployment, ui, restart=restart), INTERRUPTED)

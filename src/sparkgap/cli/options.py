@@ -16,7 +16,9 @@ from sparkgap.core.text import printable
 
 T = TypeVar("T")
 
-Recipe = Annotated[str | None, typer.Argument(help="A catalog name or a file", show_default=False)]
+Recipe = Annotated[
+    str | None, typer.Argument(help="A catalog name, a file, ORG/MODEL or a model's folder", show_default=False)
+]
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Change a setting; may be repeated")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Answer every question with yes")]

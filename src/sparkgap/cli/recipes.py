@@ -1,22 +1,57 @@
 """`recipes`."""
 
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
 
 from sparkgap.cli import options
+from sparkgap.cli.specs import read_recipe, why_built
+from sparkgap.cli.terminal import TerminalUi
 from sparkgap.config import loading
 from sparkgap.config.request import Request
 from sparkgap.config.settings import resolve_settings
 from sparkgap.config.spec import LaunchSpec
+from sparkgap.core.errors import SparkgapError, UsageError
 from sparkgap.engines import ENGINES
+from sparkgap.node.disk import write_whole
 from sparkgap.recipes.recipe_file import RecipeFile
 from sparkgap.recipes.words import render
 
 
-def recipes(recipe: options.Recipe = None, assignments: options.Set = None, as_json: options.Json = False) -> None:
+def recipes(
+    recipe: options.Recipe = None,
+    assignments: options.Set = None,
+    save: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the recipe there, for editing")] = None,
+    sparks: Annotated[int | None, typer.Option(min=1, help="Build a model's recipe for this many Sparks")] = None,
+    yes: options.Yes = False,
+    as_json: options.Json = False,
+) -> None:
     """List the catalog, or show one recipe with its settings."""
-    names = [recipe] if recipe else loading.catalog_names()
-    entries = [_entry(loading.load(name), assignments or [], shown=bool(recipe)) for name in names]
-    options.answer(as_json, _details(entries[0]) if recipe else _listing(entries), recipes=entries)
+    if not recipe:
+        if save:
+            raise UsageError("--save needs a recipe to save.", fix="name a model or a catalog recipe before it.")
+        entries = [_entry(loading.load(name), assignments or [], shown=False) for name in loading.catalog_names()]
+        options.answer(as_json, _listing(entries), recipes=entries)
+        return
+    recipe_file = read_recipe(Request.of(recipe, assignments or []), sparks, dry=True)
+    entry = _entry(recipe_file, assignments or [], shown=True)
+    if save:
+        entry["file"] = str(_save(recipe_file, save.expanduser().absolute(), TerminalUi(yes=yes)))
+    text = f"Wrote {entry['file']}. Edit it, then give it to `sparkgap up`." if save else _details(entry)
+    text += "\nIt has the recipe's own defaults, and not the values of --set." * bool(save and assignments)
+    options.answer(as_json, f"{why_built(recipe_file)}\n\n{text}".strip(), recipes=[entry])
+
+
+def _save(recipe_file: RecipeFile, path: Path, ui: TerminalUi) -> Path:
+    if not recipe_file.is_ours:
+        raise UsageError(f"{recipe_file.source} is a file already.", fix="edit it, or a copy of it.")
+    if path.suffix.lower() in loading.FOREIGN or (path.exists() and not path.is_file()):
+        raise UsageError(f"{path} cannot hold a TOML file.", fix="give --save a file's name that ends in .toml.")
+    if path.exists() and not ui.confirm(f"Replace {path}?"):
+        raise SparkgapError(f"{path} exists.", fix="name another file, or add --yes to replace it.")
+    write_whole(path.resolve(), recipe_file.file.text)
+    return path
 
 
 def _entry(recipe_file: RecipeFile, assignments: list[str], *, shown: bool) -> dict[str, Any]:
@@ -38,7 +73,8 @@ def _entry(recipe_file: RecipeFile, assignments: list[str], *, shown: bool) -> d
         "image": recipe.docker_image,
         "source": recipe.source,
         "run_on": recipe.run_on,
-        "file": str(recipe_file.file.path),
+        "file": "" if recipe_file.reasons else str(recipe_file.file.path),
+        "reasons": list(recipe_file.reasons),
         "inputs": {name: each.url or f"{each.hub}@{each.revision or 'main'}" for name, each in recipe.inputs.items()},
         "repairs": ENGINES[recipe.engine].repairs_for(recipe),
         "settings": settings,

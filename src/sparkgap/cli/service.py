@@ -4,7 +4,7 @@ import typer
 
 from sparkgap.cli import options
 from sparkgap.cli.help import Command, Group
-from sparkgap.config.spec import LaunchSpec
+from sparkgap.cli.specs import decide
 from sparkgap.deploy import systemd
 from sparkgap.deploy.history import last_request
 from sparkgap.state.deployment import Deployment
@@ -20,7 +20,7 @@ def install(
     as_json: options.Json = False,
 ) -> None:
     """Write, enable and start the unit, for a recipe or for the last launch."""
-    request = LaunchSpec.of(last_request(Deployment(), recipe, assignments)).request
+    request = decide(last_request(Deployment(), recipe, assignments)).request
     left = systemd.install(request)
     text = f"Wrote {systemd.unit_path()}, which serves {request.recipe}."
     if left:

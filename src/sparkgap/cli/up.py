@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from sparkgap.cli import options
+from sparkgap.cli.specs import decide, why_built
 from sparkgap.cluster.node import describe
 from sparkgap.config.spec import LaunchSpec, new_request
 from sparkgap.core.errors import UsageError
@@ -29,7 +30,7 @@ def up(
         raise UsageError("--sparks contacts no node, so it cannot start anything.", fix="add --dry-run.")
     if foreground and (dry_run or as_json):
         raise UsageError("--foreground prints a running server's logs.", fix="leave out --dry-run and --json.")
-    spec = LaunchSpec.of(new_request(recipe, assignments, sparks))
+    spec = decide(new_request(recipe, assignments, sparks), sparks, dry=dry_run)
     if dry_run:
         (_print_json if as_json else _print)(options.run(_dry_run(spec, Deployment(), sparks)))
         return
@@ -64,6 +65,8 @@ def _print_json(found: Assessment) -> None:
 
 def _print(found: Assessment) -> None:
     options.say(f"{found.plan.name} would serve at {found.plan.url}/v1. Nothing has been changed.")
+    if why := why_built(found.survey.recipe_file):
+        options.say(f"\n{why}")
     for rank in found.plan.ranks:
         options.say(f"\n# rank {rank.rank}, on the {describe(rank.rank, rank.host)}")
         for job in _jobs(found, rank):

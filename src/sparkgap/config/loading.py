@@ -1,5 +1,8 @@
-"""Finds a recipe in the catalog or in a file."""
+"""Finds a recipe in the catalog or in a file, and tells a model's name from a recipe's."""
 
+import os
+import re
+import tomllib
 from pathlib import Path
 
 from sparkgap.config.validation import validate
@@ -9,13 +12,36 @@ from sparkgap.core.tomlfile import TomlFile
 from sparkgap.recipes.common import reserved_settings
 from sparkgap.recipes.recipe import RECIPE, Recipe
 from sparkgap.recipes.recipe_file import CATALOG, RecipeFile
+from sparkgap.recipes.words import REVISION
 
 DEFAULT = "starter"
 FOREIGN = (".yaml", ".yml")
+# ORG/MODEL, perhaps with a revision, or the address of its page.
+HUB_MODEL = re.compile(rf"(?:https://huggingface\.co/)?(\w[\w.-]*/\w[\w.-]*(?:@{REVISION})?)/?", re.ASCII)
 
 
 def catalog_names() -> list[str]:
     return sorted(path.stem for path in CATALOG.glob("*.toml"))
+
+
+def model_named(source: str) -> str:
+    """Returns the hub model or the absolute folder that `source` names. Empty if it is meant as a recipe."""
+    path = os.path.expanduser(source)
+    if not source or source in catalog_names():
+        return ""
+    if os.path.isdir(path):
+        return os.path.abspath(path)
+    is_file = os.path.exists(path) or os.path.exists(f"{path}.toml") or source.lower().endswith((".toml", *FOREIGN))
+    return found[1] if not is_file and (found := HUB_MODEL.fullmatch(source.strip())) else ""
+
+
+def from_text(name: str, text: str) -> RecipeFile:
+    """Reads a recipe that sparkgap has written itself."""
+    file = TomlFile(Path(name), text, tomllib.loads(text))
+    recipe_file = RecipeFile(name, file.validate(Recipe), file)
+    for fault in validate(recipe_file):
+        raise fault
+    return recipe_file
 
 
 def load(source: str, faults: list[SparkgapError] | None = None) -> RecipeFile:

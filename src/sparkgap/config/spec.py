@@ -74,10 +74,16 @@ def default_recipe(assignments: list[str], sparks: int | None = None) -> str:
 
 
 def _sparks(assignments: list[str]) -> int:
-    about_workers = [text for text in assignments if text.partition("=")[0].strip() == "workers"]
-    request = Request.of(loading.DEFAULT, about_workers)
-    workers = str(resolve_settings(loading.load(loading.DEFAULT), request)["workers"].value)
-    return 2 + workers.count(",") if workers and any("GB10" in name for name in gpus()) else 1
+    workers = count_workers(Request.of(loading.DEFAULT, assignments))
+    return 1 + workers if workers and any("GB10" in name for name in gpus()) else 1
+
+
+def count_workers(request: Request) -> int:
+    """Counts the cluster's workers, before the request's recipe is known."""
+    given = {name: text for name, text in request.given.items() if name == "workers"}
+    environment = {name: text for name, text in request.environment.items() if name == "workers"}
+    resolved = resolve_settings(loading.load(loading.DEFAULT), Request(recipe="", given=given, environment=environment))
+    return len(str(resolved["workers"].value).replace(",", " ").split())
 
 
 def _with_swaps(recipe: Recipe, common: CommonSettings) -> Recipe:

@@ -32,7 +32,7 @@ async def check(
 ) -> tuple[CheckReport, Assessment | None]:
     """Returns all that was found, and the assessment if a plan could be made. With `sparks`, contacts no node."""
     faults: list[Finding] = []
-    if not (spec := _read_spec(request, faults)):
+    if not (spec := await _read_spec(request, sparks, faults)):
         return CheckReport(faults, ["the rest: it needs the recipe."]), None
     if not (spec := _without_absent_files(spec, faults)):
         return CheckReport(faults, ["the rest: it needs the model."]), None
@@ -68,9 +68,15 @@ def _as_finding(finding_id: str, faults: list[Finding]) -> Iterator[None]:
             faults.append(finding)
 
 
-def _read_spec(request: Request, faults: list[Finding]) -> LaunchSpec | None:
+async def _read_spec(request: Request, sparks: int | None, faults: list[Finding]) -> LaunchSpec | None:
     """Returns the spec even if its engine refuses it or its claims are misspelt, so that the rest can be checked."""
     spec, minor = None, list[SparkgapError]()
+    if loading.model_named(request.recipe):
+        from sparkgap.deploy.builder.build import recipe_for  # slow to import
+
+        with _as_finding(failures.NO_PLAN, faults):
+            spec = LaunchSpec.of(request, await recipe_for(request, sparks, "check"))
+        return spec
     with _as_finding(failures.RECIPE_INVALID, faults):
         spec = LaunchSpec.of(request, loading.load(request.recipe, minor))
     faults[:0] = [Finding.of(failures.RECIPE_INVALID, error) for error in minor]

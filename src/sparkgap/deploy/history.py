@@ -12,7 +12,7 @@ from sparkgap.state.deployment import Deployment
 def last_request(deployment: Deployment, recipe: str | None, assignments: list[str] | None) -> Request:
     """Returns what was asked for last, with these changes. Naming another recipe starts afresh."""
     last = deployment.last_plan()
-    if last and (recipe is None or loading.load(recipe).source == last.request.recipe):
+    if last and (recipe is None or last.request.recipe == (loading.model_named(recipe) or loading.load(recipe).source)):
         return last.request.amended(assignments or [])
     return new_request(recipe, assignments)
 

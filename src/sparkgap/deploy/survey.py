@@ -53,8 +53,13 @@ async def survey_nodes(spec: LaunchSpec, deployment: Deployment, nodes: Sequence
 
 async def survey_stock_sparks(spec: LaunchSpec, deployment: Deployment) -> Survey:
     """Returns the survey of stock Sparks that have the engine and nothing else. Contacts no node."""
+    return on_stock_sparks(spec, deployment.owner, *await resolve(spec, dry=True))
+
+
+def on_stock_sparks(
+    spec: LaunchSpec, owner: str, sources: dict[str, Checkpoint], unlisted: dict[str, SparkgapError]
+) -> Survey:
     recipe, hosts, found = spec.recipe, [HEAD, *spec.common.worker_list], []
-    sources, unlisted = await resolve(spec, dry=True)
     runtime, image = spec.common.container_runtime.replace("auto", "docker"), Image("", recipe.image_labels)
     for rank in range(recipe.nodes):
         spark = replace(stock_spark(rank), runtime=runtime, images={recipe.docker_image: image})
@@ -62,7 +67,7 @@ async def survey_stock_sparks(spec: LaunchSpec, deployment: Deployment) -> Surve
         held |= {name: replace(held[name], missing=held[name].files) for name in held if rank or sources[name].on_hub}
         found.append(NodeSurvey(hosts[rank] if rank < len(hosts) else spark.hostname, spark, held))
     settings = spec.settings | ({"fabric": ""} if spec.common.fabric else {})  # Real addresses mean nothing on these.
-    return Survey(spec.request, spec.recipe_file, settings, deployment.owner, sources, found, unlisted)
+    return Survey(spec.request, spec.recipe_file, settings, owner, sources, found, unlisted)
 
 
 def hosts_to_contact(spec: LaunchSpec, sparks: int | None) -> list[str]:

@@ -44,7 +44,7 @@ async def up(spec: LaunchSpec, deployment: Deployment, ui: Ui, *, restart: bool 
             if boots := changed and not (running and adopt):
                 if running and not restart:
                     _confirm_replacing(found.plan, running, ui)
-                confirm_jobs(found, ui, unattended=not spec.recipe_file.in_catalog)
+                confirm_jobs(found, ui, unattended=not spec.recipe_file.is_ours)
                 await prepare_nodes(found, ui)
                 await stop_unfit_supervisor(deployment, ui)
             elif running and changed:

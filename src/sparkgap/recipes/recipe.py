@@ -28,7 +28,6 @@ Repair = Literal[
     "graph_memory",
 ]
 REPAIRS: tuple[Repair, ...] = get_args(Repair)
-Task = Literal["chat", "embedding", "ranking"]
 
 
 class PublishedSpeed(Value):
@@ -52,7 +51,6 @@ class Recipe(Value):
     model: Annotated[str, matching(f"{FOLDER}|{HUB_ID}|", "a hub id or an absolute folder")] = ""
     model_revision: Annotated[str, matching(f"{REVISION}|", "a commit id, tag or branch")] = ""
     model_files: list[str] = []
-    serves: Task = "chat"
     worker_shards: list[str] = []
     inputs: dict[str, Input] = {}
     steps: dict[str, Step] = {}

@@ -19,8 +19,10 @@ class RecipeFile:
     name: str
     recipe: Recipe
     file: TomlFile
-    # What another launcher's recipe asks for that sparkgap does not do.
+    # What another launcher's recipe asks for that sparkgap does not do, or what a built recipe had to guess.
     unsupported: Sequence[Finding] = ()
+    # Why a recipe that was built for a model is as it is. Its name is the model's, and its text is in no file.
+    reasons: Sequence[str] = ()
 
     @classmethod
     def remembered(cls, name: str, recipe: Recipe) -> "RecipeFile":
@@ -29,8 +31,13 @@ class RecipeFile:
 
     @property
     def source(self) -> str:
-        """What to pass to `load` to read it again, from any folder and after an upgrade."""
-        return self.name if self.in_catalog else str(self.file.path.absolute())
+        """What to ask for to get it again, from any folder and after an upgrade."""
+        return self.name if self.is_ours else str(self.file.path.absolute())
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether sparkgap chose its image and flags, and not the user or a third party."""
+        return self.in_catalog or bool(self.reasons)
 
     @property
     def in_catalog(self) -> bool:

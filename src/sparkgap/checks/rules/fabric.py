@@ -27,7 +27,7 @@ rail_rule = RuleSet[[Link, Sequence[Facts], Fabric]]()
 def findings(survey: Survey) -> list[Finding]:
     # Someone's own recipe may bring the NCCL that a ring needs; the catalog's images have the stock one.
     nodes = [node.facts for node in survey.nodes]
-    return check_fabric(survey.fabric, nodes, stock_nccl=survey.recipe_file.in_catalog, engine=survey.recipe.engine)
+    return check_fabric(survey.fabric, nodes, stock_nccl=survey.recipe_file.is_ours, engine=survey.recipe.engine)
 
 
 def check_fabric(fabric: Fabric, nodes: Sequence[Facts], *, stock_nccl: bool, engine: str = "") -> list[Finding]:

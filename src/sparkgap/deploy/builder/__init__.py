@@ -1,0 +1,1 @@
+"""Builds a recipe for a model that the user only names, from its configuration, chat template and headers."""
