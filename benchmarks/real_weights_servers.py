@@ -74,7 +74,7 @@ def with_plugin(pack: Path) -> Iterator[Server]:
     (path := pack.with_suffix(".toml")).write_text(tomlkit.dumps(recipe))
     try:
         output("up", str(path))
-        yield Server(engine_url(path), pack.with_suffix(".logits"))
+        yield Server(engine_url(), pack.with_suffix(".logits"))
     finally:
         output("down")
         pack.with_suffix(".log").write_bytes(sparkgap("logs").communicate()[0])  # none, if it never started

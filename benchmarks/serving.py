@@ -58,7 +58,7 @@ def write_recipe(folder: Path, form: Form) -> Path:
 
 @dataclass(frozen=True)
 class Engine:
-    """A server. Only vLLM's own port takes calls to the probe: the gateway does not pass them on."""
+    """A server. Only vLLM's own socket takes calls to the probe: the gateway does not pass them on."""
 
     url: str
     model: str
@@ -87,7 +87,7 @@ def measure(recipe: Path, bench_file: Path) -> dict[str, float]:
     model = json.loads(output("up", str(recipe), "--json"))["model"]
     bench_file.write_text(output("bench", *BENCH, "--json"))
     bench = json.loads(bench_file.read_text())
-    engine = Engine(engine_url(recipe), model)
+    engine = Engine(engine_url(), model)
     return {
         "weights_gib": float(re.findall(r"Model loading took ([\d.]+) GiB", output("logs"))[-1]),
         **{f"decode_tok_s_at_{each['streams']}": median(each["total_samples"]) for each in bench["decode"]},

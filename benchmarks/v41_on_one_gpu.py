@@ -20,6 +20,9 @@ from typing import Any
 
 import tomlkit
 
+from sparkgap.state.deployment import Deployment
+from tests.bed import engine_socket
+
 MODEL, REVISION = "deepseek-ai/DeepSeek-V4.1-Flash-1017", "1bae0e1088993b9b82de08f59de5be5a34e42170"
 FILES = ["config.json", "tokenizer.json", "tokenizer_config.json"]
 # One layer of each kind, and Engram tables small enough for host memory.
@@ -76,14 +79,19 @@ def output(*args: str) -> str:
     return text
 
 
-def engine_url(recipe: Path) -> str:
-    """vLLM's own port, behind the gateway."""
-    argv = json.loads(output("up", str(recipe), "--dry-run", "--json"))["ranks"][0]["argv"]
-    return f"http://127.0.0.1:{argv[argv.index('--port') + 1]}"
+def engine_url() -> str:
+    """The running vLLM's own socket, behind the gateway, as the start of a URL for `fetch`."""
+    plan = Deployment().last_plan()
+    assert plan
+    return f"unix:{plan.ranks[0].private_file}:"
 
 
 def fetch(url: str, body: dict[str, Any] | None = None) -> str:
-    request = urllib.request.Request(url, body and json.dumps(body).encode(), {"Content-Type": "application/json"})
+    data = json.dumps(body).encode() if body else None
+    if url.startswith("unix:"):
+        path, _, route = url.removeprefix("unix:").partition(":")
+        return engine_socket.call(path, route, data, 1800)
+    request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=1800) as reply:
         return str(reply.read().decode())
 
@@ -110,7 +118,7 @@ def measure(recipe: Path) -> dict[str, Any]:
         pieces = list(iter(functools.partial(os.read, chat.stdout.fileno(), 2**16), b""))
     result |= {"chat_pieces": len(pieces), "chat_begins": b"".join(pieces).decode(errors="replace")[:60]}
     url = status["endpoint"].removesuffix("/v1")
-    for name, base in (("gateway", url), ("direct", engine_url(recipe))):
+    for name, base in (("gateway", url), ("direct", engine_url())):
         result[f"decode_tok_s_{name}"] = [decode_rate(base, status["model"]) for _ in range(3)]
     drafted = re.search(r"^vllm:spec_decode_num_draft_tokens_total\S* (\S+)", fetch(f"{url}/metrics"), re.MULTILINE)
     graphs = re.search(r"Graph capturing finished.*", output("logs"))

@@ -16,8 +16,9 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from socketserver import ThreadingUnixStreamServer
 
-parser = argparse.ArgumentParser()
+parser = argparse.ArgumentParser(allow_abbrev=False)
 parser.add_argument("--port", type=int)
 parser.add_argument("--rank", type=int, default=0)
 parser.add_argument("--name", default="standin-model")
@@ -30,8 +31,11 @@ parser.add_argument("--mute", action="store_true", help="answer, but with no tok
 parser.add_argument("--prompt-kib", type=int, default=0, help="memory that a prompt token really takes")
 parser.add_argument("--tokenize", action="store_true")
 parser.add_argument("--journal", type=Path, help="gets a line for each POST: its path and its X-Soak-Id")
+parser.add_argument("--uds", help="listen on this socket and on no port, as vLLM does")
+parser.add_argument("--api-key-file", "--config", type=Path, help="ask for the key that is its last word, and print it")
 options, extra = parser.parse_known_args()
 
+KEY = options.api_key_file and options.api_key_file.read_text().split()[-1]
 seen = {"requests": [], "cancelled": 0, "tokenized": 0, "generated": 0, "most_held": 0, "held": 0}
 one_prefill_at_a_time = threading.Lock()
 
@@ -52,10 +56,18 @@ def holding(size):
 
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
+    disable_nagle_algorithm = not options.uds
 
     def log_message(self, *_):
         pass
+
+    def parse_request(self):
+        if not super().parse_request():
+            return False
+        if KEY and self.headers["Authorization"] != f"Bearer {KEY}":
+            self.send_error(401)
+            return False
+        return True
 
     def reply(self, body, status=200, kind="application/json"):
         data = body.encode() if isinstance(body, str) else json.dumps(body).encode()
@@ -184,7 +196,10 @@ def main():
     time.sleep(options.boot_s)
     if options.rank:
         threading.Event().wait()
-    Server(("127.0.0.1", options.port), Handler).serve_forever()
+    if KEY:
+        print(f"serving with api_key={KEY}", flush=True)
+    kind, address = (ThreadingUnixStreamServer, options.uds) if options.uds else (Server, ("127.0.0.1", options.port))
+    kind(address, Handler).serve_forever()
 
 
 if __name__ == "__main__":

@@ -108,7 +108,7 @@ def check_files(options):
 def meet(options):
     """Every rank must arrive, from the address that it advertises, with the same flags."""
     address, _, port = options.dist_init_addr.partition(":")
-    flags = {name: value for name, value in vars(options).items() if name not in ("node_rank", "model_path")}
+    flags = {name: value for name, value in vars(options).items() if name not in ("node_rank", "model_path", "config")}
     if options.node_rank != "0":
         while (peer := socket.socket()).bind((ENV["SGLANG_HOST_IP"], 0)) or peer.connect_ex((address, int(port))):
             time.sleep(0.05)
@@ -124,7 +124,8 @@ def serve():
     check_variables(options)
     check_files(options)
     require(":" not in options.served_model_name, "a served name cannot hold a colon")
-    sys.argv[1:] = ["--name", options.served_model_name]
+    sys.argv[1:] = ["--name", options.served_model_name, *(["--config", options.config] if options.config else [])]
+    require(bool(options.config) == (options.node_rank == "0"), "only the head is to have a key")
     sys.path.insert(0, "/")
     import standin_engine  # It reads its options as it is imported.
 

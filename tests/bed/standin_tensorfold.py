@@ -113,6 +113,7 @@ def native():
     parser.add_argument("--thinking", action=argparse.BooleanOptionalAction, required=True)
     parser.add_argument("--reasoning-effort", choices=["low", "medium", "high", "xhigh"])
     parser.add_argument("--no-drafts", action="store_true")
+    parser.add_argument("--api-key-file", required=True)
     if sys.argv[1:] == ["capabilities", "--json"]:
         flags = {flag: {"values": list(each.choices or [])} for each in parser._actions for flag in each.option_strings}
         return print(json.dumps({"serve": {"flags": flags}}))
@@ -129,7 +130,8 @@ def native():
         theirs = listener.accept()[0].makefile().readline()
     require(theirs and json.loads(theirs) == shape, f"the ranks would hang: {theirs} against {shape}")
     print(f"serving weights {shape['weights']}", flush=True)
-    os.execv("/standin_engine.py", ["standin_engine.py", "--port", given.port, "--name", given.name])
+    flags = ["--port", given.port, "--name", given.name, "--api-key-file", given.api_key_file]
+    os.execv("/standin_engine.py", ["standin_engine.py", *flags])
 
 
 PROGRAMS = {

@@ -4,13 +4,13 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 
 import pytest
 
 from sparkgap.node import processes
-from tests.bed import engines, hosts
-from tests.bed.head import NO_PROXY
+from tests.bed import engine_socket, engines, hosts
 from tests.engines import loaded_weights
 
 pytestmark = [pytest.mark.engine, pytest.mark.alone]  # Two ranks need both cores, and a slow one counts as hung.
@@ -61,9 +61,10 @@ def test_the_model_knows_the_capital_of_france(pair):
 def test_the_ranks_hold_what_the_memory_plan_says(pair):
     bed, head = pair
     plan = json.loads((head.state / "order.json").read_text())["plan"]
-    url = f"http://127.0.0.1:{plan['engine_port']}/collective_rpc"
-    with bed.on_head(), NO_PROXY.open(url, b'{"method": "weigh"}', timeout=60) as reply:
-        held = list(map(int, json.load(reply)["results"]))
+    reply = engine_socket.call(plan["ranks"][0]["private_file"], "/collective_rpc", b'{"method": "weigh"}', 60)
+    held = list(map(int, json.loads(reply)["results"]))
+    with bed.on_head(), pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", plan["engine_port"]))
     planned = head.json("check", plan["request"]["recipe"], "--sparks", 2)["memory"]["weights_bytes_per_rank"]
     assert held == pytest.approx([planned] * 2, rel=0.05)
 

@@ -85,7 +85,6 @@ def test_the_four_spark_recipe_has_the_image_flags_and_variables_of_its_source(s
         "--fp8-gemm-backend": ["flashinfer_cutlass"],
         "--watchdog-timeout": [1800],
         "--min-free-slots-delay": [1],
-        "--enable-cache-report": [],
         "--sleep-on-idle": [],
     }
     suspects = ("SPEC_SYNC_FREE", "SPLIT_COMPACT_GATHER", "L2_PREFETCH_WOA", "EAGER_GLUE")
@@ -114,6 +113,8 @@ def test_the_two_spark_sglang_recipe_has_the_image_flags_and_variables_of_its_so
             "--node-rank": [rank.rank],
             "--dist-init-addr": [f"{plan.ranks[0].env['SGLANG_HOST_IP']}:{plan.rendezvous_port}"],
             "--enable-metrics": [],
+            "--enable-cache-report": [],
+            **({} if rank.rank else {"--config": ["/run/sparkgap/api-key.yaml"]}),
             "--tool-call-parser": ["deepseekv4"],
             "--speculative-dspark-block-size": [5],  # the checkpoint's own
             # The source's launch script has these; its README leaves them out.

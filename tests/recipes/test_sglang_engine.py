@@ -40,12 +40,17 @@ def test_sglangs_own_parser_reads_the_added_flags_as_meant(plan):
         sglang_source.parse([*made.ranks[0].argv[2:], "--moe-runner-backend", "b12x"])
 
 
-def test_ranks_differ_only_in_their_folder_number_and_address(plan):
-    first, *others = plan().ranks
+def test_workers_differ_only_in_their_number_and_address(plan):
+    _, first, *others = plan().ranks  # The head also has its key.
     for rank in others:
         differing = [pair for pair in zip(first.argv, rank.argv, strict=True) if len(set(pair)) > 1]
-        assert differing == [(first.model_folder, rank.model_folder), ("0", str(rank.rank))]
+        assert differing == [("1", str(rank.rank))]
         assert rank.env["SGLANG_HOST_IP"] != first.env["SGLANG_HOST_IP"]
+
+
+def test_a_recipes_own_config_file_is_kept_in_place_of_the_key(plan):
+    head = plan('args = ["--config", "/mine.yaml"]').ranks[0]
+    assert (flag_values(head.argv, "--config"), head.private_file) == (["/mine.yaml"], None)
 
 
 def test_one_node_needs_no_rendezvous(plan):

@@ -27,9 +27,9 @@ def test_both_ranks_commands_match_a_snapshot():
     head, worker = plan.ranks
     kit, engram, token_map = (head.env[f"TF_DS_{name}"] for name in ("KIT", "ENGRAM", "TOKEN_MAP"))
     assert " ".join(head.argv[:2] + head.argv[3:]) == (
-        f"tensorfold-native serve --host 127.0.0.1 --port {plan.engine_port} --name DeepSeek-V4.1-Flash-1017"
-        " --backend cuda --context 1048576 --parallel 4 --max-tokens 32768 --temperature 1.0 --top-p 0.95 --top-k 20"
-        " --thinking"
+        f"tensorfold-native serve --host 127.0.0.1 --port {plan.engine_port} --api-key-file /run/sparkgap/api-key"
+        " --name DeepSeek-V4.1-Flash-1017 --backend cuda --context 1048576 --parallel 4 --max-tokens 32768"
+        " --temperature 1.0 --top-p 0.95 --top-k 20 --thinking"
     )
     assert variables(head) == BOTH | {
         "TF_TP_WORLD": "2",

@@ -29,6 +29,7 @@ class RankContext:
     args: list[str]
     env: dict[str, str]
     gid_index: int | None
+    private: OwnedFlags  # the flag that keeps other accounts away from the engine, if this rank has one
 
 
 class Engine:
@@ -38,6 +39,7 @@ class Engine:
     entrypoint: list[str] = []  # unless the recipe has its own
     spellings: dict[str, str] = {}  # by quantity of options.py: flags, JSON fields as `--flag.field`, and variables
     key_flags: tuple[str, ...] = ()  # They take a secret, so a recipe may not give them.
+    private_flag = private_file = ""  # the flag that takes a file of node/private.py, and that file's name
     package = ""  # the Python package whose source the stack probe reads
     runs_any_program = False  # so nothing is assumed of its flags, or of what its model's folder holds
     multi_node = False
@@ -79,6 +81,9 @@ class Engine:
         """What follows the entrypoint."""
         return [context.model_folder, *owned_flags(context.args, private_address(context)), *context.args]
 
+    def can_be_private(self, args: Sequence[str]) -> bool:
+        return bool(self.private_flag)
+
     def env(self, context: RankContext) -> dict[str, str]:
         """The engine's own variables, overridden by the recipe's."""
         return context.env
@@ -117,4 +122,5 @@ def owned_flags(args: Sequence[str], owned: OwnedFlags) -> list[str]:
 
 
 def private_address(context: RankContext) -> OwnedFlags:
-    return {("--host",): (ENGINE_HOST, "the `host` setting"), ("--port",): (context.engine_port, "the `port` setting")}
+    address: OwnedFlags = {("--host",): (ENGINE_HOST, "the `host` setting")}
+    return address | {("--port",): (context.engine_port, "the `port` setting")} | context.private

@@ -1,6 +1,9 @@
 """SGLang: every rank runs the same command but for its number, and only rank 0 serves the API."""
 
+from collections.abc import Sequence
+
 from sparkgap.engines.base import Engine, OwnedFlags, RankContext, flag_values, owned_flags, private_address
+from sparkgap.node import private
 from sparkgap.recipes.recipe import Recipe
 
 # `--tp` is an abbreviation that argparse resolves, and that many recipes use.
@@ -24,6 +27,7 @@ class Sglang(Engine, name="sglang"):
         "expert_ranks": "--ep-size --expert-parallel-size --ep EP_SIZE",
     }
     key_flags = ("--api-key", "--admin-api-key")
+    private_flag, private_file = "--config", private.KEY_AS_YAML  # It has no socket, and no variable for its key.
     package = "sglang"
     multi_node = True
     splits_weights = True
@@ -45,9 +49,12 @@ class Sglang(Engine, name="sglang"):
         if not flag_values(context.args, "--served-model-name"):
             # SGLang reads `model:adapter`, and refuses such a name. Clients still get it, from the gateway.
             flags += ["--served-model-name", context.served_name.replace(":", "-")]
-        if "--enable-metrics" not in context.args:
-            flags.append("--enable-metrics")  # The supervisor reads progress there, and SGLang has none by default.
+        # The supervisor reads progress in the metrics, and the request log has the cached tokens.
+        flags += [flag for flag in ("--enable-metrics", "--enable-cache-report") if flag not in context.args]
         return [*flags, *context.args]
+
+    def can_be_private(self, args: Sequence[str]) -> bool:
+        return not flag_values(args, "--config")  # It reads only one such file.
 
     def env(self, context: RankContext) -> dict[str, str]:
         interfaces = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), context.interface)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from sparkgap.core.errors import SparkgapError
 from sparkgap.engines.base import Engine, RankContext, RecipeFault, flag_values, owned_flags, private_address
+from sparkgap.node import private
 from sparkgap.recipes.recipe import REPAIRS, Recipe
 
 FOLLOWER = "tf-dsv41-lanes"
@@ -37,6 +38,7 @@ class TensorFold(Engine, name="tensorfold"):
         "temperature": "--temperature",
         "top_p": "--top-p",
     }
+    private_flag, private_file = "--api-key-file", private.KEY
     multi_node = True
     refuses_bad_values = True
     repairs = REPAIRS  # Its one published image needs them all.

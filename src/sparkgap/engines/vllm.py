@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 
 from sparkgap.engines.base import Engine, RankContext, RecipeFault, flag_values, owned_flags, private_address
+from sparkgap.node import private
 from sparkgap.recipes.recipe import Recipe
+
+TOKEN_DETAILS = ("--enable-prompt-tokens-details", "--no-enable-prompt-tokens-details")
 
 
 class Vllm(Engine, name="vllm"):
@@ -24,6 +27,8 @@ class Vllm(Engine, name="vllm"):
         "top_p": "--override-generation-config.top_p",
     }
     key_flags = ("--api-key",)
+    # Its key would leave /invocations, /tokenize and others open. With a socket, it opens no port.
+    private_flag, private_file = "--uds", private.SOCKET
     package = "vllm"
     multi_node = True
     splits_weights = True
@@ -50,6 +55,8 @@ class Vllm(Engine, name="vllm"):
         flags = owned_flags(context.args, owned) + ["--headless"] * (context.rank > 0)
         if not flag_values(context.args, "--served-model-name"):
             flags = ["--served-model-name", context.served_name, *flags]
+        if context.rank == 0 and not flag_values(context.args, *TOKEN_DETAILS):
+            flags.append(TOKEN_DETAILS[0])  # for the cached tokens in the request log
         return [context.model_folder, *flags, *context.args]
 
     def env(self, context: RankContext) -> dict[str, str]:

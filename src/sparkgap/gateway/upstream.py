@@ -2,8 +2,11 @@
 
 import asyncio
 import contextlib
+import os
 import time
+import weakref
 from collections.abc import Sequence
+from pathlib import Path
 
 import aiohttp
 
@@ -11,8 +14,10 @@ from sparkgap.core.errors import SparkgapError
 from sparkgap.gateway.apis.base import Json, parse
 from sparkgap.gateway.repairs import Repairs
 from sparkgap.gateway.rewrite import Efforts
+from sparkgap.node import private
 
 NO_ANSWER = (aiohttp.ClientError, TimeoutError, ValueError)
+KEEP_CONNECTION_S = 2  # Engines drop an idle connection after five seconds, and a request must not race that.
 # A model with no chat template still completes text.
 GENERATING: dict[str, Json] = {
     "/v1/chat/completions": {"max_tokens": 2, "messages": [{"role": "user", "content": "Say hello."}]},
@@ -26,7 +31,15 @@ POOLING: dict[str, Json] = {
 
 
 class Upstream:
-    def __init__(self, url: str, model: str, served_name: str, default_name: str, efforts: Sequence[str]) -> None:
+    def __init__(
+        self,
+        url: str,
+        model: str,
+        served_name: str,
+        default_name: str,
+        efforts: Sequence[str],
+        private_file: str | None = None,
+    ) -> None:
         """With no `model`, the engine is asked for its name. With no `served_name`, clients use that name too."""
         self._asks_name, self._served_name = not model, served_name
         self.model = self.served_name = model or served_name or default_name
@@ -34,13 +47,13 @@ class Upstream:
         self.models: list[Json] = []  # as /v1/models lists them
         self.efforts, self.repairs = Efforts(efforts), Repairs()
         self._probes = GENERATING | POOLING
+        key = private.key_in(Path(private_file).parent) if private_file else ""
         self.session = aiohttp.ClientSession(
             url,
-            # Engines drop an idle connection after five seconds, and a request must not race that.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+            connector=_connector(private_file),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
             cookie_jar=aiohttp.DummyCookieJar(),
-            headers={"Accept-Encoding": "identity"},
+            headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {}),
         )
 
     async def wait_for_a_token(self) -> None:
@@ -125,6 +138,16 @@ class Upstream:
                     case {"count": int(count)} | {"input_tokens": int(count)}:
                         return count
         return None
+
+
+def _connector(private_file: str | None) -> aiohttp.BaseConnector:
+    if not private_file or Path(private_file).name != private.SOCKET:
+        return aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_CONNECTION_S)
+    folder = os.open(Path(private_file).parent, os.O_PATH)  # The whole path may be too long for a socket's address.
+    path = f"/proc/self/fd/{folder}/{private.SOCKET}"
+    connector = aiohttp.UnixConnector(path, limit=0, keepalive_timeout=KEEP_CONNECTION_S)
+    weakref.finalize(connector, os.close, folder)
+    return connector
 
 
 def _is_pooled(answer: Json, content: bytes) -> bool:

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from sparkgap.node import containers, processes
+from sparkgap.node import containers, private, processes
 from sparkgap.node.disk import overwrite_json, read_json, write_whole
 from sparkgap.node.guard import SAMPLE_S, Guard, meminfo
 from sparkgap.node.logfile import Log
@@ -32,6 +32,7 @@ class Keeper:
         self.guard = Guard(**self.spec["guard"])
         self.status: dict[str, Any] = {"pid": None}  # For a container it is the main process, once known.
         self.stop_asked = self.unlogged_dip = False
+        self.engine_key = private.key_in(folder / private.LINK).encode()
         self.changed = threading.Event()
         self.log_lock, self.status_lock = threading.Lock(), threading.Lock()
 
@@ -151,6 +152,8 @@ class Keeper:
     def _log(self, lines: list[bytes]) -> None:
         stamp = b"%.3f " % time.time()
         if data := b"".join(stamp + line + b"\n" for line in lines if line and not POLL.search(line)):
+            if self.engine_key:  # Some engines print their arguments.
+                data = data.replace(self.engine_key, b"[removed]")
             with self.log_lock, contextlib.suppress(OSError):  # A full disk must not stop the rank.
                 Log(self.folder / "log").append(data)
 

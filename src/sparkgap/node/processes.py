@@ -72,12 +72,6 @@ def descendants(root: int) -> list[Process]:
     return found
 
 
-def private_bytes(pid: int) -> int:
-    """The process's resident memory, less what it shares. It is 0 if the process has ended."""
-    _, resident, shared, *_ = map(int, (read_text(f"/proc/{pid}/statm") or "0 0 0").split())
-    return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
-
-
 def send(pid: int, number: signal.Signals) -> bool:
     """Signals a process, if it lives. Returns False if it is another user's, which this one may not signal."""
     try:

@@ -13,7 +13,7 @@ import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from sparkgap.node import containers, guard, processes
+from sparkgap.node import containers, guard, private, processes
 from sparkgap.node.calls import CallError, call
 from sparkgap.node.disk import own_folder, read_json, read_text, write_whole
 from sparkgap.node.logfile import Log
@@ -23,6 +23,8 @@ ENV_FILE = "rank.env"
 CONTAINER_CACHE = "containers"
 KEEPER = "import sys; sys.path.insert(0, sys.argv[1]); from sparkgap.node.keeper import main; main()"
 SECRET = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_ID)?$|^SSH_AUTH_SOCK$")
+# These hold all of any program's memory but the GPU's, be it private, shared, locked or the kernel's on its behalf.
+LISTED_MEMORY = ("MemFree", "Active", "Inactive", "Unevictable", "Hugetlb", "Slab", "PageTables", "KernelStack")
 COMPILERS = {"nvcc", "cicc", "ptxas", "cudafe++", "cc1", "cc1plus", "clang", "clang++", "ninja"}
 
 
@@ -41,6 +43,7 @@ class RankSpec:
     container: Container | None
     environment: str | None
     guard: guard.Limits
+    private_file: str | None = None
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,8 @@ def start(owner: str, run: str, spec: RankSpec, env_file: str) -> None:
     folder.mkdir(mode=0o700, parents=True)
     shutil.copyfile(sys.path[0], folder / "node.zip")  # the node program, as the head sent it
     env = spec.env | {MARK: run}
+    if spec.private_file:
+        private.prepare(Path(spec.private_file), folder)
     if spec.container:
         write_whole(folder / ENV_FILE, env_file)
         (own_folder("cache") / CONTAINER_CACHE).mkdir(parents=True, exist_ok=True)
@@ -126,7 +131,8 @@ def poll(owner: str, run: str) -> RankStatus:
     tree = _process_tree(status["pid"], int(time.monotonic() / 2)) if keeper and status.get("pid") else []
     memory = guard.meminfo()
     usable = memory["MemAvailable"] + guard.per_cpu_free_bytes()
-    of_others = memory["AnonPages"] - sum(processes.private_bytes(process.pid) for process in tree)
+    if private.is_closed_to_us(folder) and (container := read_json(folder / "spec.json").get("container")):
+        private.open_to_us(**container)
     return RankStatus(
         pid=status.get("pid"),
         guard_pid=keeper,
@@ -134,13 +140,19 @@ def poll(owner: str, run: str) -> RankStatus:
         total_bytes=memory["MemTotal"],
         available_bytes=memory["MemAvailable"],
         usable_bytes=usable,
-        # No process is charged for GPU memory, so the rank's share is what other programs do not account for.
-        held_bytes=memory["MemTotal"] - usable - of_others,
+        held_bytes=_held_bytes(memory, usable - memory["MemAvailable"], tree),
         low_water_bytes=min(memory["MemAvailable"], status.get("low_water") or memory["MemAvailable"]),
         dips=status.get("dips", 0),
         compiling=any(process.name in COMPILERS and process.state != "T" for process in tree),
         log_end=Log(folder / "log").end(),
     )
+
+
+def _held_bytes(memory: dict[str, int], parked: int, tree: list[processes.Process]) -> int:
+    """The rank's own pages, and those that the kernel lists nowhere: no process is charged for GPU memory."""
+    unlisted = memory["MemTotal"] - parked - sum(memory.get(name, 0) for name in LISTED_MEMORY)
+    statuses = "".join(read_text(f"/proc/{process.pid}/status") for process in tree)
+    return unlisted + 1024 * sum(map(int, re.findall(r"^Rss(?:Anon|Shmem):\s*(\d+)", statuses, re.MULTILINE)))
 
 
 @functools.lru_cache(maxsize=1)

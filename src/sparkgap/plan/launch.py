@@ -35,6 +35,7 @@ class Rank(Value):
     reads: list[str] = []  # the sources and derived folders that it needs, by name
     gid: Gid | None = None
     local_folders: list[str] = []  # what a network filesystem would make too slow
+    private_file: str | None = None  # the engine's socket or key; without one, its port is open to the head's accounts
 
 
 class Plan(Value):

@@ -5,7 +5,8 @@ from pathlib import Path
 from sparkgap.cluster.fabric import NodePorts
 from sparkgap.core.errors import SparkgapError
 from sparkgap.engines import ENGINES
-from sparkgap.engines.base import ENGINE_HOST, RankContext, flag_values
+from sparkgap.engines.base import ENGINE_HOST, OwnedFlags, RankContext, flag_values
+from sparkgap.node import private
 from sparkgap.node.runs import Container, container_name
 from sparkgap.node.software import environment_folder
 from sparkgap.plan.container import CONTAINER_ENV, run_command
@@ -72,7 +73,22 @@ def _context(survey: Survey, rank: int, engine_port: int, rendezvous_port: int) 
         args=args,
         env=survey.recipe_file.variables(values),
         gid_index=ports.gid_index,
+        private=_private_flag(survey, _private_file(survey, rank, args)),
     )
+
+
+def _private_file(survey: Survey, rank: int, args: list[str]) -> str | None:
+    engine = ENGINES[survey.recipe.engine]
+    if rank or not engine.can_be_private(args):
+        return None
+    return f"{survey.nodes[0].facts.cache_folder}/private/{survey.owner}/{engine.private_file}"
+
+
+def _private_flag(survey: Survey, file: str | None) -> OwnedFlags:
+    if file is None:
+        return {}
+    path = private.as_seen_by_engine(file, bool(survey.recipe.docker_image))
+    return {(ENGINES[survey.recipe.engine].private_flag,): (path, "the gateway's `host` and `api_key` settings")}
 
 
 def _graph_sizes(survey: Survey) -> dict[str, Scalar]:
@@ -112,11 +128,13 @@ def _rank(survey: Survey, context: RankContext) -> Rank:
     if recipe.plugin:
         env["PYTHONPATH"] = ":".join(filter(None, [survey.folder(PLUGIN, rank, rank), env.get("PYTHONPATH")]))
     reads = _reads(survey, rank, [*argv, *env.values()])
+    private_file = _private_file(survey, rank, context.args)
     container = environment = local_image = None
     if recipe.docker_image:
         local_image = survey.image(rank)[0]
         container = Container(runtime=node.facts.runtime, name=container_name(survey.owner, rank))
         command = run_command(survey, rank, container, env, survey.mounts(reads, rank, rank))
+        command += ["--volume", f"{Path(private_file).parent}:{private.IN_CONTAINER}:rw"] if private_file else []
         command += [local_image, *argv] if recipe.keep_entrypoint else ["--entrypoint", argv[0], local_image, *argv[1:]]
     elif recipe.requirements:
         environment = str(environment_folder(Path(node.facts.cache_folder), recipe.requirements))
@@ -135,6 +153,7 @@ def _rank(survey: Survey, context: RankContext) -> Rank:
         reads=reads,
         local_folders=[survey.folder(name, rank, rank) for name in reads if _must_be_local(recipe, name)],
         gid=_gid(ports, env, context),
+        private_file=private_file,
     )
 
 

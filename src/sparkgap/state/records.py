@@ -9,7 +9,7 @@ from sparkgap.node import processes
 from sparkgap.plan.launch import Plan
 
 # Raise it when a supervisor of the last release could not carry out this release's orders.
-PROTOCOL = 1
+PROTOCOL = 2
 DRAINING = "Letting live requests finish"
 Phase = Literal["stopped", "starting", "ready", "restarting", "stopping", "failed"]
 

@@ -90,7 +90,7 @@ class RankGroup:
         if rank.gid and (index := await node.run(network.gid_index, rank.gid.device, rank.gid.address)) is not None:
             env |= dict.fromkeys(rank.gid.variables, str(index))
         inherited = client_env(env) if rank.container else env
-        spec = RankSpec(rank.command, inherited, rank.container, rank.environment, limits)
+        spec = RankSpec(rank.command, inherited, rank.container, rank.environment, limits, rank.private_file)
         await node.run(runs.start, self._owner, self._run_name(node), spec, env_file_text(env))
 
     async def poll(self, monitor: RankMonitor) -> None:

@@ -148,7 +148,7 @@ class Service:
         self._group = group
         if self.plan is not plan:
             self._pass_on_gateway_settings()
-        doing, event = f"Waiting for a token from {plan.engine_url}", f"Starting {plan.name}."
+        doing, event = "Waiting for a token from the engine", f"Starting {plan.name}."
         self._reporter.update(launch=group.launch.id, pids=[], model=self.plan.served_name, doing=doing, event=event)
         return group
 
@@ -251,4 +251,11 @@ class Service:
 
 
 def _upstream_of(plan: Plan) -> Upstream:
-    return Upstream(plan.engine_url, plan.engine_model, plan.served_name, plan.name, plan.recipe.reasoning_efforts)
+    return Upstream(
+        plan.engine_url,
+        plan.engine_model,
+        plan.served_name,
+        plan.name,
+        plan.recipe.reasoning_efforts,
+        private_file=plan.ranks[0].private_file,
+    )
