@@ -1,6 +1,7 @@
 import pytest
 
 from tests.bed.head import Head
+from tests.gateway.rig import Rig
 
 
 @pytest.fixture(scope="session")
@@ -25,3 +26,11 @@ def anthropic_client(served):
     import anthropic
 
     return anthropic.Anthropic(base_url=served.url, api_key="sk-of-the-client", max_retries=0, timeout=2)
+
+
+@pytest.fixture
+def rig(tmp_path, monkeypatch):
+    """For tests under `rig.with_rig`."""
+    monkeypatch.setenv("SPARKGAP_HOME", str(tmp_path))
+    (tmp_path / "state").mkdir()
+    return Rig
