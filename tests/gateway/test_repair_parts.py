@@ -65,6 +65,12 @@ def test_an_escape_in_a_calls_arguments_hides_nothing(arguments):
     assert f"<{MARK}/think>" in body["arguments"]
 
 
+def test_a_text_that_is_plain_elsewhere_is_still_parsed_as_arguments():
+    body = {"text": (arguments := json.dumps({"a": "<\nb>"})), "arguments": arguments}
+    assert ControlTokens(["<\nb>"]).mark_request(body)
+    assert (body["text"], json.loads(body["arguments"])) == (arguments, {"a": f"<{MARK}\nb>"})
+
+
 def places(value):
     for key, each in value.items() if isinstance(value, dict) else enumerate(value):
         yield value, key

@@ -20,6 +20,7 @@ ADDED_TOKENS = re.compile(rb'"added_tokens"\s*:\s*(\[(?:[^\]"]++|"(?:[^"\\]++|\\
 OUTSIDE_THE_PROMPT = ("model", "stop", "stop_sequences")
 # The engine joins the texts of such a list with nothing between them, and likewise its thoughts.
 LISTS_OF_PARTS = ("content", "system", "output")
+ESCAPES = {letter: json.loads(f'"\\{letter}"') for letter in '"\\/bfnrt'}
 
 Slot = tuple[Any, Any]  # a dict or a list, and where in it a text is
 
@@ -48,6 +49,9 @@ class ControlTokens:
             for first, group in itertools.groupby(spellings, key=lambda token: token[0])
         }
         self.first_characters = frozenset(self._patterns)
+        # The usual escapes, such as that of a line end, stand for characters that few spellings have.
+        letters = "".join(letter for letter, meant in ESCAPES.items() if any(meant in token for token in spellings))
+        self._hiding_escape = re.compile(rf"\\[u{re.escape(letters)}]")
 
     def mark_request(self, body: Json) -> bool:
         """Marks every key and text of a request, in place. Returns whether there was anything to mark."""
@@ -60,15 +64,20 @@ class ControlTokens:
     def _mark_all(self, root: Json | list[Any]) -> bool:
         marked, pending = False, [root]
         joined: list[tuple[list[Slot], list[str]]] = []
+        plain: set[str] = set()  # Most keys and texts of a conversation, such as its roles, come again and again.
         while pending:
             holder: Any = pending.pop()
-            if (is_dict := type(holder) is dict) and self._mark(keys := "".join(holder)) != keys:
-                marked |= self._mark_keys(holder)
+            if (is_dict := type(holder) is dict) and not plain.issuperset(holder):
+                marked |= self._mark_keys(holder, plain)
             for key, value in holder.items() if is_dict else enumerate(holder):
                 if (kind := type(value)) is str:
+                    if key != "arguments" and value in plain:
+                        continue
                     text = self._mark_arguments(value) if key == "arguments" else self._mark(value)
                     if text != value:
                         holder[key], marked = text, True
+                    elif key != "arguments":
+                        plain.add(value)
                 elif kind is dict or kind is list:
                     pending.append(value)
                     if kind is list and len(value) > 1 and key in LISTS_OF_PARTS:
@@ -80,11 +89,14 @@ class ControlTokens:
 
     def _mark(self, text: str) -> str:
         for first, pattern in self._patterns.items():
-            if first in text:
+            if first in text and pattern.search(text):
                 text = pattern.sub(first.replace("\\", r"\\") + MARK, text)
         return text
 
-    def _mark_keys(self, holder: Json) -> bool:
+    def _mark_keys(self, holder: Json, plain: set[str]) -> bool:
+        if self._mark(keys := "".join(holder)) == keys:
+            plain.update(holder)
+            return False
         before = dict(holder)
         holder.clear()
         holder.update({self._mark(key): value for key, value in before.items()})
@@ -92,7 +104,7 @@ class ControlTokens:
 
     def _mark_arguments(self, text: str) -> str:
         """A call's arguments are JSON in a string, where an escape hides a spelling until the engine parses it."""
-        if "\\" in text:
+        if self._hiding_escape.search(text):
             try:
                 if self._mark_all(parsed := [json.loads(text)]):
                     return json.dumps(parsed[0], ensure_ascii=False)

@@ -82,10 +82,12 @@ def _system_turns(messages: list[Json]) -> bool:
 
 def _blocks(holder: Json, taken: Collection[str]) -> bool:
     """Turns each block of a message or of a tool's result into text, unless its type is `taken`."""
-    blocks = dicts(holder.get("content"))
-    changes = [_blocks(block, ("text", "image")) for block in blocks if block.get("type") == "tool_result"]
-    if all(block.get("type") in taken for block in blocks):
-        return any(changes)
+    changed = refused = False
+    for block in (blocks := dicts(holder.get("content"))):
+        refused |= (kind := block.get("type")) not in taken
+        changed |= kind == "tool_result" and _blocks(block, ("text", "image"))
+    if not refused:
+        return changed
     blocks = [block for block in blocks if block.get("type") != "redacted_thinking"]
     holder["content"] = [
         each if each.get("type") in taken else {"type": "text", "text": _text(each)} for each in blocks

@@ -64,9 +64,8 @@ def repair_request(body: Json) -> tuple[bool, Namespaces]:
     choice = body.get("tool_choice")
     allowed = choice.get("tools") if isinstance(choice, dict) else None
     for call in (*dicts(body.get("input")), *dicts([choice]), *dicts(allowed)):
-        match call:
-            case {"namespace": str(namespace), "name": str(name)} if namespace:
-                call["name"], changed = namespaces.flat_name(call.pop("namespace"), name), True
+        if call.get("namespace") and type(call["namespace"]) is type(call.get("name")) is str:
+            call["name"], changed = namespaces.flat_name(call.pop("namespace"), call["name"]), True
     return changed, namespaces
 
 
@@ -90,7 +89,7 @@ def _repair_item(item: Json) -> bool:
         item["type"] = item["type"].replace("custom_tool", "function")
         if item["type"] == "function_call":
             item["arguments"] = json.dumps({"input": item.pop("input", "")}, ensure_ascii=False)
-    for part in (*dicts(item.get("content")), *dicts(item.get("output"))):
+    for part in dicts(item.get("content") or item.get("output")):
         if part.get("type") == "input_file":
             part.clear()
             part.update(type="input_text", text=FILE_NOTICE)
