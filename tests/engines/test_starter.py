@@ -59,6 +59,7 @@ def assert_streams_sense(user):
 def test_start_sh_in_a_fresh_clone(clone, user):
     assert f"{user.url}/v1" in run(clone / "start.sh", env=user.env, cwd="/").stdout
     assert_streams_sense(user)
+    assert user.json("connect")["context"] == 8192
     run(clone / "stop.sh", env=user.env)
     assert user.stored()["phase"] == "stopped"
 

@@ -1,7 +1,6 @@
 """The repairs, in a real gateway in front of the stand-in for TensorFold's server."""
 
 # ruff: noqa: RUF001 - the full-width bar is part of the tokens
-import http.client
 import json
 
 import pytest
@@ -11,7 +10,7 @@ from hypothesis import strategies as st
 from sparkgap.gateway.repairs.control_tokens import MARK
 from sparkgap.measure.verify.agents import CLAUDE_CODE_SHAPES, CODEX_SHAPES
 from tests.bed.head import Head
-from tests.bed.repaired import MODEL, serve_repaired
+from tests.bed.repaired import MODEL, seen_by, serve_repaired
 from tests.bed.tensorfold_server.model import CONTROL, CONTROL_TOKENS
 from tests.gateway.conversations import APIS, Turn, events_in
 
@@ -35,7 +34,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 class Served:
     def __init__(self, head):
-        self.head, self.engine_url = head, serve_repaired(head, "--context", 20_000)
+        self.head, self.engine_url = head, serve_repaired(head, context=20_000)
 
     def post(self, path, body):
         status, _, text = self.head.http(path, body)
@@ -45,11 +44,7 @@ class Served:
     def seen(self, path, body):
         """What the engine got of a request."""
         self.post(path, body)
-        engine = http.client.HTTPConnection(self.engine_url.removeprefix("http://"))
-        engine.request("GET", "/v1/seen?last=1")
-        seen = json.load(engine.getresponse())[0]
-        engine.close()
-        return seen
+        return seen_by(self.engine_url, last=1)[0]
 
     def turn(self, api, body):
         text = self.post(api.path, body)
@@ -131,6 +126,12 @@ def test_verify_finds_each_fault_of_the_bare_server_and_none_behind_the_repairs(
         each["name"]: [words for words in faults[each["name"]] if words in each["detail"]] for each in bare
     } == faults
     assert [(each["name"], each["result"]) for each in checks(status=0)] == [(name, "pass") for name in faults]
+
+
+def test_connect_passes_on_what_the_recipe_says(repaired):
+    access = repaired.head.json("connect")
+    assert (access["context"], access["images"], access["thinks"]) == (20_000, True, True)
+    assert access["reasoning_efforts"] == ["minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 @pytest.mark.parametrize(
