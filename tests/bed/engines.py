@@ -12,6 +12,7 @@ from tests.bed.head import Head
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sparkgap-testbed"
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct", "d039ab0d4b9311b617e8ffec1d06c8464364aeb3"
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
 
 # With no fixed cache size, vLLM asks for 92% of the machine's memory.
 VLLM_ARGS = ["--enforce-eager", "--max-model-len", "2048", "--kv-cache-memory-bytes", "256M"]

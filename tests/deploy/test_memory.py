@@ -57,6 +57,14 @@ def test_the_guard_kills_at_the_hard_floor_with_no_supervisor(head):
     assert "under the hard floor" in head.run("logs").stdout
 
 
+def test_of_two_models_the_guard_kills_the_one_that_grew_though_it_is_the_others_floor(head):
+    (steady,) = head.up(head.standin_recipe("--name=steady"), memguard_gib=floor(1.5), memguard_hold_s=1)["ranks"]
+    head.run("up", head.standin_recipe(name="growing"), "--name=growing", "--set=memguard_gib=0", "--set=hold_s=0")
+    assert ask(head, allocate_mib=visible_mib(3000), silent_s=60)[0] == 503
+    eventually(lambda: "under the floor of another model's guard" in str(head.get("/status.json?name=growing")))
+    assert (is_running(steady["pid"]), head.stored()["restarts"]) == (True, 0)
+
+
 def test_admission_learns_what_prompts_take_and_the_rank_lives(head):
     # A token takes 256 KiB, so 12,000 of them fit, and more if the kernel has freed pages parked.
     recipe = head.standin_recipe("--prompt-kib", 256, "--tokenize")

@@ -14,8 +14,9 @@ from sparkgap.cli.status import _text
 from sparkgap.cluster.node import HEAD, Node
 from sparkgap.config.request import Request
 from sparkgap.config.spec import LaunchSpec
-from sparkgap.core.errors import SparkgapError
-from sparkgap.deploy import systemd
+from sparkgap.core.errors import SparkgapError, Unreachable, UsageError
+from sparkgap.deploy import boot, systemd
+from sparkgap.deploy.beside import fit_in
 from sparkgap.deploy.survey import survey_stock_sparks
 from sparkgap.gateway.route import Traffic
 from sparkgap.node import disk, processes
@@ -175,16 +176,49 @@ def test_the_unit_follows_a_restart_and_keeps_the_users_own_lines(monkeypatch):
     second = Request(
         recipe="my recipe", given={"context": "3333", "served_name": '\\1 "$x'}, environment={"host": "::"}
     )
-    assert (systemd.follow(first, change=True), systemd.unit_path().exists()) == ("", False)
-    systemd.install(first)
+    assert (systemd.follow("default", first, change=True), systemd.unit_path().exists()) == ("", False)
+    systemd.install({"default": first})
     systemd.unit_path().write_text(edited := systemd.unit_path().read_text() + "# mine\n")
-    assert systemd.follow(first, change=True) == ""
+    assert systemd.follow("default", first, change=True) == ""
     for request, change in ((second, False), (second.model_copy(update={"recipe": "other"}), True)):
-        assert "serves another launch" in systemd.follow(request, change=change)
+        assert "serves another launch" in systemd.follow("default", request, change=change)
         assert systemd.unit_path().read_text() == edited
 
-    assert "now has these settings" in systemd.follow(second, change=True)
+    assert "now has these settings" in systemd.follow("default", second, change=True)
     lines = sorted((systemd.unit_text(second) + "# mine\n").splitlines())
     assert sorted(systemd.unit_path().read_text().splitlines()) == lines
     monkeypatch.setenv("SPARKGAP_HOME", "/another/deployment")
-    assert systemd.follow(first, change=True) == ""
+    assert systemd.follow("default", first, change=True) == ""
+
+
+def test_a_second_model_joins_the_unit_which_keeps_the_first_ones_request(monkeypatch):
+    monkeypatch.setattr(systemd, "_systemctl", lambda *_: [])
+    first = Request(recipe="starter", given={"served_name": '\\x41 "$$x" %%\n'}, environment={"port": "9000"})
+    second = Request(recipe="starter", given={"port": "1234", "api_key": "off"})
+    systemd.install({"default": first})
+    assert "does not serve this model" in systemd.follow("extra", second, change=True)
+    systemd.install({"extra": second} | systemd.listed())
+    assert list(systemd.listed().items()) == [("default", first), ("extra", second)]
+    common = asyncio.run(boot.spec_of("extra", boot.load())).common
+    assert (common.port, common.api_key) == (9000, "auto")
+    assert "now has these settings" in systemd.follow("extra", changed := second.without(["port"]), change=True)
+    assert systemd.listed() == {"default": first, "extra": changed}
+
+
+def test_a_named_launch_takes_the_workers_with_most_room_in_their_order(head, monkeypatch):
+    async def memory(node, _call):
+        """A STAND-IN: the test bed's hosts all share one memory."""
+        if node.host == "away":
+            raise Unreachable("It does not answer.")
+        return SimpleNamespace(available_bytes={"full": 1, "roomy": 8, "empty": 9}[node.host])
+
+    monkeypatch.setattr(Node, "run", memory)
+    spec = LaunchSpec.of(Request.of(head.standin_recipe(required_nodes=3), ["workers=away,full,roomy,empty"]))
+    assert asyncio.run(fit_in(spec, Deployment.named("extra"))).hosts[1:] == ["roomy", "empty"]
+    assert asyncio.run(fit_in(spec, Deployment())) == spec
+
+
+@pytest.mark.parametrize("name", ["", "..", "a/b", "-x", "a b", "a\n", "é", "x" * 41])
+def test_a_name_is_a_plain_word(name):
+    with pytest.raises(UsageError, match="is not a name"):
+        Deployment.named(name)

@@ -52,6 +52,12 @@ class MemoryPlan(Value):
     bound_steps_s: float | None
 
     @property
+    def rank_bytes(self) -> int:
+        """All that a rank holds at its fullest."""
+        engram = 0 if self.engram_on_disk else self.engram_bytes
+        return self.weights_bytes_per_rank + engram + self.kv_bytes + self.workspace_bytes
+
+    @property
     def fits(self) -> bool:
         return self.headroom_bytes is None or self.headroom_bytes >= 0
 
@@ -76,10 +82,10 @@ def ranks_per_node(ctx: RecipeContext) -> int:
 
 
 def available_bytes(ctx: RecipeContext) -> int:
-    """Our own ranks are about to give their memory back."""
+    """Our own ranks are about to give their memory back. Those of other deployments keep theirs."""
     nodes = [surveyed.facts for surveyed in ctx.survey.nodes]
     idle = SPARK_SYSTEM_BYTES if ctx.on_sparks else 0
-    least = min(node.total_bytes - idle if node.has_ranks else node.available_bytes for node in nodes)
+    least = min(node.bytes_left_by_others - idle if node.has_ranks else node.available_bytes for node in nodes)
     return least // ranks_per_node(ctx)
 
 

@@ -26,9 +26,10 @@ PROMPT_LIMIT = 32 * 2**20
 def chat(
     prompt: Annotated[str | None, typer.Argument(help="One question; without it, standard input or a dialogue")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest reply")] = None,
+    name: options.Name = None,
 ) -> None:
     """Talk to the running model. Its thinking goes to standard error."""
-    plan, now = serving(Deployment())
+    plan, now = serving(Deployment.find(name))
     target = Target(f"{plan.url}/v1", client_key(plan))
     body = {"model": now.model, "stream": True} | ({"max_tokens": max_tokens} if max_tokens else {})
 

@@ -22,6 +22,7 @@ from sparkgap.state.deployment import Deployment
 def check(
     recipe: options.Recipe = None,
     assignments: options.Set = None,
+    name: options.Name = None,
     sparks: Annotated[int | None, typer.Option(min=1, help="Check for this many Sparks; contacts no node")] = None,
     site_packages: Annotated[
         Path | None,
@@ -36,7 +37,7 @@ def check(
         raise UsageError("--deep measures real nodes, and --sparks contacts none.", fix="leave one of them out.")
     request = new_request(recipe, assignments, sparks)
     folder = site_packages and site_packages.absolute()
-    report, found = options.run(deploy.check(request, Deployment(), sparks, folder, deep))
+    report, found = options.run(deploy.check(request, Deployment.named(name), sparks, folder, deep))
     options.answer(as_json, as_text(request, report, found), **_fields(request, report, found))
     if report.errors:
         raise typer.Exit(1)

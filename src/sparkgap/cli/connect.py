@@ -97,12 +97,13 @@ def _model_config(plan: Plan) -> dict[str, Any]:
 
 def connect(
     client: Annotated[str | None, typer.Argument(help=", ".join(CLIENTS), show_default=False)] = None,
+    name: options.Name = None,
     as_json: options.Json = False,
 ) -> None:
     """Print ready configuration for a client or a coding agent."""
     if client and client not in CLIENTS:
         raise UsageError(f"Unknown client `{client}`.", fix=suggest(client, CLIENTS))
-    plan, status = serving(Deployment())
+    plan, status = serving(Deployment.find(name))
     access = Access.of(plan, status)
     text = access.configuration(client or "cline")
     hint = "" if client else f"\n\nFor one client's own format: sparkgap connect {' | '.join(CLIENTS)}"

@@ -26,10 +26,11 @@ OWN_PREFIX = re.compile(r"\d\d:\d\d:\d\d rank (\d{1,4}) \| ")  # as `sparkgap lo
 def explain(
     file: Annotated[Path | None, typer.Argument(help="Any log file; default: the latest launch's logs")] = None,
     back: Back = 0,
+    name: options.Name = None,
     as_json: options.Json = False,
 ) -> None:
     """Find the error that came first in the logs, and say what is known of its cause and fix."""
-    found = scan(_lines(file)) if file else failures.explain_launch(earlier_launch(Deployment(), back))
+    found = scan(_lines(file)) if file else failures.explain_launch(earlier_launch(Deployment.find(name), back))
     hint = "" if file else " `sparkgap status` has the supervisor's view; --back 1 reads the launch before."
     options.answer(as_json, "\n\n".join(_paragraphs(found, hint)), **found.model_dump())
 

@@ -60,6 +60,6 @@ def list_keys(as_json: options.Json = False) -> None:
 
 def _say_if_open() -> None:
     with contextlib.suppress(SparkgapError):
-        if (plan := Deployment().running_plan()) and not plan.common.needs_key:
+        if (plan := Deployment.find(None).running_plan()) and not plan.common.needs_key:
             fix = "`sparkgap restart --set api_key=on` makes it ask for one."
             typer.echo(f"The running server also answers clients that have no key. {fix}", err=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import shlex
+from collections.abc import Awaitable
 from typing import Annotated
 
 import typer
@@ -13,11 +14,12 @@ from sparkgap.cli.specs import decide, why_built
 from sparkgap.cli.status import assignments_text
 from sparkgap.cli.terminal import TerminalUi
 from sparkgap.config.spec import LaunchSpec, new_request
-from sparkgap.core.errors import SparkgapError
+from sparkgap.core.errors import SparkgapError, UsageError
 from sparkgap.deploy import systemd
 from sparkgap.deploy import up as deploy
 from sparkgap.deploy.down import down
 from sparkgap.deploy.history import last_request, rollback_spec
+from sparkgap.recipes.common import DEFAULT_NAME
 from sparkgap.state.deployment import Deployment
 from sparkgap.state.logs import Follower
 from sparkgap.state.status import serving
@@ -28,12 +30,13 @@ INTERRUPTED = "Interrupted. Finished work is kept, and downloads go on from wher
 def prepare(
     recipe: options.Recipe = None,
     assignments: options.Set = None,
+    name: options.Name = None,
     yes: options.Yes = False,
     as_json: options.Json = False,
 ) -> None:
     """Get a recipe's image, files and derived files onto every node, and start nothing."""
     spec = decide(new_request(recipe, assignments))
-    jobs = options.run(deploy.prepare(spec, Deployment(), TerminalUi(yes=yes)), INTERRUPTED)
+    jobs = options.run(deploy.prepare(spec, Deployment.named(name), TerminalUi(yes=yes)), INTERRUPTED)
     done = [{"rank": job.node, "job": job.summary, "bytes": job.size} for job in jobs]
     text = f"{spec.name} {'is' if jobs else 'was already'} prepared on every node."
     options.answer(as_json, text, recipe=spec.name, changed=bool(jobs), jobs=done)
@@ -45,67 +48,91 @@ def restart(
     unset: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Drop an earlier --set; may be repeated")
     ] = None,
+    name: options.Name = None,
     yes: options.Yes = False,
     as_json: options.Json = False,
 ) -> None:
     """Start the last launch again, or another. If a check fails, the running server is left alone."""
-    if recipe is None and Deployment().last_plan() is None:
+    deployment = Deployment.named(name) if recipe else _to_change(name)
+    if recipe is None and deployment.last_plan() is None:
         raise SparkgapError("Nothing has been started yet.", fix="run `sparkgap up`.")
-    request = last_request(Deployment(), recipe, assignments).without(unset or [])
-    start(decide(request), yes, as_json, restart=True)
+    request = last_request(deployment, recipe, assignments).without(unset or [])
+    start(decide(request), deployment, yes, as_json, restart=True)
 
 
-def rollback(yes: options.Yes = False, as_json: options.Json = False) -> None:
+def rollback(name: options.Name = None, yes: options.Yes = False, as_json: options.Json = False) -> None:
     """Return to the last launch that worked, with the recipe and settings that it had."""
-    start(rollback_spec(Deployment()), yes, as_json, restart=True)
+    start(rollback_spec(deployment := _to_change(name)), deployment, yes, as_json, restart=True)
 
 
-def start(spec: LaunchSpec, yes: bool, as_json: bool, *, restart: bool = False) -> None:
+def _to_change(name: str | None) -> Deployment:
+    """With no name that is the default deployment, never a guess among the others."""
+    deployment = Deployment.find(name or DEFAULT_NAME)
+    if not (name or deployment.last_plan()) and (others := deployment.others()):
+        raise UsageError("Every model here has a name.", fix=f"add --name {' or '.join(each.name for each in others)}.")
+    return deployment
+
+
+def start(spec: LaunchSpec, deployment: Deployment, yes: bool, as_json: bool, *, restart: bool = False) -> None:
     """Runs `up`, and prints how to reach the server."""
-    deployment, ui = Deployment(), TerminalUi(yes=yes)
+    ui, was_ready = TerminalUi(yes=yes), deployment.state().phase == "ready"
     if why := why_built(spec.recipe_file):
         ui.note(why)
-    was_ready = deployment.state().phase == "ready"
     try:
         outcome = options.run(deploy.up(spec, deployment, ui, restart=restart), INTERRUPTED)
     except SparkgapError as error:
         if was_ready and deployment.state().phase == "failed":
             error.fix += " `sparkgap rollback` returns to the launch that ran before."
+        error.fix = deployment.advice(error.fix)
         raise
     for warning in outcome.warnings:
         ui.note(f"Warning: {warning}")
     plan, status = serving(deployment)
     if restart and status.overrides:
-        ui.note(
-            f"Set for this launch: {assignments_text(status.overrides)}. `sparkgap restart --unset NAME` drops one."
-        )
-    if about_unit := systemd.follow(spec.request, change=restart):
+        unset = deployment.advice("`sparkgap restart --unset NAME` drops one.")
+        ui.note(f"Set for this launch: {assignments_text(status.overrides)}. {unset}")
+    if about_unit := systemd.follow(deployment.name, spec.request, change=restart):
         ui.note(about_unit)
     access = Access.of(plan, status)
     key = "$(sparkgap key)" if plan.common.needs_key else access.key
+    which = f" --name {deployment.name}" if deployment.is_named else ""
+    try_it = f"  Try it    sparkgap chat{which}\n" if deployment.state().generates else ""
     text = f"""
 {"Serving" if outcome.changed else "Already serving"} {access.model} at {access.url}/v1
 
   export OPENAI_BASE_URL={shlex.quote(f"{access.url}/v1")} OPENAI_API_KEY={key}
 
-  Try it    sparkgap chat
-  Watch it  {access.url}/
-  Stop it   sparkgap down"""
+{try_it}  Watch it  {access.url}/
+  Stop it   sparkgap down{which}"""
     options.answer(as_json, text, **status.model_dump(), changed=outcome.changed, warnings=outcome.warnings)
 
 
-async def follow_until_stopped(deployment: Deployment) -> None:
-    """Prints the logs and the supervisor's events. Cancelling it stops the server."""
-    follower, told = Follower(deployment), deployment.state().events[-1:]
+async def follow_until_stopped(deployment: Deployment, *, every: bool, start: Awaitable[None] | None = None) -> None:
+    """Prints the logs and events of this deployment, or of `every` one. Cancelling it stops them.
+
+    `start` runs meanwhile, to start some.
+    """
+    starting = asyncio.ensure_future(start or asyncio.sleep(0))
+    followers: dict[Deployment, Follower] = {}
+    told = {each: each.state().events for each in deployment.all()}
     try:
-        while not follower.finished:
-            for line in follower.lines():
-                options.say(log_line(line))
-            if (events := deployment.state().events[-1:]) and events != told:
-                options.say(f"sparkgap: {(told := events)[0].message}")
-            await asyncio.sleep(0.2)
+        while not (starting.done() and followers and all(each.finished for each in followers.values())):
+            await asyncio.sleep(0.2 if followers else 0)
+            for each in deployment.all() if every else [deployment]:
+                followers[each] = followers.get(each) or Follower(each)
+                whose = f"{each.name} " if each.is_named else ""
+                for line in followers[each].lines():
+                    options.say(whose + log_line(line))
+                earlier, told[each] = told.get(each, []), each.state().events
+                for event in (event for event in told[each] if event not in earlier):
+                    options.say(f"{whose}sparkgap: {event.message}")
     except asyncio.CancelledError:
-        await down(deployment, TerminalUi())
+        starting.cancel()
+        await asyncio.gather(starting, return_exceptions=True)
+        await down(deployment, TerminalUi(), every=every)
         return
-    if (last := deployment.state()).phase != "stopped":
-        raise deploy.why_not_ready(last, deployment)
+    starting.result()
+    for each in followers:
+        # A name on record as the supervisor means that it died. A start that failed earlier is no fault of this run.
+        if (last := each.state()).phase != "stopped" and (last.supervisor or len(followers) == 1):
+            raise deploy.why_not_ready(last, each)

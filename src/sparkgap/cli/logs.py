@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from sparkgap.cli.options import clock
+from sparkgap.cli.options import Name, clock
 from sparkgap.core.errors import SparkgapError, UsageError
 from sparkgap.state.deployment import Deployment, Launch
 from sparkgap.state.logs import Follower, Line, Reader
@@ -19,15 +19,16 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new lines")] = False,
     rank: Annotated[int | None, typer.Option(min=0, help="Only this rank")] = None,
     back: Back = 0,
+    name: Name = None,
 ) -> None:
     """Print the ranks' logs, merged by time."""
-    launch = earlier_launch(Deployment(), back)
+    launch = earlier_launch(deployment := Deployment.find(name), back)
     if rank is not None and (plan := launch.plan()) and rank >= len(plan.ranks):
         raise UsageError(f"That launch has no rank {rank}.", fix=f"use --rank 0 to {len(plan.ranks) - 1}.")
     reader = Reader(launch, rank)
     for line in reader.lines():
         print(log_line(line))
-    follower = Follower(Deployment(), reader)
+    follower = Follower(deployment, reader)
     with contextlib.suppress(KeyboardInterrupt):
         while follow and not back and not follower.finished:
             sys.stdout.flush()

@@ -81,5 +81,6 @@ def _finish(result: AnyRun, as_json: bool, files: ReportFiles) -> None:
 def _target(url: str | None, model: str | None, key_env: str | None, context: str | None) -> Target:
     longest = None if context is None else count(context, "--context", 512, 2**24)
     key = None if key_env is None else key_from_environment(key_env)
-    found = find_target(Deployment(), None if url is None else base_url(url))
+    named = (each for each in Deployment().all() if each.running_plan() and each.state().model == model)
+    found = find_target(next(named, Deployment.find(None)), None if url is None else base_url(url))
     return replace(found, model=model or found.model, key=key or found.key, context=longest or found.context)

@@ -20,6 +20,9 @@ Recipe = Annotated[
     str | None, typer.Argument(help="A catalog name, a file, ORG/MODEL or a model's folder", show_default=False)
 ]
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Change a setting; may be repeated")]
+Name = Annotated[
+    str | None, typer.Option("--name", metavar="NAME", help="Which deployment, where several models run at once")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Answer every question with yes")]
 

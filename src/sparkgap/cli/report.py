@@ -17,6 +17,7 @@ from sparkgap.core.text import printable
 from sparkgap.deploy.check import check
 from sparkgap.deploy.report import bug_report
 from sparkgap.node.disk import write_whole
+from sparkgap.recipes.common import DEFAULT_NAME
 from sparkgap.state.deployment import Deployment
 
 OUTPUT_HELP = "Default: sparkgap-report-TIME.md, here"
@@ -27,6 +28,7 @@ def report(
     assignments: options.Set = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help=OUTPUT_HELP)] = None,
     back: Back = 0,
+    name: options.Name = None,
     yes: options.Yes = False,
     as_json: options.Json = False,
 ) -> None:
@@ -36,7 +38,7 @@ def report(
         raise UsageError(f"{path} is not a plain file.", fix="name a file with --output.")
     if path.exists() and not TerminalUi(yes=yes).confirm(f"Replace {path}?"):
         raise SparkgapError(f"{path} exists.", fix="name another file with --output, or add --yes to replace it.")
-    deployment, request = Deployment(), None
+    deployment, request = Deployment.find(name or DEFAULT_NAME), None
     launch = earlier_launch(deployment, back) if back or deployment.launches() else None
     with contextlib.suppress(SparkgapError):  # The report says that the plan is damaged.
         request = plan.request if launch and not recipe and (plan := launch.plan()) else None

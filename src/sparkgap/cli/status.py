@@ -13,26 +13,27 @@ from sparkgap.cli.options import clock, table
 from sparkgap.core.errors import UsageError
 from sparkgap.core.text import printable
 from sparkgap.core.value import gib
-from sparkgap.recipes.common import is_loopback
+from sparkgap.recipes.common import DEFAULT_NAME, is_loopback
 from sparkgap.state.deployment import Deployment
 from sparkgap.state.status import LiveStatus, RankReport, Status, read_status
 
 
 def status(
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date until Ctrl-C")] = False,
+    name: options.Name = None,
     as_json: options.Json = False,
 ) -> None:
     """Show the state, each node's memory, live rates and recent events."""
     if watch and as_json:
         raise UsageError("--json prints one object, so it cannot watch.", fix="poll the gateway's /status.json.")
     if as_json:
-        options.print_json(**read_status(Deployment()).model_dump())
+        options.print_json(**read_status(Deployment.find(name)).model_dump())
     elif not watch:
-        options.say(_text(read_status(Deployment())))
+        options.say(_text(read_status(Deployment.find(name))))
     else:
         with contextlib.suppress(KeyboardInterrupt):
             while True:
-                text = printable(_text(read_status(Deployment())))
+                text = printable(_text(read_status(Deployment.find(name))))
                 print(f"\x1b[H\x1b[2J{text}" if sys.stdout.isatty() else f"{text}\n", flush=True)
                 time.sleep(1)
 
@@ -46,7 +47,10 @@ def _text(now: Status) -> str:
         summary += [[name, value] for name, value in about.items() if value is not None]
     if now.state == "ready" and isinstance(now, LiveStatus):
         summary += _load(now)
-    parts = [table(summary), str(now.failure.error()) if now.failure else ""]
+    parts = [table(summary), Deployment(name=now.name).advice(str(now.failure.error())) if now.failure else ""]
+    if any(each.name != DEFAULT_NAME for each in now.deployments):
+        rows = [[each.name, each.model or "-", each.state] for each in now.deployments]
+        parts[:1] = [table([["NAME", "MODEL", "STATE"], *rows]), table([["name", now.name], *summary])]
     if now.ranks:
         parts.append(table([["RANK", "HOST", "PID", "AVAILABLE", "LOWEST", "FLOOR"], *map(_rank_row, now.ranks)]))
     if now.state != "stopped":

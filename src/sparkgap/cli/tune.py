@@ -29,6 +29,7 @@ def tune(
     prefill: options.Prefill = None,
     tokens: options.Tokens = None,
     repeats: options.Repeats = None,
+    name: options.Name = None,
     yes: options.Yes = False,
     as_json: options.Json = False,
 ) -> None:
@@ -36,7 +37,7 @@ def tune(
     workload = adjusted(QUICK if quick else TUNING, kinds, streams, prefill, tokens, repeats)
     if workload.repeats < 2:
         raise UsageError("One round cannot tell a gain from noise.", fix="give --repeats 2 or more.")
-    deployment = Deployment()
+    deployment = Deployment.find(name)
     plan, _ = serving(deployment)
     space = candidates(plan, wanted or [])
     question = f"Tuning restarts {plan.name} many times, for up to {minutes:g} minutes. Go on?"

@@ -11,6 +11,7 @@ from sparkgap.cluster.node import describe
 from sparkgap.config.spec import LaunchSpec, new_request
 from sparkgap.core.errors import UsageError
 from sparkgap.deploy.assess import Assessment, assess
+from sparkgap.deploy.beside import fit_in
 from sparkgap.deploy.survey import connect_to, hosts_to_contact
 from sparkgap.plan.launch import Rank
 from sparkgap.state.deployment import Deployment
@@ -19,6 +20,7 @@ from sparkgap.state.deployment import Deployment
 def up(
     recipe: options.Recipe = None,
     assignments: options.Set = None,
+    name: options.Name = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show every rank's command and change nothing")] = False,
     sparks: Annotated[int | None, typer.Option(min=1, help="Dry run for this many Sparks; contacts no node")] = None,
     foreground: Annotated[bool, typer.Option("--foreground", help="Stay, show the logs, and stop on Ctrl-C")] = False,
@@ -30,18 +32,20 @@ def up(
         raise UsageError("--sparks contacts no node, so it cannot start anything.", fix="add --dry-run.")
     if foreground and (dry_run or as_json):
         raise UsageError("--foreground prints a running server's logs.", fix="leave out --dry-run and --json.")
+    deployment = Deployment.named(name)
     spec = decide(new_request(recipe, assignments, sparks), sparks, dry=dry_run)
     if dry_run:
-        (_print_json if as_json else _print)(options.run(_dry_run(spec, Deployment(), sparks)))
+        (_print_json if as_json else _print)(options.run(_dry_run(spec, deployment, sparks)))
         return
     from sparkgap.cli import launch  # A dry run is quicker without all that prepares and starts.
 
-    launch.start(spec, yes, as_json)
+    launch.start(spec, deployment, yes, as_json)
     if foreground:
-        options.run(launch.follow_until_stopped(Deployment()))
+        options.run(launch.follow_until_stopped(deployment, every=name is None))
 
 
 async def _dry_run(spec: LaunchSpec, deployment: Deployment, sparks: int | None) -> Assessment:
+    spec = spec if sparks else await fit_in(spec, deployment)
     async with connect_to(hosts_to_contact(spec, sparks), deployment) as nodes:
         return await assess(spec, deployment, nodes, "dry run")
 

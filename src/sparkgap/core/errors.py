@@ -2,6 +2,7 @@
 
 SparkgapError      the work failed; exit status 1
   UsageError       the command line was wrong; exit status 2
+  Stopped          `down` ended the launch that a command was waiting for
   Damaged          a stored file cannot be made sense of
   HubUnreachable   the model hub did not answer
   Gated            the model hub wants a model's terms accepted
@@ -26,6 +27,10 @@ class SparkgapError(Exception):
 
 class UsageError(SparkgapError):
     exit_status = 2
+
+
+class Stopped(SparkgapError):
+    pass
 
 
 class Damaged(SparkgapError):

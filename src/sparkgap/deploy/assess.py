@@ -50,6 +50,8 @@ async def assess(
         plan, report = _plan_as_written(survey, error), CheckReport([Finding.of(NO_PLAN, error)])
     jobs = find_jobs(survey, plan)
     report += await run_checks(survey, plan, jobs, nodes, dry=purpose == "dry run", site_packages=site_packages)
+    if (memory := report.memory) and memory.available_bytes is not None:
+        plan = plan.model_copy(update={"node_bytes": memory.rank_bytes * max(1, memory.ranks // len(plan.ranks))})
     return Assessment(nodes, survey, plan, jobs, report)
 
 

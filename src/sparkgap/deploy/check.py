@@ -17,6 +17,7 @@ from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import NodeError, SparkgapError, UsageError
 from sparkgap.core.finding import Finding
 from sparkgap.deploy.assess import Assessment, assess
+from sparkgap.deploy.beside import fit_in
 from sparkgap.deploy.survey import connect_to, hosts_to_contact, read_facts
 from sparkgap.engines import ENGINES
 from sparkgap.node import agent
@@ -36,6 +37,8 @@ async def check(
         return CheckReport(faults, ["the rest: it needs the recipe."]), None
     if not (spec := _without_absent_files(spec, faults)):
         return CheckReport(faults, ["the rest: it needs the model."]), None
+    with _as_finding(failures.NO_PLAN, faults):
+        spec = spec if sparks else await fit_in(spec, deployment)
     hosts: list[str] = []
     with _as_finding(failures.TOO_FEW_NODES, faults):
         hosts = hosts_to_contact(spec, sparks)

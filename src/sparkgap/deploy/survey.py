@@ -12,6 +12,7 @@ from sparkgap.cluster.stock import stock_spark
 from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.tasks import gather_or_cancel
+from sparkgap.deploy.beside import neighbours, with_neighbours
 from sparkgap.deploy.sources import places, resolve
 from sparkgap.engines import ENGINES
 from sparkgap.engines.base import ENGINE_HOST
@@ -32,7 +33,7 @@ async def connect_to(hosts: Sequence[str], deployment: Deployment) -> AsyncItera
             yield nodes
     finally:
         with contextlib.suppress(SparkgapError):  # A damaged state file must not hide what was found.
-            if hosts[1:] and not deployment.state().supervisor_pid:
+            if hosts[1:] and not deployment.any_supervised():
                 ssh.disconnect(hosts[1:])
 
 
@@ -46,8 +47,11 @@ async def survey_nodes(spec: LaunchSpec, deployment: Deployment, nodes: Sequence
         listing.cancel()
         await asyncio.gather(listing, return_exceptions=True)
     cluster[0] = _without_own_ports(cluster[0], deployment)
+    beside = neighbours(deployment)
+    cluster = [with_neighbours(cluster[node.rank], node.host, beside) for node in nodes]
     found = await gather_or_cancel(_survey_files(spec, node, cluster[node.rank], sources) for node in nodes)
     survey = Survey(spec.request, spec.recipe_file, spec.settings, deployment.owner, sources, found, unlisted)
+    survey = replace(survey, deployment=deployment.name, neighbours=beside)
     return replace(survey, nodes=await gather_or_cancel(_with_made_folders(survey, node) for node in nodes))
 
 
@@ -96,7 +100,10 @@ async def read_facts(node: Node, deployment: Deployment, spec: LaunchSpec | None
     ports: list[tuple[str, int]] = []
     if spec and node.rank == 0:
         common = spec.common
-        ports = [(common.host, common.port), *((ENGINE_HOST, port) for port in private_ports(common.port))]
+        ports = [
+            (common.host, common.port),
+            *((ENGINE_HOST, port) for port in private_ports(common.port, deployment.name)),
+        ]
     return await node.run(facts.read, deployment.owner, _needs(spec, node.rank) if spec else EngineNeeds(), ports)
 
 
@@ -141,9 +148,7 @@ async def _with_made_folders(survey: Survey, node: Node) -> NodeSurvey:
 
 def _without_own_ports(head: Facts, deployment: Deployment) -> Facts:
     """Counts the running launch's ports as free, which they will be by the time the next launch needs them."""
-    state = deployment.state()
-    plan, ordered = deployment.launch(state.launch).plan(), deployment.last_plan()
-    ours = {ordered.common.port} if ordered and state.supervisor_pid else set()
+    plan, ours = deployment.launch(deployment.state().launch).plan(), {deployment.gateway_access().get("port")}
     if plan and head.has_ranks:
         ours |= {plan.engine_port, plan.rendezvous_port}
     errors = {port: error for port, error in head.port_errors.items() if port not in ours or error != "EADDRINUSE"}

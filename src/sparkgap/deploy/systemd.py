@@ -1,15 +1,18 @@
-"""A systemd user unit that runs `sparkgap up --foreground` after every boot."""
+"""A systemd user unit that runs `sparkgap up --foreground` after every boot, or `service run` for several models."""
 
 import getpass
+import itertools
 import os
 import re
 import shlex
 import sys
 from pathlib import Path
 
-from sparkgap.config.request import PREFIX, Request
+from sparkgap.config.request import PREFIX, Request, parse_assignments
+from sparkgap.deploy import boot
 from sparkgap.node import programs
 from sparkgap.node.disk import write_whole
+from sparkgap.recipes.common import DEFAULT_NAME
 
 UNIT = "sparkgap.service"
 TEMPLATE = Path(__file__).with_name(UNIT)
@@ -30,11 +33,22 @@ def _quoted(text: str) -> str:
     return f'"{plain.replace("%", "%%")}"'
 
 
-def unit_text(request: Request) -> str:
-    arguments = ["-P", "-m", "sparkgap", "up", request.recipe, "--foreground", "--yes"]
-    arguments += [word for name, value in request.given.items() for word in ("--set", f"{name}={value}")]
+def _unquoted(text: str) -> list[str]:
+    """Returns the quoted words of a unit's lines."""
+    words = (word.replace("%%", "%") for word in re.findall(r'"([^"]*)"', text))
+    return [re.sub(r"\\x([0-9a-f]{2})", lambda code: chr(int(code[1], 16)), word) for word in words]
+
+
+def unit_text(request: Request | None) -> str:
+    """With no request, the unit serves the boot list."""
     environment = {name: os.environ[name] for name in CARRIED if name in os.environ}
-    environment |= {PREFIX + name.upper(): value for name, value in request.environment.items()}
+    arguments = ["-P", "-m", "sparkgap"]
+    if request:
+        arguments += ["up", request.recipe, "--foreground", "--yes"]
+        arguments += [word for name, value in request.given.items() for word in ("--set", f"{name}={value}")]
+        environment |= {PREFIX + name.upper(): value for name, value in request.environment.items()}
+    else:
+        arguments += ["service", "run"]
     if home := os.environ.get("SPARKGAP_HOME"):
         environment["SPARKGAP_HOME"] = str(Path(home).expanduser().resolve())
     return TEMPLATE.read_text().format(
@@ -43,9 +57,13 @@ def unit_text(request: Request) -> str:
     )
 
 
-def install(request: Request) -> list[str]:
-    """Writes, enables and starts the unit. Returns the commands that are left for the user."""
-    _write(unit_text(request))
+def install(requests: dict[str, Request]) -> list[str]:
+    """Writes, enables and starts the unit for these deployments. Returns the commands that are left for the user."""
+    if alone := requests.keys() == {DEFAULT_NAME}:
+        boot.delete()
+    else:
+        boot.save(requests)
+    _write(unit_text(requests[DEFAULT_NAME] if alone else None))
     left = _systemctl(["daemon-reload"], ["enable", "--now", UNIT])
     # Without lingering, a user's units run only between login and logout.
     if not Path("/var/lib/systemd/linger", getpass.getuser()).exists():
@@ -53,28 +71,42 @@ def install(request: Request) -> list[str]:
     return left
 
 
-def follow(request: Request, *, change: bool) -> str:
+def _own_unit() -> str:
+    """Returns the installed unit, unless it is another home's."""
+    text = unit_path().read_text(errors="replace") if unit_path().exists() else ""
+    return text if HOME.findall(text) == HOME.findall(unit_text(None)) else ""
+
+
+def listed() -> dict[str, Request]:
+    """Returns what the unit serves, by deployment."""
+    if not (command := COMMAND.search(text := _own_unit())):
+        return boot.load() if text else {}
+    recipe, *words = _unquoted((command["recipe"] + command["options"]).replace("$$", "$"))
+    given = parse_assignments([value for flag, value in itertools.pairwise(words) if flag == "--set"])
+    variables = parse_assignments(_unquoted("".join(VARIABLE.findall(text))))
+    environment = {name.removeprefix(PREFIX).lower(): value for name, value in variables.items()}
+    return {DEFAULT_NAME: Request(recipe=recipe, given=given, environment=environment)}
+
+
+def follow(name: str, request: Request, *, change: bool) -> str:
     """Compares the unit with a launch that now serves, and returns what to tell the user, if anything.
 
     With `change`, a unit for the same recipe takes that launch's settings. The rest of its file stays as it is.
     """
-    text = unit_path().read_text(errors="replace") if unit_path().exists() else ""
-    wanted = unit_text(request)
-    if not (command := COMMAND.search(text)) or HOME.findall(text) != HOME.findall(wanted):
+    if not (requests := listed()) or requests.get(name) in (request, boot.with_todays_access(name, request)):
         return ""
-    ours = COMMAND.search(wanted)
-    assert ours
-    variables = "".join(VARIABLE.findall(wanted))
-    if (
-        command.group("recipe", "options") == ours.group("recipe", "options")
-        and "".join(VARIABLE.findall(text)) == variables
-    ):
-        return ""
-    if not change or command["recipe"] != ours["recipe"]:
+    if name not in requests:
+        return "After a boot, the systemd unit does not serve this model. `sparkgap service install` adds it."
+    if not change or requests[name].recipe != request.recipe:
         return "After a boot, the systemd unit serves another launch. `sparkgap service install` makes it this one."
-    line = f"{command['start']}{ours['recipe']}{ours['options']}\n{variables}"
-    _write(COMMAND.sub(lambda _: line, VARIABLE.sub("", text), count=1))
-    _systemctl(["daemon-reload"])
+    if command := COMMAND.search(text := _own_unit()):
+        ours = COMMAND.search(wanted := unit_text(request))
+        assert ours
+        line = f"{command['start']}{ours['recipe']}{ours['options']}\n{''.join(VARIABLE.findall(wanted))}"
+        _write(COMMAND.sub(lambda _: line, VARIABLE.sub("", text), count=1))
+        _systemctl(["daemon-reload"])
+    else:
+        boot.save(requests | {name: request})
     return "The systemd unit now has these settings too."
 
 
@@ -90,6 +122,7 @@ def remove() -> bool:
     _systemctl(["disable", "--now", UNIT])
     (unit_path().parent / "default.target.wants" / UNIT).unlink(missing_ok=True)
     unit_path().unlink()
+    boot.delete()
     _systemctl(["daemon-reload"])
     return True
 

@@ -1,19 +1,21 @@
 """`up`, which `restart`, `rollback` and `tune` call too, and `prepare`, which is its first half."""
 
 import asyncio
+import contextlib
 import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 
-from sparkgap.cluster.node import Node
 from sparkgap.config.spec import LaunchSpec
-from sparkgap.core.errors import SparkgapError
+from sparkgap.core.errors import SparkgapError, Stopped
 from sparkgap.core.finding import Severity
 from sparkgap.core.ui import Ui
 from sparkgap.deploy.assess import Assessment, assess
-from sparkgap.deploy.down import stop, stop_unfit_supervisor
+from sparkgap.deploy.beside import confirm_sharing, fit_in
+from sparkgap.deploy.down import require_fit_supervisor, stop, stop_unfit_supervisor
 from sparkgap.deploy.prepare.run import confirm_jobs, prepare_nodes
 from sparkgap.deploy.survey import connect_to
+from sparkgap.node import runs
 from sparkgap.plan.gateway_only import can_keep_ranks
 from sparkgap.plan.jobs import Job
 from sparkgap.plan.launch import Plan
@@ -37,8 +39,13 @@ async def up(spec: LaunchSpec, deployment: Deployment, ui: Ui, *, restart: bool 
     """Checks, prepares and starts a launch, and returns once it has generated a token."""
     order, changed, boots = None, False, False
     try:
-        async with lock(deployment, ui), Standby(deployment) as supervisor, connect_to(spec.hosts, deployment) as nodes:
-            found = await _assess_or_raise(spec, deployment, nodes, ui, {})
+        async with (
+            lock(deployment, ui),
+            Standby(deployment) as supervisor,
+            _assessed(spec, deployment, ui, {}) as found,
+        ):
+            require_fit_supervisor(deployment)
+            confirm_sharing(found.plan, deployment, ui)
             running, adopt = deployment.running_plan(), not restart and _can_adopt(found, deployment)
             changed = restart or not running or running.identity != found.plan.identity
             if boots := changed and not (running and adopt):
@@ -57,26 +64,30 @@ async def up(spec: LaunchSpec, deployment: Deployment, ui: Ui, *, restart: bool 
         raise
     if strays := [host for host in deployment.state().workers if host not in order.plan.hosts]:
         ui.note(f"Warning: an earlier rank may still run on {', '.join(strays)}; `sparkgap down` tries again.")
-    return Outcome(changed, await _smoke_test(deployment, ui) if boots else [])
+    for other in (each for each in deployment.others() if runs.active(each.owner) and not each.state().supervisor_pid):
+        ui.note(f"Warning: {other.name} has lost its supervisor, and is not served until its own `up` is run again.")
+    return Outcome(changed, await _smoke_test(deployment, ui) if boots and deployment.state().generates else [])
 
 
 async def prepare(spec: LaunchSpec, deployment: Deployment, ui: Ui) -> list[Job]:
     """Checks a launch and puts its engine and files on every node. Returns the jobs that it did."""
-    async with lock(deployment, ui), connect_to(spec.hosts, deployment) as nodes:
-        found = await _assess_or_raise(spec, deployment, nodes, ui, WHEN_PREPARING)
+    async with lock(deployment, ui), _assessed(spec, deployment, ui, WHEN_PREPARING) as found:
         confirm_jobs(found, ui, unattended=False)
         await prepare_nodes(found, ui)
         return found.jobs
 
 
-async def _assess_or_raise(
-    spec: LaunchSpec, deployment: Deployment, nodes: Sequence[Node], ui: Ui, severities: Mapping[str, Severity]
-) -> Assessment:
-    """Shows the warnings and raises the errors. `severities` overrides that of some findings, by their ids."""
-    with ui.step("Check the machine" if len(nodes) == 1 else f"Check {len(nodes)} nodes"):
-        found = await assess(spec, deployment, nodes, "launch")
-        found.report.regraded(severities).raise_errors(ui)
-    return found
+@contextlib.asynccontextmanager
+async def _assessed(
+    spec: LaunchSpec, deployment: Deployment, ui: Ui, severities: Mapping[str, Severity]
+) -> AsyncIterator[Assessment]:
+    """Connects, shows the warnings and raises the errors. `severities` overrides that of some findings, by id."""
+    spec = await fit_in(spec, deployment)
+    async with connect_to(spec.hosts, deployment) as nodes:
+        with ui.step("Check the machine" if len(nodes) == 1 else f"Check {len(nodes)} nodes"):
+            found = await assess(spec, deployment, nodes, "launch")
+            found.report.regraded(severities).raise_errors(ui)
+        yield found
 
 
 def _can_adopt(found: Assessment, deployment: Deployment) -> bool:
@@ -111,7 +122,7 @@ def _confirm_replacing(plan: Plan, running: Plan, ui: Ui) -> None:
     other = f" with another {', '.join(changed)}" if changed else " as its recipe and model were earlier"
     cause = f"{running.name} is already running{other if running.name == plan.name else ''}."
     if not ui.confirm(f"{cause} Replace it?"):
-        raise SparkgapError(cause, fix="add --yes to replace it, or run `sparkgap down` first.")
+        raise SparkgapError(cause, fix="add --yes to replace it, or --name NAME to run this beside it.")
 
 
 async def _smoke_test(deployment: Deployment, ui: Ui) -> list[str]:
@@ -165,7 +176,7 @@ async def _abandon(order: Order, deployment: Deployment, ui: Ui) -> None:
         if (state := deployment.state()).order != order.id or state.doing == DRAINING:
             ui.note("The restart goes on; `sparkgap status` follows it.")
         else:
-            await stop(deployment, ui)
+            await stop([deployment], ui)
 
 
 def _replaced(order: Order, deployment: Deployment) -> bool:
@@ -177,6 +188,6 @@ def why_not_ready(state: State, deployment: Deployment) -> SparkgapError:
     if state.failure:
         return state.failure.error()
     if state.phase == "stopped":
-        return SparkgapError("The launch was stopped before it was ready.")
+        return Stopped("The launch was stopped before it was ready.")
     fix = f"see {deployment.supervisor_log}, then run `sparkgap down`."
     return SparkgapError("The supervisor ended unexpectedly.", fix=fix)

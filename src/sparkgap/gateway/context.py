@@ -12,7 +12,8 @@ from sparkgap.gateway.apis import api_for
 from sparkgap.gateway.apis.base import ApiError, Json
 from sparkgap.gateway.bodies import LARGE, Bodies, Body, serialize
 from sparkgap.gateway.connections import Connections
-from sparkgap.gateway.route import DEFAULT_ROUTE, Route
+from sparkgap.gateway.route import Route
+from sparkgap.gateway.routing import by_name, main_route
 from sparkgap.gateway.stream import EventStream
 from sparkgap.gateway.upstream import Upstream
 from sparkgap.recipes.common import CommonSettings
@@ -43,8 +44,9 @@ class ReplyFilter:
 class Shared:
     """What all requests share. The settings and the key can change while a request is open."""
 
-    routes: Mapping[str, Route]
-    settings: CommonSettings = field(default_factory=CommonSettings)
+    routes: Mapping[str, Route]  # by deployment
+    stopped_models: set[str] = field(default_factory=set)
+    settings: CommonSettings = field(default_factory=CommonSettings)  # for the address and the key
     key: str = ""
     bodies: Bodies = field(default_factory=Bodies)
     connections: Connections = field(default_factory=Connections)
@@ -57,7 +59,7 @@ class RequestContext:
     body: Json  # `content`, parsed, from `open_body` to `close_body`. A stage that changes it sets `edited`.
 
     def __init__(self, request: web.Request, shared: Shared) -> None:
-        self.request, self.shared, self.route = request, shared, shared.routes[DEFAULT_ROUTE]
+        self.request, self.shared, self.route = request, shared, main_route(shared.routes)
         self.api, self.stream = api_for(request.path), EventStream(request)
         self.generates = request.method == "POST" and request.path.rstrip("/") == self.api.path
         self.streamed = False  # whether the client asked for a stream
@@ -89,10 +91,15 @@ class RequestContext:
     def key(self) -> str:
         return self.shared.key
 
+    def named_route(self) -> Route:
+        """The deployment that a report is about: the one of `?name=`, or else the main one."""
+        return by_name(self.shared.routes, self.request.query.get("name"))
+
     @property
     def hold_s(self) -> float:
         """How long the request may wait for an engine."""
-        return self.settings.stream_hold_s if self.streamed else self.settings.hold_s
+        settings = self.route.admission.settings
+        return settings.stream_hold_s if self.streamed else settings.hold_s
 
     async def open_body(self) -> None:
         """Parses `content`. Large bodies take turns, so nothing slow may come before `close_body`."""

@@ -14,7 +14,6 @@ from sparkgap.core.errors import SparkgapError
 from sparkgap.gateway.apis.base import ApiError
 from sparkgap.gateway.context import RequestContext
 from sparkgap.gateway.metrics import Metrics
-from sparkgap.gateway.route import Route
 from sparkgap.state.keys import ANONYMOUS, OWNER
 from sparkgap.state.request_log import DAY_S, PERIOD_S, KeyUse, RequestLog
 
@@ -30,8 +29,8 @@ UNCACHED = {"Cache-Control": "no-store"}
 
 
 class Dashboard:
-    def __init__(self, route: Route, log: RequestLog, status_counts: Counter[int]) -> None:
-        self._route, self._log, self._status_counts = route, log, status_counts
+    def __init__(self, log: RequestLog, status_counts: Counter[int]) -> None:
+        self._log, self._status_counts = log, status_counts
         # Read now, since an upgrade may change or remove the files under a running server.
         self.page_files = {
             f"/{path.relative_to(PAGE)}".removesuffix("index.html"): (path.read_bytes(), CONTENT_TYPES[path.suffix])
@@ -59,9 +58,10 @@ class Dashboard:
         uses: list[KeyUse] = []
         with contextlib.suppress(SparkgapError):
             uses = await asyncio.to_thread(self._uses_seen_by, context.caller)
-        whole, upstream = context.caller in (OWNER, ANONYMOUS), self._route.upstream
+        route = context.named_route()
+        whole, upstream = context.caller in (OWNER, ANONYMOUS), route.upstream
         of_engine = await upstream.metrics() if upstream and whole else ""
-        ours = Metrics(self._route.live_status(), self._status_counts if whole else Counter(), uses)
+        ours = Metrics(route.live_status(), self._status_counts if whole else Counter(), uses)
         text = generate_latest(ours) + (of_engine or "").encode()
         return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 

@@ -9,12 +9,13 @@ from collections.abc import AsyncIterator, Callable
 from aiohttp import ClientError
 
 from sparkgap.gateway.admission import Admission, Usage
-from sparkgap.gateway.apis.base import ApiError
+from sparkgap.gateway.apis.base import ApiError, Json
 from sparkgap.gateway.meter import Meter
 from sparkgap.gateway.upstream import Upstream
+from sparkgap.recipes.common import DEFAULT_NAME
 from sparkgap.state.status import LiveStatus, RequestCounts, Status
 
-DEFAULT_ROUTE = "default"
+DEFAULT_ROUTE = DEFAULT_NAME
 COUNTS_AT_ONCE = 2
 # The supervisor learns of a rank's end within a second. An engine that only stopped listening takes it longer.
 JUDGED_S = 5
@@ -73,6 +74,8 @@ class Route:
         self.admission, self.status = admission, status
         self.meter, self.traffic = Meter(), Traffic()
         self.upstream: Upstream | None = None
+        self.planned_name = ""  # the served name of the launch that is ordered, if it is known before the engine tells
+        self.models: list[Json] = []  # the last engine's own list, which a new served name changes in place
         self.counting = asyncio.Semaphore(COUNTS_AT_ONCE)
         # Called with the engine's error, a 5xx body or an event, and the body of the request that got it.
         self.on_engine_error: Callable[[bytes, bytes], None] = lambda _error, _request: None
@@ -82,6 +85,15 @@ class Route:
     def served_name(self) -> str:
         return self.upstream.served_name if self.upstream else self.status().model or ""
 
+    @property
+    def names(self) -> set[str]:
+        """The values of `model` that mean this route, also while it has no engine."""
+        return {self.planned_name, *(str(model.get("id")) for model in self.models)}
+
+    @property
+    def refuses(self) -> bool:
+        return bool(self._refusal)
+
     def hold(self) -> None:
         """Makes new requests wait. Active ones go on."""
         self.upstream, self.meter, self._refusal = None, Meter(), ""
@@ -89,7 +101,7 @@ class Route:
 
     def release(self, upstream: Upstream | None) -> None:
         """Ends the wait. Requests go to `upstream`, or are refused if there is none."""
-        self.upstream = upstream
+        self.upstream, self.models = upstream, upstream.models if upstream else self.models
         self._released.set()
 
     def refuse(self, message: str) -> None:

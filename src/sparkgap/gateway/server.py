@@ -18,7 +18,8 @@ from sparkgap.gateway.connections import Connection
 from sparkgap.gateway.context import RequestContext, Shared
 from sparkgap.gateway.dashboard import Dashboard
 from sparkgap.gateway.recorder import Recorder
-from sparkgap.gateway.route import DEFAULT_ROUTE, Route
+from sparkgap.gateway.route import Route
+from sparkgap.gateway.routing import listed_models, main_route, not_found
 from sparkgap.gateway.stages import STAGES, Stage
 from sparkgap.recipes.common import CommonSettings
 from sparkgap.state.deployment import Deployment
@@ -31,11 +32,12 @@ class Gateway:
     def __init__(self, routes: dict[str, Route]) -> None:
         log = RequestLog(Deployment().folder)
         self._routes, self._shared = routes, Shared(routes)
+        self.stopped_models = self._shared.stopped_models
         self._status_counts: Counter[int] = Counter()
         self._address: tuple[str, int] | None = None
         self._listener: asyncio.Server | None = None
-        self._recorder = Recorder(log, routes[DEFAULT_ROUTE].status)
-        dashboard = Dashboard(routes[DEFAULT_ROUTE], log, self._status_counts)
+        self._recorder = Recorder(log, lambda: main_route(routes).status())
+        dashboard = Dashboard(log, self._status_counts)
         public = dict.fromkeys(dashboard.page_files, dashboard.page) | {"/health": self._health}
         private = {"/status.json": self._status, "/usage.json": dashboard.usage, "/metrics": dashboard.metrics}
         private["/v1/models{name:(/.*)?}"] = self._models
@@ -92,23 +94,26 @@ class Gateway:
             self._status_counts[response.status] += 1
         return response
 
-    async def _health(self, _: RequestContext) -> web.StreamResponse:
-        status = self._routes[DEFAULT_ROUTE].status()
+    async def _health(self, context: RequestContext) -> web.StreamResponse:
+        status = context.named_route().status()
         return web.json_response(status.model_dump(include={"state", "healthy"}), status=200 if status.healthy else 503)
 
-    async def _status(self, _: RequestContext) -> web.StreamResponse:
-        status = self._routes[DEFAULT_ROUTE].live_status()
+    async def _status(self, context: RequestContext) -> web.StreamResponse:
+        every = [route.status().summary for route in self._routes.values()]
+        status = context.named_route().live_status().model_copy(update={"deployments": every})
         return web.json_response(status.model_dump(), headers={"Cache-Control": "no-store"})
 
     async def _models(self, context: RequestContext) -> web.StreamResponse:
-        with self._shared.connections.serving(context.request, context.caller):
-            models = (await context.route.wait_for_upstream(context.hold_s)).models
+        # Of several models, one that is starting must not hide the others.
+        if not (models := listed_models(self._routes) if len(self._routes) > 1 else []):
+            with self._shared.connections.serving(context.request, context.caller):
+                models = (await context.route.wait_for_upstream(context.hold_s)).models
         await authenticate(context)
         if not (name := context.request.match_info["name"][1:]):
             return web.json_response({"object": "list", "data": models})
         if found := next((model for model in models if model.get("id") == name), None):
             return web.json_response(found)
-        raise ApiError(404, "model_not_found", f"This server has only the model {models[0]['id']}.")
+        raise not_found(models)
 
 
 async def _run(stages: list[Stage], context: RequestContext) -> web.StreamResponse:

@@ -14,6 +14,7 @@ from sparkgap.gateway.counting import count
 from sparkgap.gateway.forward import EffortRefused, forward
 from sparkgap.gateway.repairs.stage import repair
 from sparkgap.gateway.route import EngineLost
+from sparkgap.gateway.routing import by_model
 from sparkgap.gateway.tokens import Prompt, count_tokens
 
 LONGEST_SILENT_REPLY = 4096  # tokens
@@ -72,15 +73,16 @@ async def _attempt(context: RequestContext, held_since: float) -> web.StreamResp
 
 
 async def _hold(context: RequestContext, since: float) -> None:
-    """Opens the body once an engine is ready. From here on, a stream is kept alive."""
-    route, context.content = context.route, context.received
+    """Chooses the route, and opens the body once its engine is ready. From here on, a stream is kept alive."""
+    shared, context.content = context.shared, context.received
     context.attempt.callback(context.close_body)
     await context.open_body()
+    route = context.route = by_model(shared.routes, shared.stopped_models, context.body.get("model"))
     if context.generates and context.body.get("stream") is True and not context.streamed:
         context.streamed = True
         event = context.api.keepalive_event(route.served_name)
         context.cleanup.callback(context.stream.stop_keepalives)
-        context.stream.start_keepalives(event, context.settings.keepalive_s)
+        context.stream.start_keepalives(event, route.admission.settings.keepalive_s)
     while route.upstream is None:
         context.close_body()
         await route.wait_for_upstream(since + context.hold_s - time.monotonic())

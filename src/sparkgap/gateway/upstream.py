@@ -56,6 +56,11 @@ class Upstream:
             headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {}),
         )
 
+    @property
+    def generates(self) -> bool:
+        """False once it has proved to embed or rank instead."""
+        return not self._probes.keys() <= POOLING.keys()
+
     async def wait_for_a_token(self) -> None:
         """Returns once the engine has generated. An open port and a healthy `/health` both come before that."""
         began, refusals = time.monotonic(), 0

@@ -43,6 +43,8 @@ class Facts(Memory):
     hub_cache: str
     disks: dict[str, Disk] = field(default_factory=dict)  # of `cache`, `hub` and, while the image is absent, `images`
     has_ranks: bool = False
+    rank_bytes: dict[str, int] = field(default_factory=dict)  # what the ranks of each other owner hold
+    beside: dict[str, int] = field(default_factory=dict)  # The head adds what each of its other deployments takes.
     port_errors: dict[int, str] = field(default_factory=dict)
     # The image, environment or program that the recipe names.
     engine_present: bool
@@ -50,6 +52,11 @@ class Facts(Memory):
     runtime: str = ""
     runtime_complaint: str = ""
     most_open_files: int = 2**20  # the user's hard limit
+
+    @property
+    def bytes_left_by_others(self) -> int:
+        """The node's memory, less what the other deployments take."""
+        return max(0, self.total_bytes - sum(self.beside.values()))
 
 
 @dataclass(frozen=True)
@@ -83,6 +90,7 @@ def read(owner: str, needs: EngineNeeds, ports: list[tuple[str, int]]) -> Facts:
         hub_cache=str(folders["hub"]),
         disks={kind: _disk(folder) for kind, folder in folders.items()},
         has_ranks=runs.active(owner),
+        rank_bytes=runs.bytes_of_others(owner),
         port_errors={port: error for host, port in ports if (error := _bind_error(host, port))},
         engine_present=bool(found) if needs.images else _is_installed(needs),
         images=found,

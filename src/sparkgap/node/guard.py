@@ -35,6 +35,10 @@ class Guard:
         self.dips = 0
         self._below_since: float | None = None
 
+    def start_over(self) -> None:
+        """Gives the memory that another rank has just freed `hold_s` to come back."""
+        self._below_since = None
+
     def check(self, available: int, now: float) -> str:
         """Returns why the rank must be killed now, or an empty string. A floor of zero turns the guard off."""
         self.low_water = available if self.low_water is None else min(self.low_water, available)

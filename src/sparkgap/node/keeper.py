@@ -14,9 +14,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from sparkgap.node import containers, private, processes
+from sparkgap.node import containers, neighbours, private, processes
 from sparkgap.node.disk import overwrite_json, read_json, write_whole
-from sparkgap.node.guard import SAMPLE_S, Guard, meminfo
+from sparkgap.node.guard import GIB, SAMPLE_S, Guard, meminfo
 from sparkgap.node.logfile import Log
 
 PR_SET_CHILD_SUBREAPER = 36
@@ -31,13 +31,15 @@ class Keeper:
         self.folder, self.spec = folder, read_json(folder / "spec.json")
         self.guard = Guard(**self.spec["guard"])
         self.status: dict[str, Any] = {"pid": None}  # For a container it is the main process, once known.
-        self.stop_asked = self.unlogged_dip = False
+        self.stop_asked = self.condemned = self.unlogged_dip = False
         self.engine_key = private.key_in(folder / private.LINK).encode()
         self.changed = threading.Event()
         self.log_lock, self.status_lock = threading.Lock(), threading.Lock()
 
     def run(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "stop_asked", True))
+        signal.signal(neighbours.CONDEMN, lambda *_: setattr(self, "condemned", True))
+        self.status["heeds_others"] = True
         # Orphans come to us, so a worker process that outlives its engine is still found.
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         if not self._is_on_record():
@@ -101,7 +103,11 @@ class Keeper:
             if time.monotonic() >= next_sample:
                 next_sample = time.monotonic() + SAMPLE_S
                 if reason := self._sample():
-                    return reason
+                    if not neighbours.spare(self.folder, lambda: not self.condemned and bool(self._sample())):
+                        return reason
+                    self.guard.start_over()
+            if self.condemned:
+                return f"{meminfo()['MemAvailable'] / GIB:.2f} GiB available, under the floor of another model's guard"
             if self.stop_asked and deadline is None:
                 deadline = time.monotonic() + GRACE_S
                 with contextlib.suppress(OSError):

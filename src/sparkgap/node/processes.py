@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import time
 from collections.abc import Callable
@@ -70,6 +71,12 @@ def descendants(root: int) -> list[Process]:
     for process in found:
         found += children.pop(process.pid, [])
     return found
+
+
+def own_bytes(pid: int) -> int:
+    """The process's resident memory that no file backs. It is 0 if the process has ended."""
+    sizes = re.findall(r"^Rss(?:Anon|Shmem):\s*(\d+)", read_text(f"/proc/{pid}/status"), re.MULTILINE)
+    return 1024 * sum(map(int, sizes))
 
 
 def send(pid: int, number: signal.Signals) -> bool:

@@ -13,7 +13,7 @@ import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from sparkgap.node import containers, guard, private, processes
+from sparkgap.node import containers, guard, neighbours, private, processes
 from sparkgap.node.calls import CallError, call
 from sparkgap.node.disk import own_folder, read_json, read_text, write_whole
 from sparkgap.node.logfile import Log
@@ -98,6 +98,7 @@ def active(owner: str) -> bool:
 def start(owner: str, run: str, spec: RankSpec, env_file: str) -> None:
     """Starts a keeper, which starts the rank. `env_file` is the text of a container's --env-file."""
     folder = _folder(owner, run)
+    neighbours.mark_sizes(neighbours.running(folder.parents[1]))
     folder.mkdir(mode=0o700, parents=True)
     shutil.copyfile(sys.path[0], folder / "node.zip")  # the node program, as the head sent it
     env = spec.env | {MARK: run}
@@ -120,6 +121,18 @@ def start(owner: str, run: str, spec: RankSpec, env_file: str) -> None:
             start_new_session=True,
         )
     write_whole(folder / "keeper.json", json.dumps({"identity": processes.identify(keeper.pid)}))
+
+
+@call()
+def mark_sizes() -> None:
+    """Where several ranks share this node, their growth counts from now."""
+    if len(keepers := neighbours.running(_folder(""))) > 1:
+        neighbours.mark_sizes(keepers)
+
+
+def bytes_of_others(owner: str) -> dict[str, int]:
+    keepers = {folder: pid for folder, pid in neighbours.running(_folder("")).items() if folder.parent.name != owner}
+    return {folder.parent.name: size.total for folder, size in neighbours.sizes(keepers).items()}
 
 
 @call(timeout_s=5)
@@ -151,8 +164,7 @@ def poll(owner: str, run: str) -> RankStatus:
 def _held_bytes(memory: dict[str, int], parked: int, tree: list[processes.Process]) -> int:
     """The rank's own pages, and those that the kernel lists nowhere: no process is charged for GPU memory."""
     unlisted = memory["MemTotal"] - parked - sum(memory.get(name, 0) for name in LISTED_MEMORY)
-    statuses = "".join(read_text(f"/proc/{process.pid}/status") for process in tree)
-    return unlisted + 1024 * sum(map(int, re.findall(r"^Rss(?:Anon|Shmem):\s*(\d+)", statuses, re.MULTILINE)))
+    return unlisted + sum(processes.own_bytes(process.pid) for process in tree)
 
 
 @functools.lru_cache(maxsize=1)

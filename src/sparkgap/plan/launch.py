@@ -53,6 +53,7 @@ class Plan(Value):
     ranks: list[Rank]
     # By rank, the folders to drop from the page cache before a start: a Spark's GPU cannot reclaim that memory.
     evict: dict[int, list[str]] = {}
+    node_bytes: int = 0  # what the memory plan expects the ranks to take of each node; 0 is unknown
 
     @cached_property
     def common(self) -> CommonSettings:
@@ -64,6 +65,10 @@ class Plan(Value):
         options = Options(self.ranks[0].argv, self.ranks[0].env)
         values["max_requests"] = values["max_requests"] or options.streams()
         return CommonSettings(**values)
+
+    def with_settings(self, settings: dict[str, Scalar]) -> "Plan":
+        fields = {name: getattr(self, name) for name in Plan.model_fields}  # A copy would keep the cached `common`.
+        return Plan.model_validate(fields | {"settings": self.settings | settings})
 
     @property
     def repairs(self) -> list[Repair]:

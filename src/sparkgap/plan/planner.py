@@ -1,5 +1,6 @@
 """Turns a Survey into a Plan. It is pure, so a dry run prints exactly what a real run executes."""
 
+import zlib
 from pathlib import Path
 
 from sparkgap.cluster.fabric import NodePorts
@@ -13,6 +14,7 @@ from sparkgap.plan.container import CONTAINER_ENV, run_command
 from sparkgap.plan.derived import digest, resolve_overlay, source_key
 from sparkgap.plan.launch import Gid, Plan, Rank
 from sparkgap.plan.survey import Survey
+from sparkgap.recipes.common import DEFAULT_NAME
 from sparkgap.recipes.preparation import MODEL, OVERLAY, PLUGIN
 from sparkgap.recipes.recipe import Recipe
 from sparkgap.recipes.setting import Scalar
@@ -20,14 +22,17 @@ from sparkgap.recipes.setting import Scalar
 ENGINE_ENV = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "PYTHONUNBUFFERED": "1"}
 
 
-def private_ports(public: int) -> list[int]:
-    """Returns ports for the engine and the rendezvous: below the ephemeral range, and apart for each public port."""
-    first = 10_000 + public * 8 % 19_992
+def private_ports(public: int, deployment: str = DEFAULT_NAME) -> list[int]:
+    """Returns ports for the engine and the rendezvous: below the ephemeral range, and apart for each server."""
+    first = 10_000 + (public + (zlib.crc32(deployment.encode()) if deployment != DEFAULT_NAME else 0)) * 8 % 19_992
     return [port for port in range(first, first + 8) if port != public]
 
 
 def make_plan(survey: Survey) -> Plan:
-    free = [port for port in private_ports(survey.common.port) if port not in survey.nodes[0].facts.port_errors]
+    # A neighbour that is restarting has not bound its ports.
+    taken = {port for each in survey.neighbours for port in (each.plan.engine_port, each.plan.rendezvous_port)}
+    taken |= survey.nodes[0].facts.port_errors.keys()
+    free = [port for port in private_ports(survey.common.port, survey.deployment) if port not in taken]
     if len(free) < 2:
         raise SparkgapError("head: no private port is free for the engine.", fix="choose another `port`.")
     contexts = [_context(survey, rank, *free[:2]) for rank in range(len(survey.nodes))]

@@ -11,6 +11,8 @@ from sparkgap.core.errors import SparkgapError
 from sparkgap.node.facts import Facts
 from sparkgap.node.files import SourceFiles
 from sparkgap.plan.derived import DerivedFolder, derived_folders, digest, resolve_overlay
+from sparkgap.plan.launch import Plan
+from sparkgap.recipes.common import DEFAULT_NAME
 from sparkgap.recipes.preparation import MODEL, OVERLAID
 
 
@@ -30,6 +32,22 @@ class NodeSurvey:
 
 
 @dataclass(frozen=True)
+class Neighbour:
+    """Another deployment of this head, whose ranks run or are about to."""
+
+    name: str
+    owner: str
+    plan: Plan
+    ready: bool  # whether it has taken its memory
+
+    @property
+    def rank_bytes(self) -> int:
+        """What it will take of each of its nodes: by its memory plan, or else by what it asks to have available."""
+        common = self.plan.common
+        return self.plan.node_bytes or max(0, int((common.min_avail_gib - common.memguard_gib) * 2**30))
+
+
+@dataclass(frozen=True)
 class Survey(LaunchSpec):
     """A LaunchSpec, with everything that was read for it."""
 
@@ -37,6 +55,8 @@ class Survey(LaunchSpec):
     sources: dict[str, Checkpoint]  # the model, the overlay and the hub inputs, by name
     nodes: list[NodeSurvey]
     unlisted: dict[str, SparkgapError]  # why a dry run could not list a hub repository's files, by its id
+    deployment: str = DEFAULT_NAME
+    neighbours: Sequence[Neighbour] = ()
 
     @property
     def model(self) -> Checkpoint | None:

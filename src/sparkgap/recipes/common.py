@@ -17,6 +17,8 @@ from sparkgap.recipes.words import FOLDER, HUB_ID, IMAGE, REVISION, require_form
 IPV4 = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)(\.(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)){3}"
 # Admission allows this much more than a prompt's expected memory, and the memory plan follows it.
 ADMISSION_MARGIN = 1.1
+DEFAULT_NAME = "default"  # of the deployment that is started with no --name
+ACCESS_SETTINGS = ("host", "port", "api_key")  # All deployments share them, as they share the gateway.
 
 
 class CommonSetting(Setting):

@@ -1,7 +1,12 @@
-"""One deployment's state folder: its state, its latest order, its history and its launches."""
+"""One deployment's state folder: its state, its latest order, its history and its launches.
+
+The default deployment has sparkgap's state folder itself, and each other one has `named/NAME` in it.
+"""
 
 import contextlib
 import hashlib
+import os
+import re
 import secrets
 import shutil
 import time
@@ -9,15 +14,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Literal, get_args
 
-from sparkgap.core.errors import Damaged
+from sparkgap.core.errors import Damaged, SparkgapError, UsageError
 from sparkgap.node.disk import NO_ROOM, overwrite_json, own_folder
 from sparkgap.node.logfile import Log
 from sparkgap.plan.launch import Plan
+from sparkgap.recipes.common import ACCESS_SETTINGS, DEFAULT_NAME
+from sparkgap.recipes.setting import Scalar
 from sparkgap.state import marks
 from sparkgap.state.records import HISTORY, ORDER, PLAN, STATE, Failure, History, Order, State
 
 KEPT_LAUNCHES = 10
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,39}")
+NAMED_COMMAND = re.compile(r"`sparkgap (?:logs|explain|restart|rollback|status)\b(?![^`]*--name)")
+StopRequest = Literal["now", "drain"]
 
 
 @dataclass(frozen=True)
@@ -42,7 +53,61 @@ class Launch:
 
 @dataclass(frozen=True)
 class Deployment:
-    folder: Path = field(default_factory=lambda: own_folder("state"))
+    home: Path = field(default_factory=lambda: own_folder("state"))
+    name: str = DEFAULT_NAME
+
+    @classmethod
+    def named(cls, name: str | None) -> "Deployment":
+        """Returns the deployment that --name means, which may be a new one."""
+        if name is not None and not NAME.fullmatch(name):
+            fix = "use up to 40 letters, digits, dots, dashes and underscores, and begin with a letter or digit."
+            raise UsageError(f"--name {name[:60]!r} is not a name.", fix=fix)
+        return cls(name=name or DEFAULT_NAME)
+
+    @classmethod
+    def find(cls, name: str | None) -> "Deployment":
+        """Returns the deployment of that name. With none: the default one, unless it is stopped and another is not."""
+        known = cls().all()
+        if name is None:
+            return next((each for each in known if each.state().phase != "stopped"), known[0])
+        if (deployment := cls.named(name)) not in known:
+            fix = f"choose from {', '.join(each.name for each in known)}."
+            raise SparkgapError(f"Nothing has been started with --name {name}.", fix=fix)
+        return deployment
+
+    def all(self) -> list["Deployment"]:
+        """Returns every deployment of this home, the default one first."""
+        names = sorted(path.name for path in self.home.glob("named/*/") if NAME.fullmatch(path.name))
+        return [Deployment(self.home, name) for name in dict.fromkeys([DEFAULT_NAME, *names])]
+
+    def others(self) -> list["Deployment"]:
+        return [each for each in self.all() if each != self]
+
+    def others_served(self) -> list["Deployment"]:
+        return [each for each in self.others() if each.state().supervisor_pid]
+
+    def any_supervised(self) -> State | None:
+        """Returns the state of some deployment that the supervisor has, if one runs. A home has only one."""
+        return next((state for each in self.all() if (state := each.state()).supervisor_pid), None)
+
+    def gateway_access(self) -> dict[str, Scalar]:
+        """Returns the gateway's address and key setting, or nothing if no supervisor runs."""
+        for each in self.all():
+            if (state := each.state()).supervisor_pid and (plan := each.last_plan()):
+                return state.access or {name: plan.settings[name] for name in ACCESS_SETTINGS}
+        return {}
+
+    @property
+    def is_named(self) -> bool:
+        return self.name != DEFAULT_NAME
+
+    @property
+    def folder(self) -> Path:
+        return self.home / "named" / self.name if self.is_named else self.home
+
+    def advice(self, text: str) -> str:
+        """Makes the commands that a message suggests apply to this deployment."""
+        return NAMED_COMMAND.sub(rf"\g<0> --name {self.name}", text) if self.is_named else text
 
     @cached_property
     def owner(self) -> str:
@@ -52,7 +117,7 @@ class Deployment:
 
     @property
     def supervisor_log(self) -> Path:
-        return self.folder / "supervisor.log"
+        return self.home / "supervisor.log"
 
     def state(self) -> State:
         """Returns the stored state. If that is lost or damaged, it still tells what `down` has to stop."""
@@ -84,11 +149,20 @@ class Deployment:
         return ORDER.load_if_whole(self.folder / "order.json")
 
     def place_order(self, plan: Plan, *, adopt: bool) -> Order:
+        for request in get_args(StopRequest):
+            (self.folder / f"stop-{request}").unlink(missing_ok=True)
         self.save_order(order := Order(id=secrets.token_hex(4), plan=plan, adopt=adopt))
         return order
 
     def save_order(self, order: Order) -> None:
         ORDER.save(self.folder / "order.json", order)
+
+    def ask_to_stop(self, request: StopRequest) -> None:
+        """Tells the supervisor to stop this deployment alone. The file is empty, so that a full disk takes it."""
+        (self.folder / f"stop-{request}").touch(0o600)
+
+    def stop_request(self) -> StopRequest | None:
+        return next((each for each in get_args(StopRequest) if os.path.exists(self.folder / f"stop-{each}")), None)
 
     def last_plan(self) -> Plan | None:
         """Returns the plan that runs, or ran last."""
@@ -127,3 +201,8 @@ class Deployment:
         for old in self.launches()[:-KEPT_LAUNCHES]:
             old.delete()
         return launch
+
+
+def name_taken(model: str, deployment: str) -> SparkgapError:
+    cause = f"The deployment {deployment} already serves a model named {model}, and requests go by that name."
+    return SparkgapError(cause, fix=f"add --set served_name=NAME, or run `sparkgap down --name {deployment}`.")

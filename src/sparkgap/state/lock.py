@@ -1,4 +1,4 @@
-"""Lets one command at a time change a deployment."""
+"""Lets one command at a time change the deployments, which share nodes, ports and a supervisor."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -11,8 +11,8 @@ from sparkgap.state.deployment import Deployment
 
 @contextlib.asynccontextmanager
 async def lock(deployment: Deployment, ui: Ui) -> AsyncIterator[None]:
-    deployment.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    file_lock = filelock.AsyncFileLock(deployment.folder / "lock", run_in_executor=False)
+    deployment.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    file_lock = filelock.AsyncFileLock(deployment.home / "lock", run_in_executor=False)
     try:
         held = await file_lock.acquire(blocking=False)
     except filelock.Timeout:

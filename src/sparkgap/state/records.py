@@ -7,6 +7,7 @@ from sparkgap.core.store import Format
 from sparkgap.core.value import Value
 from sparkgap.node import processes
 from sparkgap.plan.launch import Plan
+from sparkgap.recipes.setting import Scalar
 
 # Raise it when a supervisor of the last release could not carry out this release's orders.
 PROTOCOL = 2
@@ -40,11 +41,13 @@ class State(Value):
     order: str = ""  # the id of the order being carried out
     launch: str = ""
     model: str = ""
+    generates: bool = True  # or else the model embeds or ranks
     restarts: int = 0
     failure: Failure | None = None
     refusal: Failure | None = None  # why that order was not carried out; the server goes on as it was
     supervisor: str = ""  # as `processes.identify` names it
     protocol: int | None = None  # that supervisor's
+    access: dict[str, Scalar] = {}  # the gateway's ACCESS_SETTINGS, which may be another deployment's
     pids: list[int | None] = []
     workers: list[str] = []  # those that may hold a rank of ours
     events: list[Event] = []

@@ -9,6 +9,7 @@ from sparkgap.core.errors import SparkgapError
 from sparkgap.core.value import Value
 from sparkgap.engines.options import Options
 from sparkgap.plan.launch import Plan
+from sparkgap.recipes.common import DEFAULT_NAME
 from sparkgap.state.deployment import Deployment
 from sparkgap.state.keys import client_key
 from sparkgap.state.records import Event, Failure, Phase, State
@@ -41,7 +42,15 @@ class RankReport(_Reported):
     memory: NodeMemory | None = None
 
 
+class DeploymentReport(_Reported):
+    name: str
+    model: str | None
+    state: Phase
+
+
 class Status(_Reported):
+    """Of one deployment. `deployments` lists all that are not stopped."""
+
     state: Phase
     healthy: bool
     doing: str
@@ -58,6 +67,12 @@ class Status(_Reported):
     listens: str | None = None  # the gateway's own address; `endpoint` is the way to it from the head
     needs_key: bool | None = None
     overrides: dict[str, str] = {}  # the settings from --set and the environment, which `restart` keeps
+    name: str = DEFAULT_NAME
+    deployments: list[DeploymentReport] = []
+
+    @property
+    def summary(self) -> DeploymentReport:
+        return DeploymentReport(name=self.name, model=self.model, state=self.state)
 
 
 class Rates(_Reported):
@@ -82,10 +97,11 @@ class LiveStatus(Status):
     prompt_limit: int | None
 
 
-def stored_status(state: State, plan: Plan | None) -> Status:
+def stored_status(state: State, plan: Plan | None, name: str = DEFAULT_NAME) -> Status:
     supervisor, phase, failure = state.supervisor_pid, state.phase, state.failure
     if not supervisor and phase not in ("stopped", "failed"):
         phase, failure = "failed", ORPHANED
+    plan = plan and _behind_gateway(plan, state)
     ranks, pids = plan.ranks if plan and state.pids else [], dict(enumerate(state.pids))
     return Status(
         state=phase,
@@ -104,28 +120,37 @@ def stored_status(state: State, plan: Plan | None) -> Status:
         listens=plan.common.host if plan and supervisor else None,
         needs_key=plan.common.needs_key if plan and supervisor else None,
         overrides=plan.request.overrides if plan else {},
+        name=name,
     )
+
+
+def _behind_gateway(plan: Plan, state: State) -> Plan:
+    """Returns the plan with the address and key setting that hold now: a later order may have changed them."""
+    return plan if state.access.items() <= plan.settings.items() else plan.with_settings(state.access)
 
 
 def read_status(deployment: Deployment) -> Status:
     """Returns the gateway's status if it answers, and else the stored one."""
     state = deployment.stored_state() or deployment.state()
-    # A supervisor moves to an order's address at once, before that order has a launch.
     order = deployment.order() if state.supervisor_pid else None
     ordered = order.plan if order and order.id == state.order else None
     plan = ordered or deployment.launch(state.launch).plan() or deployment.last_plan()
-    stored = stored_status(state, plan)
+    stored = stored_status(state, plan, deployment.name)
+    every = [stored_status(each.state(), None, each.name).summary for each in deployment.all()]
+    stored = stored.model_copy(update={"deployments": [each for each in every if each.state != "stopped"]})
     if not (plan and stored.supervisor_pid):
         return stored
+    plan = _behind_gateway(plan, state)
     headers = {"x-api-key": client_key(plan)}
     try:
         with contextlib.closing(http.client.HTTPConnection(plan.url.removeprefix("http://"), timeout=3)) as gateway:
-            gateway.request("GET", "/status.json", headers=headers)
+            gateway.request("GET", f"/status.json?name={deployment.name}", headers=headers)
             reply = gateway.getresponse()
             if reply.status != 200:
                 return stored
             live = LiveStatus.model_validate_json(reply.read())
-            return live.model_copy(update=stored.model_dump(include={"listens", "needs_key", "overrides"}))
+            known = ("listens", "needs_key", "overrides", "deployments")
+            return live.model_copy(update={name: getattr(stored, name) for name in known})
     except (OSError, http.client.HTTPException, ValueError):
         return stored.model_copy(update={"healthy": False})
 
@@ -136,7 +161,7 @@ def serving(deployment: Deployment) -> tuple[Plan, Status]:
     plan = deployment.launch(status.launch).plan() or deployment.last_plan() if status.launch else None
     if not (plan and status.endpoint) or status.state in ("failed", "stopping"):
         raise SparkgapError("No model is being served.", detail=status.reason or "", fix="run `sparkgap up`.")
-    return plan, status
+    return _behind_gateway(plan, deployment.state()), status
 
 
 def usable_context(plan: Plan, status: Status, otherwise: int = 0) -> int | None:

@@ -13,7 +13,7 @@ from sparkgap.supervisor.supervisor import Supervisor
 if __name__ == "__main__":
     known_errors()  # Read now: an upgrade may change or remove the package's files while this process runs.
     gc.freeze()  # Imported objects are never freed, so the collector can skip them, even at exit.
-    deployment = Deployment(Path(sys.argv[1]))
-    if sys.stdin.read() == "go" and (order := deployment.order()):
-        log.write_to(deployment.supervisor_log)
-        asyncio.run(Supervisor(deployment, order).run())
+    home = Path(sys.argv[1])
+    if sys.stdin.read() == "go":
+        log.write_to(Deployment(home).supervisor_log)
+        asyncio.run(Supervisor(home).run())

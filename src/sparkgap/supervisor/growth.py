@@ -27,15 +27,14 @@ def restart_would_help(growth: int, room: int) -> bool:
 
 async def watch_growth(group: RankGroup, traffic: Traffic) -> None:
     """Raises MemoryGrown once the server is idle, and a restart would help on some node."""
-    least: dict[int, int] = {}  # that each rank has held
     while True:
         common = group.plan.common
         idle = not traffic.active and time.monotonic() - traffic.last_request >= IDLE_STALLS * common.stall_s
         # A node that is away could not start again, so the ranks are better left as they are.
         present = not any(monitor.lost_since for monitor in group.monitors)
-        for node, status in ((each.node, each.status) for each in group.monitors if each.status):
-            least[node.rank] = min(least.get(node.rank, status.held_bytes), status.held_bytes)
-            growth = status.held_bytes - least[node.rank]
+        for monitor, status in ((each, each.status) for each in group.monitors if each.status):
+            monitor.least_held = min(monitor.least_held or status.held_bytes, status.held_bytes)
+            growth, node = status.held_bytes - monitor.least_held, monitor.node
             room = status.available_bytes - int(common.memguard_gib * 2**30)
             if idle and present and restart_would_help(growth, room):
                 cause = f"{node.name}: the engine has grown by {gib(growth)}, and {gib(room)} is left above the floor."

@@ -34,6 +34,7 @@ class RankMonitor:
     status: RankStatus | None = None
     ended_at: float | None = None  # on the head's clock, since the nodes' clocks need not agree
     lost_since: float | None = None
+    least_held: int | None = None  # the memory from which the rank's growth is counted
     events: list[str] = field(default_factory=list)  # those that the supervisor has yet to store
 
     def record(self, status: RankStatus, at: float) -> None:
@@ -92,6 +93,11 @@ class RankGroup:
         inherited = client_env(env) if rank.container else env
         spec = RankSpec(rank.command, inherited, rank.container, rank.environment, limits, rank.private_file)
         await node.run(runs.start, self._owner, self._run_name(node), spec, env_file_text(env))
+
+    async def mark_sizes(self) -> None:
+        """Tells the guards that what the ranks hold by now is no growth."""
+        with surviving("note the ranks' sizes"):
+            await gather_or_cancel(monitor.node.run(runs.mark_sizes) for monitor in self.monitors)
 
     async def poll(self, monitor: RankMonitor) -> None:
         """Reads a rank's state, and copies what is new in its log: a node that freezes takes its own copy with it."""

@@ -4,6 +4,7 @@
 
 import asyncio
 import time
+from collections.abc import Mapping
 from functools import partial
 from typing import NoReturn
 
@@ -15,7 +16,7 @@ from sparkgap.gateway.route import Route
 from sparkgap.gateway.upstream import Upstream
 from sparkgap.plan.gateway_only import with_gateway_settings
 from sparkgap.plan.launch import Plan
-from sparkgap.state.deployment import Deployment
+from sparkgap.state.deployment import Deployment, name_taken
 from sparkgap.state.records import DRAINING, Failure, Order
 from sparkgap.state.status import Status, stored_status
 from sparkgap.supervisor import failures
@@ -34,7 +35,12 @@ RANK_POLL_S = 0.5
 
 
 class Service:
-    def __init__(self, deployment: Deployment, order: Order, reporter: Reporter, route: Route) -> None:
+    def __init__(
+        self, deployment: Deployment, order: Order, reporter: Reporter, route: Route, routes: Mapping[str, Route]
+    ) -> None:
+        """`routes` are those of all deployments, by name."""
+        self._routes = routes
+        self._neighbours: list[tuple[str | None, str]] = []  # each one's launch and state, when last seen
         self._deployment, self._reporter, self._route, self._adopts = deployment, reporter, route, order.adopt
         self.plan = order.plan  # for the next start; the running ranks' own is `RankGroup.plan`
         self._nodes = [Node(rank, host) for rank, host in enumerate(self.plan.hosts)]
@@ -190,11 +196,16 @@ class Service:
         finally:
             token.cancel()
         await group.raise_if_ended()
+        for name, route in self._routes.items():
+            if route is not self._route and upstream.served_name == route.served_name:
+                raise name_taken(upstream.served_name, name)
+        await group.mark_sizes()
         self._route.admission.note_new_launch()
         self._route.release(upstream)
         self._ready_at = time.monotonic()
         self._remember_working()
-        self._reporter.update(phase="ready", doing="", failure=None, model=upstream.served_name, event="Ready.")
+        about_model = {"model": upstream.served_name, "generates": upstream.generates}
+        self._reporter.update("Ready.", phase="ready", doing="", failure=None, **about_model)
         for monitor in group.monitors:
             self._note_status(group, monitor)
         watchers = [Watchdog(group, upstream, self._route).run()]
@@ -221,10 +232,20 @@ class Service:
         while monitor.events:
             self._reporter.update(event=monitor.events.pop(0))
         with surviving("measure a rank's memory"):
+            if self._neighbours_changed():  # The GPU's memory that they take or free looks like this rank's.
+                self._route.admission.note_new_launch()
+                for each in group.monitors:
+                    each.least_held = None
             if (status := monitor.status) and status.exit and status.exit.killed_for:
                 self._route.admission.note_guard_kill(monitor.node.rank, status.usable_bytes + status.held_bytes)
             elif status and not status.exit and self._reporter.state.phase == "ready":
                 self._route.admission.observe(monitor.node.rank, status.usable_bytes, status.held_bytes)
+
+    def _neighbours_changed(self) -> bool:
+        """Whether another deployment is starting or stopping, or has done so since the last call."""
+        before, others = self._neighbours, [each.status() for each in self._routes.values() if each is not self._route]
+        self._neighbours = [(each.launch, each.state) for each in others]
+        return self._neighbours != before or any(each.state not in ("ready", "failed") for each in others)
 
     async def stop(self, last_word: str | None = None) -> dict[str, SparkgapError]:
         """Stops the ranks, and returns the hosts where that failed. `last_word` tells cut requests that it is final."""
@@ -243,7 +264,7 @@ class Service:
         await asyncio.gather(*(node.close() for node in self._nodes))
 
     def status(self) -> Status:
-        stored, common = stored_status(self._reporter.state, self.plan), self.plan.common
+        stored, common = stored_status(self._reporter.state, self.plan, self._deployment.name), self.plan.common
         monitors = self._group.monitors if self._group else []
         lost = any(each.lost_since and time.monotonic() - each.lost_since >= common.stall_s for each in monitors)
         ranks = [each.report(rank, common.memguard_gib) for each, rank in zip(monitors, stored.ranks, strict=False)]

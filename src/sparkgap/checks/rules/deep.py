@@ -33,7 +33,7 @@ async def measure(survey: Survey, plan: Plan, nodes: Sequence[Node]) -> tuple[li
     """Each figure is a finding, and a bad one is a warning. Also returns what could not be measured."""
     if not nodes:
         return [], ["the disks, links and collective: --deep needs the real nodes."]
-    if any(surveyed.facts.has_ranks for surveyed in survey.nodes):
+    if any(surveyed.facts.has_ranks or surveyed.facts.beside for surveyed in survey.nodes):
         return [], ["the disks, links and collective: measuring could bring the running server down. Run `down` first."]
     found, unmeasured = [], []
     for rule in deep_rule.for_engine(survey.recipe.engine):

@@ -81,7 +81,7 @@ def _memory_fraction(host: Host) -> Iterator[Finding]:
 @host_rule("gpu-in-use", "memory-kept-by-driver")
 def _gpu_memory_held(host: Host) -> Iterator[Finding]:
     facts, memory = host.node.facts, host.state.meminfo
-    if facts.has_ranks or not (host.is_spark and memory):
+    if facts.has_ranks or facts.beside or not (host.is_spark and memory):
         return
     if users := [user for user in host.state.gpu_users if user.mib is None or user.mib >= 1024]:
         sizes = [f", {gib(user.mib * 2**20)}" if user.mib else "" for user in users]
@@ -98,7 +98,8 @@ def _gpu_memory_held(host: Host) -> Iterator[Finding]:
 
 @host_rule("stale-rank")
 def _stale_ranks(host: Host) -> Iterator[Finding]:
-    ours = f"sparkgap-{host.survey.owner}-"
+    owners = {host.survey.owner, *(each.owner for each in host.survey.neighbours)}
+    ours = tuple(f"sparkgap-{owner}-" for owner in owners)
     names = [
         name
         for name, image in host.state.containers.items()
@@ -108,7 +109,7 @@ def _stale_ranks(host: Host) -> Iterator[Finding]:
         cause = f"an engine that is not this deployment's runs in {', '.join(names)}."
         fix = f"if it is left over, run `{shlex.join([host.node.facts.runtime, 'stop', *names])}` there."
         yield host.finding("stale-rank", "warning", cause, fix=fix)
-    elif host.state.other_owners:
+    elif set(host.state.other_owners) - owners:
         fix = "run `sparkgap down` on the head that started it."
         yield host.finding("stale-rank", "warning", "a rank of another sparkgap deployment still runs.", fix=fix)
 

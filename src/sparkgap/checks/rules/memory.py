@@ -17,8 +17,10 @@ from sparkgap.checks.memory_plan import (
     ranks_per_node,
     request_bytes,
 )
+from sparkgap.checks.rules.preflight import held_beside
 from sparkgap.checks.rules.recipe.checkpoint import MOST_SPARKS, exl3_misfit, undivided
 from sparkgap.checks.rules.registry import RuleSet
+from sparkgap.cluster.node import describe
 from sparkgap.core.finding import Finding
 from sparkgap.core.value import gib
 from sparkgap.engines.vllm import Vllm
@@ -39,8 +41,9 @@ def findings(ctx: RecipeContext, memory: MemoryPlan) -> list[Finding]:
 
 
 def most_bytes(ctx: RecipeContext) -> int:
-    """What a rank could have if nothing else ran."""
-    return max(available_bytes(ctx), (ctx.total_bytes - SPARK_SYSTEM_BYTES * ctx.on_sparks) // ranks_per_node(ctx))
+    """What a rank could have if nothing ran but the other deployments."""
+    left = min(node.facts.bytes_left_by_others for node in ctx.survey.nodes)
+    return max(available_bytes(ctx), (left - SPARK_SYSTEM_BYTES * ctx.on_sparks) // ranks_per_node(ctx))
 
 
 def _resident_bytes(memory: MemoryPlan) -> int:
@@ -135,6 +138,26 @@ def _prompts_limited(ctx: RecipeContext, memory: MemoryPlan) -> Iterator[Finding
         )
 
 
+@memory_rule("memory-beside")
+def _beside(ctx: RecipeContext, memory: MemoryPlan) -> Iterator[Finding]:
+    """Says what the neighbours hold, and refuses to take what one of them needs for its next start."""
+    taken = memory.rank_bytes * ranks_per_node(ctx) if memory.available_bytes is not None else 0
+    for rank, node in enumerate(ctx.survey.nodes):
+        facts, name = node.facts, describe(rank, node.host)
+        left = facts.bytes_left_by_others - SPARK_SYSTEM_BYTES * node.is_spark - taken
+        for other in (each for each in ctx.survey.neighbours if each.name in facts.beside):
+            if 0 < (needed := other.plan.common.min_avail_gib * 2**30) > (room := left + facts.beside[other.name]):
+                yield Finding(
+                    id="memory-beside",
+                    severity="error",
+                    message=f"{name}: beside this model, {other.name} could not start again after a crash.",
+                    evidence=f"It needs {gib(needed)} available, and would have {gib(max(0, room))}.",
+                    fix=f"use a smaller model or context, or lower `min_avail_gib` of {other.name}.",
+                )
+        if facts.beside:
+            yield Finding(id="memory-beside", severity="info", message=f"{name}: {held_beside(facts)}", fix="")
+
+
 @memory_rule("loader-staging")
 def _loader(ctx: RecipeContext, memory: MemoryPlan) -> Iterator[Finding]:
     crowded = ctx.on_sparks and memory.weights_bytes_per_rank > STAGING_SHARE * most_bytes(ctx)
@@ -160,6 +183,9 @@ def _ways(ctx: RecipeContext, memory: MemoryPlan) -> Iterator[str]:
     now, short = Choice.of(ctx), -(memory.headroom_bytes or 0)
     if short <= most_bytes(ctx) - (memory.available_bytes or 0):
         yield f"{gib(short)} more available, by stopping other programs"
+    for name, size in ctx.survey.nodes[0].facts.beside.items():
+        if short <= size:
+            yield f"the memory of {name}, after `sparkgap down --name {name}`"
     if context := _longest_context(ctx, now):
         yield f"a context of {context:,} tokens"
     if short < memory.kv_bytes and ctx.options.count("pool_bytes"):

@@ -57,9 +57,15 @@ def _engine(spec: LaunchSpec, name: str, facts: Facts) -> Iterator[Finding]:
 @node_rule("memory-available", waiver_helps=False)  # A setting does it better.
 def _memory(spec: LaunchSpec, name: str, facts: Facts) -> Iterator[Finding]:
     # Our own ranks are about to give their memory back; it is checked again once they have.
-    emptied = replace(facts, available_bytes=facts.total_bytes)
+    emptied = replace(facts, available_bytes=facts.bytes_left_by_others)
     if short := memory_problem(spec.common, name, emptied if facts.has_ranks else facts):
+        if facts.beside:
+            short.detail, short.fix = held_beside(facts), f"run `sparkgap down --name NAME` for one, or {short.fix}"
         yield Finding.of("memory-available", short)
+
+
+def held_beside(facts: Facts) -> str:
+    return f"Other deployments take: {', '.join(f'{name} {gib(size)}' for name, size in facts.beside.items())}."
 
 
 def memory_problem(common: CommonSettings, name: str, memory: Memory) -> SparkgapError | None:

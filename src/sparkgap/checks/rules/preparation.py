@@ -51,12 +51,12 @@ def _disks(survey: Survey, node: int, work: Sequence[Job]) -> Iterator[Finding]:
 def _live_server(survey: Survey, node: int, work: Sequence[Job]) -> Iterator[Finding]:
     surveyed, runs_code = survey.nodes[node], any(job.runs_code for job in work)
     fetches_much = any(isinstance(job, EngineJob) for job in work) or sum(job.size for job in work) > HEAVY_BYTES
-    if surveyed.facts.has_ranks and (runs_code or fetches_much):
+    facts = surveyed.facts
+    if (facts.has_ranks or facts.beside) and (runs_code or fetches_much):
+        tight = (surveyed.is_spark or runs_code) and facts.available_bytes < TIGHT_BYTES
         yield Finding(
             id="live-server",
-            severity="error"
-            if runs_code or (surveyed.is_spark and surveyed.facts.available_bytes < TIGHT_BYTES)
-            else "warning",
+            severity="error" if tight or (runs_code and facts.has_ranks) else "warning",
             message=f"{describe(node, surveyed.host)}: a server is running, "
             "and heavy work beside it can take its last memory.",
             evidence=f"Still to do: {'; '.join(job.summary for job in work)}.",
