@@ -15,10 +15,12 @@ from hypothesis import strategies as st
 
 from sparkgap.gateway import bodies, connections, stages
 from sparkgap.gateway.bodies import MIB, Bodies, Body
+from sparkgap.state import keys
 from tests.bed.head import Head
 from tests.gateway.rig import CHAT, WORD, answer, chat, head_of, streaming, until, with_rig
 
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
+ODD_TEXT = st.lists(st.sampled_from('a"\\\n\0é😀\ud83d'), max_size=5).map("".join)
 
 
 async def is_closed(reader):
@@ -89,6 +91,36 @@ async def test_one_caller_cannot_take_every_connection(rig):
 
 
 @with_rig()
+async def test_a_flood_of_connections_cuts_off_no_client_that_is_sending_or_waits_to_be_unpacked(rig):
+    async def flood(first_bytes):
+        for _ in range(3 * pool.most):
+            await rig.connect(first_bytes)
+
+    pool, body = rig.gateway._shared.connections, json.dumps(chat()).encode()
+    pool.most, room = connections.SPARE_CONNECTIONS + 8, rig.gateway._shared.bodies
+    keyed = head_of(len(body), f"Authorization: Bearer {keys.add_key('alice')}")
+    async with room.large_turn:
+        packed = rig.send(gzip.compress(body), **{"Content-Encoding": "gzip"})
+        reader, writer = await rig.connect(keyed[:20])
+        await until(lambda: room.by_caller.total() and pool._idle)
+        await flood(b"")
+        writer.write(keyed[20:] + body[:5])
+        await until(lambda: room.by_caller["alice"])
+        await flood(b"POST /v1")
+    writer.write(body[5:])
+    assert ((await reader.readline()).split()[1], (await packed)[0]) == (b"200", 200)
+    assert (await rig.post(chat()))[0] == 200
+
+
+@with_rig()
+async def test_a_client_that_reads_only_after_sending_too_much_gets_its_413(rig, monkeypatch):
+    monkeypatch.setattr(bodies, "BODY_LIMIT", MIB)
+    reader, writer = await rig.connect(head_of(20 * MIB) + bytes(20 * MIB))
+    await writer.drain()
+    assert (await reader.readline()).split()[1] == b"413"
+
+
+@with_rig()
 async def test_held_bodies_wait_on_disk_and_arrive_whole(rig, monkeypatch, tmp_path):
     monkeypatch.setattr(bodies, "IN_MEMORY", 2 * MIB)
     body = json.dumps(chat("é" * 300_000)).encode()
@@ -153,7 +185,7 @@ def test_values_are_counted_outside_strings_however_the_body_is_cut(texts, piece
         assert body._values() == 2 + max(0, len(texts) - 1)
 
 
-@given(st.dictionaries(st.text(), st.text(st.characters()) | st.integers() | st.floats(allow_nan=False)))
+@given(st.dictionaries(ODD_TEXT, ODD_TEXT | st.integers() | st.floats(allow_nan=False), max_size=4))
 def test_a_body_keeps_its_values_through_parsing_and_writing(value):
     with contextlib.closing(Body(Bodies(), None)) as body:
         body.append(sent := json.dumps(value).encode())

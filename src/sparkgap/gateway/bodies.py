@@ -23,6 +23,7 @@ IN_ALL, FOR_A_CALLER = 4096 * MIB, 3072 * MIB
 # A parsed value takes up to 200 bytes, however short its text. This many hold a million token ids.
 MOST_VALUES = 1_200_000
 SILENT_S, SEND_S = 30, 600
+BADLY_ENCODED = "The request's body is not encoded as its headers say."
 
 
 class Bodies:
@@ -34,24 +35,29 @@ class Bodies:
         self.large_turn = asyncio.Lock()  # held while a large body is unpacked or exists in parsed form
 
     async def receive(self, request: web.Request, caller: str | None) -> "Body":
-        """Reads and unpacks a request's body. The caller closes it."""
-        coding = request.headers.get("Content-Encoding", "identity").lower()
-        if coding not in ("identity", "gzip", "deflate"):
+        """Reads a request's body as it is sent. The caller closes it."""
+        if _coding(request) not in ("identity", "gzip", "deflate"):
             raise ApiError(415, "unsupported_encoding", "Send the body uncompressed, or with gzip or deflate.")
         _require_size(request.content_length or 0)
         try:
             async with asyncio.timeout(SEND_S):
-                body = await self._collect(_pieces(request), caller)
-                if coding == "identity":
-                    return body
-                with contextlib.closing(body):
-                    async with self.large_turn:
-                        return await self._collect(_unpacked(body), caller)
+                return await self._collect(_pieces(request), caller)
         except TimeoutError as error:
             message = f"The request's body stopped for {SILENT_S} s, or took more than {SEND_S} s in all."
             raise ApiError(408, "request_timeout", message) from error
-        except (web.RequestPayloadError, HttpProcessingError, zlib.error) as error:
-            raise ApiError(400, "invalid_body", "The request's body is not encoded as its headers say.") from error
+        except (web.RequestPayloadError, HttpProcessingError) as error:
+            raise ApiError(400, "invalid_body", BADLY_ENCODED) from error
+
+    async def unpack(self, request: web.Request, sent: "Body", caller: str | None) -> "Body":
+        """Returns `sent` if it is not packed. Else it closes that, and returns a new body."""
+        if _coding(request) == "identity":
+            return sent
+        try:
+            with contextlib.closing(sent):
+                async with self.large_turn:
+                    return await self._collect(_unpacked(sent), caller)
+        except zlib.error as error:
+            raise ApiError(400, "invalid_body", BADLY_ENCODED) from error
 
     async def _collect(self, pieces: AsyncIterator[bytes], caller: str | None) -> "Body":
         with contextlib.ExitStack() as on_failure:
@@ -132,6 +138,10 @@ def serialize(body: Json) -> bytes:
         return to_json(body)
     except (ValueError, RuntimeError):
         return encode(body)
+
+
+def _coding(request: web.Request) -> str:
+    return request.headers.get("Content-Encoding", "identity").lower()
 
 
 def _require_size(size: int) -> None:

@@ -28,7 +28,10 @@ SILENT = logging.Logger("aiohttp", logging.CRITICAL + 1)
 class Connection(web.RequestHandler):
     def __init__(self, server: web.Server, pool: "Connections") -> None:
         loop = asyncio.get_running_loop()
-        super().__init__(server, loop=loop, access_log=SILENT, logger=SILENT, auto_decompress=False)  # see bodies.py
+        # bodies.py unpacks. A refused body is read on, since many clients look at no reply before they have sent it.
+        super().__init__(
+            server, loop=loop, access_log=SILENT, logger=SILENT, auto_decompress=False, lingering_time=IDLE_S
+        )
         self._pool = pool
         self._body: StreamReader = EMPTY_PAYLOAD
         self._head_bytes = 0
@@ -95,14 +98,16 @@ class Connection(web.RequestHandler):
 
 
 class Connections:
-    """At the limit, a new connection takes the place of the one that has been silent longest and is owed nothing."""
+    """At the limit, a new connection takes the place of one that is owed nothing, and has been silent longest."""
 
     def __init__(self) -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         files = max(soft, min(hard, OTHER_FILES + MOST_CONNECTIONS * FILES_A_CONNECTION))
         resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
         self.most = max(SPARE_CONNECTIONS + 2, min(MOST_CONNECTIONS, (files - OTHER_FILES) // FILES_A_CONNECTION))
-        self._idle: dict[Connection, None] = {}  # or still sending a request; the longest silent comes first
+        # In both, the longest silent comes first.
+        self._unused: dict[Connection, None] = {}  # They have never sent a byte.
+        self._idle: dict[Connection, None] = {}  # between requests, or sending one that has shown no key yet
         self._served: set[Connection] = set()
         self._by_caller: Counter[str | None] = Counter()
 
@@ -116,17 +121,20 @@ class Connections:
         return listener
 
     def add(self, connection: Connection) -> None:
-        self._idle[connection] = None
-        if len(self._idle) + len(self._served) > self.most:
-            next(iter(self._idle)).abort()
+        self._unused[connection] = None
+        if len(self._unused) + len(self._idle) + len(self._served) > self.most:
+            # The larger group gives way. Every client begins as unused, so that group cannot always go first.
+            next(iter(max(self._idle, self._unused, key=len))).abort()
 
     def remove(self, connection: Connection) -> None:
+        self._unused.pop(connection, None)
         self._idle.pop(connection, None)
         self._served.discard(connection)
 
     def note_activity(self, connection: Connection) -> None:
-        if connection in self._idle:
-            self._idle[connection] = self._idle.pop(connection)
+        if connection in self._unused or connection in self._idle:
+            self.remove(connection)
+            self._idle[connection] = None
 
     @contextlib.contextmanager
     def serving(self, request: web.Request, caller: str | None) -> Iterator[None]:
@@ -149,7 +157,7 @@ class Connections:
         """Closes every connection: one that is being served, after its reply."""
         for connection in self._served:
             connection.close()
-        for connection in list(self._idle):
+        for connection in [*self._unused, *self._idle]:
             connection.abort()
 
 

@@ -16,6 +16,7 @@ from sparkgap.gateway.repairs.stage import repair
 from sparkgap.gateway.route import EngineLost
 from sparkgap.gateway.routing import by_model
 from sparkgap.gateway.tokens import Prompt, count_tokens
+from sparkgap.state.keys import ANONYMOUS
 
 LONGEST_SILENT_REPLY = 4096  # tokens
 # Not the engine's other routes, which can put it to sleep or load weights.
@@ -27,13 +28,16 @@ STOPPED = "The model server stopped before it had answered. It is being restarte
 
 
 async def receive(context: RequestContext) -> None:
-    """Reads the body. From here on, the connection is kept for this request."""
-    request, shared = context.request, context.shared
+    """Reads the body, and keeps the connection for this request: from now if it has a key, else once it is sent."""
+    request, shared, caller, keep = context.request, context.shared, context.caller, context.cleanup.enter_context
     if not PASSED_PATHS.fullmatch(request.rel_url.raw_path) or ".." in request.path.split("/"):
         raise ApiError(404, "not_found", "There is no such route. The API is under /v1.")
-    body = await shared.bodies.receive(request, context.caller)
-    context.received = context.cleanup.enter_context(contextlib.closing(body))
-    context.cleanup.enter_context(shared.connections.serving(request, context.caller))
+    if caller != ANONYMOUS:
+        keep(shared.connections.serving(request, caller))
+    sent = keep(contextlib.closing(await shared.bodies.receive(request, caller)))
+    if caller == ANONYMOUS:  # All such clients share one quota, which stalled uploads must not fill.
+        keep(shared.connections.serving(request, caller))
+    context.received = keep(contextlib.closing(await shared.bodies.unpack(request, sent, caller)))
 
 
 async def serve(context: RequestContext) -> web.StreamResponse:

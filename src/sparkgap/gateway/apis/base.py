@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 Json = dict[str, Any]
-BYTES_PER_TOKEN, TOKENS_PER_IMAGE = 4, 1024
 
 
 @dataclass
@@ -44,23 +43,6 @@ class Api:
 
     def keepalive_event(self, model: str) -> bytes:
         return b": keep-alive\n\n"
-
-    def estimate_tokens(self, body: Json) -> int:
-        """The length of a request's prompt, judged by its size."""
-        size, pending = 0, [body.get(field) for field in self.prompt_fields]
-        while pending:
-            match item := pending.pop():
-                case str():
-                    size += len(item) if item.isascii() else len(item.encode(errors="replace"))
-                case {"type": "image_url" | "image" | "input_image"}:
-                    size += TOKENS_PER_IMAGE * BYTES_PER_TOKEN
-                case dict():
-                    pending += item.values()
-                case list():
-                    pending += item
-                case int():
-                    size += BYTES_PER_TOKEN  # a token id
-        return size // BYTES_PER_TOKEN
 
 
 def parse(content: bytes) -> Json:
