@@ -176,13 +176,24 @@ async def test_a_body_of_countless_values_is_refused_and_a_text_of_commas_is_not
     assert (await rig.post(chat('\\",{[' * 5000)))[0] == 200
 
 
-@given(st.lists(st.text('\\",[{aé')), st.integers(1, 9))
-def test_values_are_counted_outside_strings_however_the_body_is_cut(texts, piece):
+@with_rig()
+async def test_too_much_text_with_emoji_is_refused_and_a_picture_beside_an_emoji_is_not(rig, monkeypatch):
+    monkeypatch.setattr(bodies, "MOST_WIDE", MIB)
+    assert "texts with emoji" in (await rig.post(chat("a" * 2 * MIB + "😀")))[1]
+    assert (await rig.post(chat("😀", picture="a" * 2 * MIB)))[0] == 200
+
+
+@given(st.lists(st.text('\\",[{ud8é😀')), st.integers(1, 40), st.booleans())
+def test_values_and_wide_texts_are_counted_however_the_body_is_cut(texts, piece, escaped):
+    def encoded(value):
+        return json.dumps(value, ensure_ascii=escaped).encode()
+
     body = Body(Bodies(), None)
-    body.append(json.dumps({"a": texts}).encode())
+    body.append(encoded({"a": texts, "end": 0}))
     with pytest.MonkeyPatch.context() as patch, contextlib.closing(body):
         patch.setattr(bodies, "PIECE", piece)
-        assert body._values() == 2 + max(0, len(texts) - 1)
+        wide = sum(len(encoded(text)) - 2 for text in texts if "😀" in text)
+        assert body._weigh() == (3 + max(0, len(texts) - 1), wide)
 
 
 @given(st.dictionaries(ODD_TEXT, ODD_TEXT | st.integers() | st.floats(allow_nan=False), max_size=4))

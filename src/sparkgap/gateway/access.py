@@ -37,12 +37,18 @@ async def screen(context: RequestContext) -> None:
 async def authenticate(context: RequestContext) -> None:
     """Sets the caller from the key. From its first call on, the request is ended as soon as that key stops working."""
     watched = context.caller is not None
-    key_file = judge(context)
+    _judge_if_changed(context)
     if not watched:
-        await context.cleanup.enter_async_context(_while_allowed(context, key_file))
+        await context.cleanup.enter_async_context(_while_allowed(context))
 
 
-def judge(context: RequestContext) -> Path | None:
+def _judge_if_changed(context: RequestContext) -> None:
+    rules = context.settings, context.key
+    if context.judged_by != rules or (context.key_file and not os.path.exists(context.key_file)):
+        context.key_file, context.judged_by = _judge(context), rules
+
+
+def _judge(context: RequestContext) -> Path | None:
     """Sets the caller by the keys and settings of this moment, or refuses. Returns the file of a named key."""
     offered = _offered_keys(context.request)
     named = {key: keys.named_key_path(key) for key in offered if key.startswith(keys.NAMED_PREFIX)}
@@ -88,20 +94,17 @@ def _is_forwarded(request: web.Request) -> bool:
 
 
 @contextlib.asynccontextmanager
-async def _while_allowed(context: RequestContext, key_file: Path | None) -> AsyncIterator[None]:
+async def _while_allowed(context: RequestContext) -> AsyncIterator[None]:
     """Ends the block with a 401 once the caller's key is removed, or new settings ask for another."""
-    loop, judged_by = asyncio.get_running_loop(), (context.settings, context.key)
+    loop = asyncio.get_running_loop()
     refusal: ApiError | None = None
     timer: asyncio.TimerHandle
 
     def recheck() -> None:
-        nonlocal timer, judged_by, refusal
+        nonlocal timer, refusal
         timer = loop.call_later(RECHECK_S, recheck)
-        if judged_by == (now := (context.settings, context.key)) and (key_file is None or os.path.exists(key_file)):
-            return
         try:
-            judge(context)
-            judged_by = now
+            _judge_if_changed(context)
         except ApiError as error:
             refusal = error
             timer.cancel()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import tempfile
 import zlib
 from collections import Counter
@@ -22,6 +23,10 @@ IN_MEMORY, IN_MEMORY_EACH = 24 * MIB, 8 * MIB
 IN_ALL, FOR_A_CALLER = 4096 * MIB, 3072 * MIB
 # A parsed value takes up to 200 bytes, however short its text. This many hold a million token ids.
 MOST_VALUES = 1_200_000
+# Python keeps a text that has one emoji at four bytes a character. This holds the longest context several times.
+MOST_WIDE = 32 * MIB
+EMOJI_LEADS = bytes(range(0xF0, 0xF5))  # in UTF-8, of any character past U+FFFF
+EMOJI_ESCAPE = re.compile(rb"\\u[dD][89abAB]")
 SILENT_S, SEND_S = 30, 600
 BADLY_ENCODED = "The request's body is not encoded as its headers say."
 
@@ -30,6 +35,7 @@ class Bodies:
     """The room that all bodies share."""
 
     def __init__(self) -> None:
+        self.folder = str(own_folder("state"))
         self.in_memory = 0
         self.by_caller: Counter[str | None] = Counter()
         self.large_turn = asyncio.Lock()  # held while a large body is unpacked or exists in parsed form
@@ -72,8 +78,9 @@ class Bodies:
 class Body:
     def __init__(self, room: Bodies, caller: str | None) -> None:
         self.size = 0
+        self.wide_bytes = 0  # of its texts that have an emoji; known once a large body is parsed
         self._room, self._caller = room, caller
-        self._file = tempfile.SpooledTemporaryFile(dir=str(own_folder("state")))  # noqa: SIM115
+        self._file = tempfile.SpooledTemporaryFile(dir=room.folder)  # noqa: SIM115
         self._in_memory = True
 
     def append(self, data: bytes) -> None:
@@ -106,8 +113,11 @@ class Body:
 
     def parse(self) -> Json:
         """The JSON object that it holds; empty if it holds anything else."""
-        if self.size > MOST_VALUES and self._values() > MOST_VALUES:
-            raise ApiError(413, "request_too_large", f"The request holds more than {MOST_VALUES:,} JSON values.")
+        if self.size > MOST_VALUES:
+            values, self.wide_bytes = self._weigh()
+            if values > MOST_VALUES:
+                raise ApiError(413, "request_too_large", f"The request holds more than {MOST_VALUES:,} JSON values.")
+            self.require_wide_bytes(MOST_WIDE)
         content = self.read()
         # One emoji makes the standard library copy the whole text at four bytes a character. But only it takes half a
         # surrogate pair, which clients send when they cut a text.
@@ -116,15 +126,29 @@ class Body:
         except ValueError:
             return parse(content)
 
-    def _values(self) -> int:
-        """About how many JSON values it holds: the commas and opening brackets outside its strings."""
-        count, in_string, escape = 0, False, b""
+    def require_wide_bytes(self, most: int) -> None:
+        if self.wide_bytes > most:
+            message = f"The request holds more than {most // MIB} MiB of texts with emoji. Send less at once."
+            raise ApiError(413, "request_too_large", message)
+
+    def _weigh(self) -> tuple[int, int]:
+        """About how many JSON values it holds, and how many bytes are in strings that have an emoji."""
+        values = wide = open_bytes = 0
+        in_string, is_wide, escape = False, False, b""
         for start in range(0, self.size, PIECE):
-            text = (escape + self.read(start, PIECE)).replace(b"\\\\", b"").replace(b'\\"', b"")
-            parts, escape = text.split(b'"'), b"\\" * text.endswith(b"\\")
-            count += sum(map(b"".join(parts[in_string::2]).count, (b",", b"[", b"{")))
+            text = (escape + self.read(start, PIECE)).replace(b"\\\\", b"__").replace(b'\\"', b"__")
+            # An escape that the piece's end may have cut goes with the next piece.
+            cut = at if (at := text.rfind(b"\\", -3)) >= 0 else len(text)
+            text, escape = text[:cut], text[cut:]
+            parts = text.split(b'"')
+            values += sum(map(b"".join(parts[in_string::2]).count, (b",", b"[", b"{")))
+            # Without an emoji, only the strings that cross the piece's ends matter.
+            for number in range(len(parts)) if _has_emoji(text) else sorted({0, len(parts) - 1}):
+                if number:
+                    wide, open_bytes, is_wide = wide + open_bytes * is_wide, 0, False
+                open_bytes, is_wide = open_bytes + len(parts[number]), is_wide or _has_emoji(parts[number])
             in_string ^= len(parts) % 2 == 0
-        return count
+        return values, wide + open_bytes * is_wide
 
     def close(self) -> None:
         self._count(-self.size)
@@ -138,6 +162,10 @@ def serialize(body: Json) -> bytes:
         return to_json(body)
     except (ValueError, RuntimeError):
         return encode(body)
+
+
+def _has_emoji(text: bytes) -> bool:
+    return any(lead in text for lead in EMOJI_LEADS) or (b"\\" in text and bool(EMOJI_ESCAPE.search(text)))
 
 
 def _coding(request: web.Request) -> str:

@@ -17,6 +17,7 @@ FILES_A_CONNECTION = 4  # itself, the one to the engine, and its body as it came
 OTHER_FILES = 160  # the supervisor's own, and connections that were accepted but are not counted yet
 SPARE_CONNECTIONS = 16  # never given to requests that wait, so that there is always one on which to answer
 ACCEPTED_AT_ONCE = 16
+READ_AT_ONCE = 32 * 2**10  # Every connection can hold a few times this.
 HEAD_LIMIT = 64 * 2**10
 IDLE_S = 75
 UNREAD_S, SLOW_READ_S = 30, 600
@@ -30,7 +31,13 @@ class Connection(web.RequestHandler):
         loop = asyncio.get_running_loop()
         # bodies.py unpacks. A refused body is read on, since many clients look at no reply before they have sent it.
         super().__init__(
-            server, loop=loop, access_log=SILENT, logger=SILENT, auto_decompress=False, lingering_time=IDLE_S
+            server,
+            loop=loop,
+            access_log=SILENT,
+            logger=SILENT,
+            auto_decompress=False,
+            lingering_time=IDLE_S,
+            read_bufsize=READ_AT_ONCE // 2,
         )
         self._pool = pool
         self._body: StreamReader = EMPTY_PAYLOAD
@@ -42,6 +49,7 @@ class Connection(web.RequestHandler):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self._socket = cast(asyncio.Transport, transport)  # aiohttp forgets it while unsent bytes still hold it open
+        self._socket.max_size = READ_AT_ONCE  # type: ignore[attr-defined]
         self._expect_request()
         self._pool.add(self)
 
@@ -124,7 +132,7 @@ class Connections:
         self._unused[connection] = None
         if len(self._unused) + len(self._idle) + len(self._served) > self.most:
             # The larger group gives way. Every client begins as unused, so that group cannot always go first.
-            next(iter(max(self._idle, self._unused, key=len))).abort()
+            next(iter(self._unused if len(self._unused) > len(self._idle) else self._idle)).abort()
 
     def remove(self, connection: Connection) -> None:
         self._unused.pop(connection, None)

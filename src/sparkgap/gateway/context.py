@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from aiohttp import web
 
@@ -64,6 +65,8 @@ class RequestContext:
         self.generates = request.method == "POST" and request.path.rstrip("/") == self.api.path
         self.streamed = False  # whether the client asked for a stream
         self.caller: str | None = None  # whose key it showed
+        self.key_file: Path | None = None  # if that is a named key
+        self.judged_by: tuple[CommonSettings, str] | None = None  # the settings and the owner's key of that moment
         self.cleanup = contextlib.AsyncExitStack()  # what a stage holds until the reply has ended
         self.on_end: list[Callable[[], None]] = []  # called last, however the request ended
         self.status = CLIENT_LEFT  # how it ended. An error inside a stream counts with its own status.

@@ -8,6 +8,7 @@ from sparkgap.gateway.apis.base import ApiError, Json
 from sparkgap.gateway.apis.chat import Chat, Completions
 from sparkgap.gateway.apis.messages import Messages
 from sparkgap.gateway.apis.responses import Responses
+from sparkgap.gateway.bodies import MOST_WIDE
 from sparkgap.gateway.context import ReplyFilter, RequestContext
 from sparkgap.gateway.repairs import messages_fields, options, prose, responses_fields, whole
 from sparkgap.gateway.repairs.context_error import ContextError
@@ -85,6 +86,7 @@ def _mark_control_tokens(context: RequestContext) -> None:
     if context.generates and not context.body:
         # The engine may read JSON that Python refuses, such as very deep JSON, and would get it unmarked.
         raise ApiError(400, "invalid_json", "The request is empty, is not a JSON object, or is nested too deeply.")
+    context.content.require_wide_bytes(MOST_WIDE // 2)  # Marking copies a text twice.
     if tokens.mark_request(context.body):
         context.edited = True
         context.filters.append(Echo(tokens.first_characters))
