@@ -129,6 +129,8 @@ def test_the_context_is_the_longest_that_the_memory_plan_allows():
     assert built(llama(95), 2, "context=131072")[1].recipe.nodes == 2
     with pytest.raises(SparkgapError, match="needs 2 Sparks for a context of 131,072"):
         built(llama(95), 1, "context=131072")
+    with pytest.raises(SparkgapError, match="at most 131072"):
+        built(llama(95), 1, "context=2000000")
 
 
 def test_a_short_context_is_taken_only_if_there_is_no_further_node():

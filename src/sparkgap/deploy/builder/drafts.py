@@ -77,8 +77,6 @@ def on_processor(model: Model, dtype: str) -> Draft:
         document["requirements"].extend(["torchvision", "pillow"])
         del document["known_limits"]["images"]
     document["settings"]["dtype"]["default"] = dtype
-    # Neither engine sets a cache aside, so there is no flag for this.
-    document["settings"]["context"] = {"default": 0, "min": 0, "help": "Tokens that the memory is planned for"}
     draft.reasons.append(f"Engine: {engine}, in {dtype}, since this machine has no GPU.")
     if model.task == "chat" and not model.template:
         draft.reasons.append("It has no chat template, so it answers only /v1/completions.")
@@ -95,6 +93,11 @@ def _draft(model: Model, text: str, nodes: list[int]) -> Draft:
         else:
             document.pop(key, None)
     document["settings"].pop("served_name", None)
+    # An engine for processors sets no cache aside, so it has no flag for this.
+    planned = {"default": 0, "min": 0, "help": "Tokens that the memory is planned for"}
+    context = document["settings"].setdefault("context", planned)
+    if most := max(model.context, model.shape.context):
+        document["settings"]["context"].update(max=most, default=min(context["default"], most))
     about = "Run the Python code that comes with the model, as you"
     document["settings"]["trust_remote_code"] = {"default": False, "help": about, "args": [TRUST]}
     note = "Its own Python code is not run. If the engine needs that, read it, and --set trust_remote_code=on."

@@ -117,8 +117,6 @@ def settle(trial: Trial) -> Iterator[str]:
     by_engine = trial.draft.in_catalog or (model.task != "chat" and ctx.engine.splits_weights)
     if not (by_engine and (longest == model.context or not settings["context"]["default"])):
         settings["context"]["default"] = longest
-    if model.context:
-        settings["context"]["max"] = max(model.context, ctx.shape.context)
     context = trial.asked_context or longest
     if not trial.asked_context and model.task == "chat" and context:
         limit = "all that the model has" if context == model.context else f"what fits of the model's {model.context:,}"
