@@ -104,7 +104,9 @@ class Upstream:
         for path, question in self._probes.items():
             if generates and path in POOLING:
                 break
-            async with self.session.post(path, json={"model": self.model, **question}) as reply:
+            # After a 500, uvicorn drops the connection without saying so, and the next probe would be lost with it.
+            body, once = {"model": self.model, **question}, {"Connection": "close"}
+            async with self.session.post(path, json=body, headers=once) as reply:
                 if reply.status in (429, 503):
                     reply.raise_for_status()
                 content = await reply.read()
