@@ -10,7 +10,13 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
+from sparkgap.config.request import Request
+from sparkgap.config.settings import save
+from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import SparkgapError
+from sparkgap.deploy.survey import survey_stock_sparks
+from sparkgap.plan.planner import make_plan
+from sparkgap.state.deployment import Deployment
 from sparkgap.state.records import ORDER
 from tests.bed.head import free_port
 from tests.gateway.rig import CHAT, DONE, ROLE, WORD, answer, chat, head_of, streaming, until, with_rig
@@ -34,6 +40,20 @@ async def test_a_stream_is_kept_alive_until_the_engine_is_ready_and_a_whole_repl
 async def test_a_hold_s_that_was_set_counts_for_streams_too(rig):
     rig.stop_engine()
     assert (await rig.post(STREAM))[0] == 503
+
+
+def test_a_hold_s_that_is_saved_with_its_default_value_counts_too(tmp_path, monkeypatch):
+    def plan():
+        spec = LaunchSpec.of(Request.of(str(recipe), []))
+        return make_plan(asyncio.run(survey_stock_sparks(spec, Deployment())))
+
+    monkeypatch.setenv("SPARKGAP_HOME", str(tmp_path))
+    (recipe := tmp_path / "mine.toml").write_text('engine = "command"\nargs = ["serve", "{engine_port}"]')
+    before = plan()
+    save({"hold_s": 30})
+    after = plan()
+    assert (before.common.stream_hold_s, after.common.stream_hold_s) == (math.inf, 30)
+    assert not before.is_same_launch(after)
 
 
 def test_a_plan_that_the_release_stored_knows_whether_hold_s_was_set(tmp_path):

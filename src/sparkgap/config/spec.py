@@ -1,6 +1,6 @@
 """Decides what is to be launched, before any worker has been asked: which recipe, and with what settings."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -27,14 +27,17 @@ class LaunchSpec:
     request: Request
     recipe_file: RecipeFile
     settings: dict[str, Scalar]
+    saved: tuple[str, ...] = field(default=(), kw_only=True)  # the settings that config.toml decided
 
     @staticmethod
     def of(request: Request, recipe_file: RecipeFile | None = None) -> "LaunchSpec":
         """Reads the recipe that the request names, unless one is given."""
         recipe_file = recipe_file or loading.load(request.recipe)
-        settings = {name: resolved.value for name, resolved in resolve_settings(recipe_file, request).items()}
+        resolved = resolve_settings(recipe_file, request)
+        settings = {name: each.value for name, each in resolved.items()}
+        saved = tuple(name for name, each in resolved.items() if each.origin == "saved")
         recipe_file = replace(recipe_file, recipe=_with_swaps(recipe_file.recipe, recipe_file.recipe.common(settings)))
-        return LaunchSpec(request.model_copy(update={"recipe": recipe_file.source}), recipe_file, settings)
+        return LaunchSpec(request.model_copy(update={"recipe": recipe_file.source}), recipe_file, settings, saved=saved)
 
     def with_recipe_keys(self, **keys: object) -> Self:
         return replace(self, recipe_file=replace(self.recipe_file, recipe=self.recipe.model_copy(update=keys)))

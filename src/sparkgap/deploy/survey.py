@@ -50,7 +50,9 @@ async def survey_nodes(spec: LaunchSpec, deployment: Deployment, nodes: Sequence
     beside = neighbours(deployment)
     cluster = [with_neighbours(cluster[node.rank], node.host, beside) for node in nodes]
     found = await gather_or_cancel(_survey_files(spec, node, cluster[node.rank], sources) for node in nodes)
-    survey = Survey(spec.request, spec.recipe_file, spec.settings, deployment.owner, sources, found, unlisted)
+    survey = Survey(
+        spec.request, spec.recipe_file, spec.settings, deployment.owner, sources, found, unlisted, saved=spec.saved
+    )
     survey = replace(survey, deployment=deployment.name, neighbours=beside)
     return replace(survey, nodes=await gather_or_cancel(_with_made_folders(survey, node) for node in nodes))
 
@@ -71,7 +73,7 @@ def on_stock_sparks(
         held |= {name: replace(held[name], missing=held[name].files) for name in held if rank or sources[name].on_hub}
         found.append(NodeSurvey(hosts[rank] if rank < len(hosts) else spark.hostname, spark, held))
     settings = spec.settings | ({"fabric": ""} if spec.common.fabric else {})  # Real addresses mean nothing on these.
-    return Survey(spec.request, spec.recipe_file, settings, owner, sources, found, unlisted)
+    return Survey(spec.request, spec.recipe_file, settings, owner, sources, found, unlisted, saved=spec.saved)
 
 
 def hosts_to_contact(spec: LaunchSpec, sparks: int | None) -> list[str]:

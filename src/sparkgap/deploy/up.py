@@ -47,7 +47,7 @@ async def up(spec: LaunchSpec, deployment: Deployment, ui: Ui, *, restart: bool 
             require_fit_supervisor(deployment)
             confirm_sharing(found.plan, deployment, ui)
             running, adopt = deployment.running_plan(), not restart and _can_adopt(found, deployment)
-            changed = restart or not running or running.identity != found.plan.identity
+            changed = restart or not running or not running.is_same_launch(found.plan)
             if boots := changed and not (running and adopt):
                 if running and not restart:
                     _confirm_replacing(found.plan, running, ui)

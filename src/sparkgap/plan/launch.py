@@ -43,6 +43,7 @@ class Plan(Value):
     request: Request
     recipe: Recipe
     settings: dict[str, Scalar]
+    saved: tuple[str, ...] = ()  # the settings that config.toml decided
     revision: str
     # Equal for two plans that the user would call the same launch.
     identity: str
@@ -59,7 +60,7 @@ class Plan(Value):
     def common(self) -> CommonSettings:
         """The common settings, with the engine's number of streams, and with `hold_s` only if someone set it."""
         values = dict(self.recipe.common(self.settings))
-        named = {*self.request.given, *self.request.environment, *self.recipe.settings}
+        named = {*self.request.given, *self.request.environment, *self.saved, *self.recipe.settings}
         if "hold_s" not in named and values["hold_s"] == common_settings()["hold_s"].default:
             del values["hold_s"]
         options = Options(self.ranks[0].argv, self.ranks[0].env)
@@ -69,6 +70,10 @@ class Plan(Value):
     def with_settings(self, settings: dict[str, Scalar]) -> "Plan":
         fields = {name: getattr(self, name) for name in Plan.model_fields}  # A copy would keep the cached `common`.
         return Plan.model_validate(fields | {"settings": self.settings | settings})
+
+    def is_same_launch(self, other: "Plan") -> bool:
+        """The identity leaves out defaults, but a `hold_s` that is set to its default limits streams too."""
+        return (self.identity, self.common.stream_hold_s) == (other.identity, other.common.stream_hold_s)
 
     @property
     def repairs(self) -> list[Repair]:

@@ -42,6 +42,7 @@ def make_plan(survey: Survey) -> Plan:
         request=survey.request,
         recipe=survey.recipe,
         settings=survey.settings,
+        saved=survey.saved,
         revision=survey.model.revision if survey.model else "",
         identity=launch_identity(survey),
         served_name=contexts[0].served_name,
