@@ -1,7 +1,6 @@
 """The file that keeps the head's other accounts away from the engine: its socket, or a key that only it and we know."""
 
 import os
-import secrets
 from pathlib import Path
 
 from sparkgap.node import programs
@@ -29,7 +28,7 @@ def prepare(file: Path, run_folder: Path) -> None:
         (file.parent / name).unlink(missing_ok=True)
     (run_folder / LINK).symlink_to(file.parent)
     if file.name != SOCKET:
-        file.write_text(f"{'api-key: ' * (file.name == KEY_AS_YAML)}sk-{secrets.token_urlsafe(32)}\n")
+        file.write_text(f"{'api-key: ' * (file.name == KEY_AS_YAML)}sk-{os.urandom(32).hex()}\n")
         file.chmod(0o600 if file.name == KEY else 0o644)
 
 
