@@ -74,6 +74,17 @@ def test_what_has_no_meaning_is_reported_without_its_value(read):
     assert "s3cret" not in repr(imported)
 
 
+def test_the_runtime_is_taken_and_each_newer_name_has_a_reason_of_its_own(read):
+    names = (
+        "WORKER2 CONTAINER_RT_SUDO CGROUP_PARENT SPILL_DIR KV_SHARD GRAPH_CAP RDMA_NAP_US TF_FILL_CHUNKS GATEWAY_PORT"
+    )
+    imported = read(
+        "CONTAINER_RT=podman\nTP=2\nUNKNOWN=1\nLOG_DIR=x\n" + "".join(f"{name}=1\n" for name in names.split())
+    )
+    assert imported.shared == {"container_runtime": "podman"}
+    assert len(set(imported.ignored.values())) == len(imported.ignored) == len(names.split()) + 2
+
+
 @pytest.mark.parametrize(
     ("text", "own"),
     [
@@ -81,6 +92,9 @@ def test_what_has_no_meaning_is_reported_without_its_value(read):
         ("MODEL_REVISION=abc", {"pack": "Mia-AiLab/DeepSeek-V4.1-Flash-1017-EXL3-EAQ-v1-2.9-bpw@abc"}),
         (f"MODEL_ID=Mia-AiLab/DeepSeek-V4.1-Flash-1017-EAQ-v1-2.9-bpw\nMODEL_REVISION={env_file.WITHDRAWN}", {}),
         ("ABLIT=1\nABLIT_REVISION=abc", {"overlay": env_file.OVERLAY.format(revision="abc")}),
+        ("EAQ_V1_1=1\nIMAGE=mine:1", {"pack": f"{env_file.V1_1}@{env_file.V1_1_REVISION}", "image": "mine:1"}),
+        ("EAQ_V1_1=1\nMODEL_ID=org/pack", {"pack": "org/pack"}),
+        ("EAQ_V1_1=0\nTP=2", {}),
         ("API_KEY=0\nIMAGE=mine:1", {"image": "mine:1"}),
     ],
 )
@@ -95,6 +109,10 @@ def test_the_pack_the_overlay_and_the_key(read, text, own):
         ("TOP_K=0", "at least 1"),
         ("WORKER=$(touch owned)", "SSH targets"),
         ("ABLIT=2", "ABLIT cannot be '2'.\n.*0 or 1"),
+        ("CONTEXT=262144\nEAQ_V1_1=1", r"\.env:2: EAQ_V1_1 picks the v1.1 pack"),
+        ("CONTEXT=262144\nTP=3", r"\.env:2: TP is '3'"),
+        ("ENGRAM_REVISION=0000", "ENGRAM_REVISION picks other Engram tables"),
+        ("CONTAINER_RT=lxc", "CONTAINER_RT cannot be"),
         ("MODEL_REVISION=a b", r"\.env:1: "),
         ("#!/bin/sh\necho hello", "no line is NAME=value"),
         ("A=1\n" * 70_000, "larger than 256 KiB"),
@@ -107,7 +125,9 @@ def test_a_wrong_value_gets_its_line_and_the_fix(read, text, said):
     assert re.search(said, str(refusal.value))
 
 
-NAMES = st.sampled_from([*env_file.SHARED, *env_file.OWN, "MODEL_REVISION", "ABLIT_REVISION", "X", "export", ""])
+NAMES = st.sampled_from(
+    [*env_file.SHARED, *env_file.OWN, "MODEL_REVISION", "ABLIT_REVISION", "EAQ_V1_1", "TP", "X", "export", ""]
+)
 
 
 @settings(max_examples=25)
