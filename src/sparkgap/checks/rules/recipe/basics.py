@@ -15,6 +15,8 @@ from sparkgap.engines.vllm import Vllm
 MOVING_TAGS = re.compile(r"(latest|nightly|main|master|dev|edge|stable)(-[a-z][\w.-]*)?|")
 REPEATABLE = ("--middleware", "--lora-modules", "--lora-paths", "--api-key")
 FEW_IMAGES = 8
+DASHES = r"\-\u00ad\u2010-\u2015\u2212\ufe58\ufe63\uff0d"
+PASTED_FLAG = re.compile(rf"[{DASHES}]{{1,3}}([A-Za-z][\w.{DASHES}]*)", re.ASCII)
 # Beside `auto` and `none`, the values that leave a quantity to the engine.
 AUTOMATIC = {"context": ("-1",), "chunk": ("-1", "0")}
 # An engine starts with any value of these, and refuses only a request that relies on it.
@@ -114,6 +116,40 @@ def flags_given_once(ctx: RecipeContext) -> Iterator[Finding]:
                 evidence=", ".join(map(str, given_all[:5])),
                 fix="keep one.",
             )
+
+
+@recipe_rule("typographic-dash")
+def plain_dashes(ctx: RecipeContext) -> Iterator[Finding]:
+    """Web pages and word processors turn `--` into one long dash."""
+    steps = (word for step in ctx.recipe.steps.values() for command in step.run for word in command)
+    words = (*(word for rank in ctx.plan.ranks for word in rank.argv), *ctx.recipe.container_options, *steps)
+    for flag in dict.fromkeys(word.partition("=")[0].strip() for word in words):
+        if not flag.isascii() and (found := PASTED_FLAG.fullmatch(flag)):
+            name = re.sub(f"[{DASHES}]", "-", found[1])
+            yield Finding(
+                id="typographic-dash",
+                severity="error",
+                message=f"{flag} has a typographic dash, so it is not read as an option.",
+                fix=f"type it again with plain hyphens, as {'--' if len(name) > 2 else '-'}{name}.",
+            )
+
+
+@recipe_rule("backend-refuses-layout", engines=[Vllm])
+def b12x_with_expert_parallelism(ctx: RecipeContext) -> Iterator[Finding]:
+    options = ctx.options
+    backend = options.text("--moe-backend") or str(options.table("--kernel-config").get("moe_backend", ""))
+    by_variable = not backend and options.env.get("VLLM_USE_B12X_MOE", "").lower() in ("1", "true")
+    if (
+        ("b12x" in backend.lower() or by_variable)
+        and options.has("--enable-expert-parallel")
+        and ctx.recipe.tensor_ranks > 1
+    ):
+        yield Finding(
+            id="backend-refuses-layout",
+            severity="warning",  # Later builds may take it.
+            message="b12x's expert kernels have refused expert parallelism, and the start then fails during loading.",
+            fix="remove --enable-expert-parallel, or choose another --moe-backend.",
+        )
 
 
 @recipe_rule("tool-parser-needed", "tool-choice-off", engines=[Vllm])
