@@ -5,7 +5,7 @@ import re
 import pytest
 
 from sparkgap.checks import run  # noqa: F401 - it registers the rules that are not named below
-from sparkgap.checks.explain import known_errors
+from sparkgap.checks.known_errors import known_errors
 from sparkgap.checks.rules import deep, host, preflight, registry, stack
 from sparkgap.core.finding import Finding
 from sparkgap.engines.vllm import Vllm

@@ -1,46 +1,25 @@
 """Finds the error that came first in a log, which is seldom the loudest or the last, and says what is known of it."""
 
-import functools
 import re
-import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Literal
 
-from sparkgap.core.finding import Finding, Severity
+from sparkgap.checks.error_lines import OF_ROLE, Weight, exception, is_heading, weigh
+from sparkgap.checks.known_errors import finding, recognise, role_of
+from sparkgap.checks.log_lines import Line, parse
+from sparkgap.core.finding import Finding
 from sparkgap.core.value import Value
 
-# What journald, Compose and a container's runtime put before a line; then the process and the logger of an engine.
-PREFIX = re.compile(
-    r"(?P<service>[\w.-]{1,64} +\| )?(?:\d{4}-\d\d-\d\dT\S+ |[A-Z][a-z]{2} [ \d]\d \d\d:\d\d:\d\d )?"
-    r"(?:\S+ \S+\[\d+\]: )?"
-    r"(?P<process>(?:\(\S+ pid=\d+(?:, ip=\S+)?\) |\[rank\d+\]: ?){0,3})(?:\[\d{4}-\d\d-\d\d [^]]*\] )?"
-    r"(?:(?P<level>DEBUG|INFO|WARNING|ERROR|CRITICAL) \d\d-\d\d [\d:.]+ \[[^]]*\] ?)?"
-)
-EXCEPTION = re.compile(r"(?:\w+\.)*(?:[A-Z]\w*)?(?:Error|Exception)(?:: ?(?P<words>.*)|$)")
-# The last line of a traceback may name any class.
-ANY_CLASS = re.compile(r"(?!KeyboardInterrupt|SystemExit)(?:\w+\.)*[A-Z][a-z]+[A-Z]\w*: (?P<words>.*)")
-# Other exceptions with no message are how a wait ends.
-TELLING_ALONE = ("AssertionError", "NotImplementedError", "MemoryError")
-COMPLAINT = re.compile(
-    r"(?:[\w./ -]{1,40}: |thread \d+ )?(?:error|ERROR|fatal|FATAL|panic): +\S|Fatal Python|what\(\): "
-    r"|(?:\S+: line \d+: +\d+ )?(?:Segmentation fault|Illegal instruction|Bus error|Killed(?:$|  ))"
-    r"|\S+: error while loading shared libraries"
-)
+TRACEBACK = re.compile(r"Traceback \(most recent call last\)|^Traceback")
+FRAME = re.compile(r'\s*File "')
 # What introduces a traceback that the program then lives with.
-TOLERATED = re.compile(r"but failed to import|^Exception ignored|^(?P<warning>(\S+ )?WARNING\b)")
-SUPERSEDED = "During handling of the above exception"
+TOLERATED = re.compile(r"but failed to import|^Exception ignored")
+TIMEOUT = re.compile(r"(?i)time[d -]*out")
+SENTENCE = re.compile(r"[^\W\d]+\W+\w")
 MORE_LINES = 3
+# A failure that healthy logs have too counts only if no more lines than these follow it, or another error does.
+NEAR_THE_END = 15
 MOST_PROCESSES = 1000
-
-
-class KnownError(Value):
-    role: Literal["cause", "echo", "warning"] = "cause"
-    signs: list[str]
-    only_raised: bool = False
-    message: str
-    fix: str
 
 
 class Explanation(Value):
@@ -50,47 +29,39 @@ class Explanation(Value):
     findings: list[Finding] = []
 
 
-@functools.cache
-def known_errors() -> dict[str, KnownError]:
-    table = tomllib.loads(Path(__file__).with_name("known_errors.toml").read_text(encoding="utf-8"))
-    return {name: KnownError.model_validate(entry) for name, entry in table.items()}
-
-
-@functools.cache
-def _signs() -> list[tuple[str, str]]:
-    return [(sign, name) for name, known in known_errors().items() for sign in known.signs]
-
-
-def _recognise(text: str) -> str | None:
-    for sign, name in _signs():
-        if sign in text and (not known_errors()[name].only_raised or EXCEPTION.match(text)):
-            return name
-    return None
-
-
 @dataclass
 class _Error:
     rank: int | None
     lines: list[str]
+    telling: str  # the one of those lines that says what is wrong
     known: str | None
-    has_words: bool
-    goes_on: bool  # its message continues on the next lines
-    superseded: bool = False
+    weight: Weight
+    room: int = 0  # how many more lines may belong to its message
+    # While it is only a heading: the weight that it gets once a line has said what is wrong.
+    promised: Weight | None = None
+    last_line: int = 0  # of a doubtful error: the log must have ended by this one
 
-    @property
-    def weakness(self) -> int:
-        """Among errors of equal weakness, the earliest is blamed."""
-        role = known_errors()[self.known].role if self.known else "cause"
-        return 4 if self.superseded else 3 if not self.has_words else ["cause", "echo", "warning"].index(role)
+    def go_on(self, line: Line, known: str | None) -> None:
+        self.lines.append(line.whole)
+        self.room -= 1
+        # Pydantic names the field first, and indents the reason under it.
+        is_name = "validation error" in self.lines[0] and not (line.text.startswith(" ") or "[type=" in line.text)
+        if self.promised and SENTENCE.search(line.text) and not (is_name or is_heading(line.text)):
+            self.telling, self.known = line.whole, known or self.known
+            self.weight = max(self.promised, OF_ROLE.get(role_of(self.known) or "", self.promised))
+            self.promised = None
+        self.known = self.known or known
 
 
 @dataclass
 class _Process:
     """Processes write into one log at once, so each has its own place in a traceback."""
 
-    tolerated: re.Match[str] | None = None
+    before: Line | None = None  # the last line that was no part of a traceback
     in_traceback: bool = False
+    after_frame: bool = False
     last: _Error | None = None
+    lines_since: int = 0
 
 
 @dataclass
@@ -100,75 +71,102 @@ class _LogReader:
     processes: dict[tuple[int | None, str], _Process] = field(default_factory=dict)
     suspects: list[_Error] = field(default_factory=list)
     warnings: dict[str, str] = field(default_factory=dict)
-    # An exception after a mere warning, which may have had nothing to do with it, and the lines that have come since.
-    doubted: _Error | None = None
-    lines_since: int = 0
+    hardware: _Error | None = None
+    doubtful: list[_Error] = field(default_factory=list)  # those that stand near one another, last in the log
+    count: int = 0
 
     @property
     def first(self) -> _Error | None:
-        last_words = self.doubted if self.lines_since <= MORE_LINES else None
-        return min(self.suspects, key=lambda each: each.weakness, default=last_words)
+        doubtful = [each for each in self.doubtful if self.suspects or self.count <= self.doubtful[-1].last_line]
+        first = min([*self.suspects, *doubtful], key=lambda each: each.weight, default=None)
+        # The kernel's log is often pasted after the engine's, which saw only that a step never ended.
+        return self.hardware if first and self.hardware and TIMEOUT.search(first.telling) else first
 
-    def read(self, rank: int | None, line: str) -> None:
-        prefix = PREFIX.match(line)
-        assert prefix  # It may be empty.
-        if not (text := line[prefix.end() :]).strip():
+    def read(self, rank: int | None, line: Line) -> None:
+        if not line.text.strip(" \t^~") or line.text.startswith(("│", "╭", "╰")):  # rich draws a box around the code
             return
         if len(self.processes) > MOST_PROCESSES:
             self.processes.clear()
-        process = self.processes.setdefault((rank, f"{prefix['service']}{prefix['process']}"), _Process())
-        self.lines_since += 1
-        text = text.lstrip() if text.startswith("  what(): ") else text  # of a C++ exception
-        known, last, process.last = _recognise(text), process.last, None
-        if known and known_errors()[known].role == "warning":
-            self.warnings.setdefault(known, line)
-        if last and text.startswith(SUPERSEDED):
-            last.superseded = True
-        elif last and last.goes_on and len(last.lines) <= MORE_LINES and not text.startswith("Traceback"):
-            last.lines.append(line)
-            last.known, process.last = last.known or known, last
-        elif text.startswith("Traceback"):
-            process.in_traceback = True
-        elif not text.startswith((" ", "During handling", "The above exception")):
-            # What an engine logs at these levels it lives with, and it may be quoting a prompt.
-            if prefix["level"] not in ("DEBUG", "INFO", "WARNING"):
-                process.last = self._error(rank, line, text, known, process)
-            process.tolerated, process.in_traceback = TOLERATED.search(text), False
+        process, self.count = self.processes.setdefault((rank, line.writer), _Process()), self.count + 1
+        process.lines_since += 1
+        raised = exception(line, in_traceback=process.in_traceback)
+        if role_of(known := recognise(line.whole, raised=bool(raised))) == "warning":
+            self.warnings.setdefault(known or "", line.whole)
+        if self._is_frame(line, process, raised=bool(raised)) or self._goes_on(
+            line, known, process, raised=bool(raised)
+        ):
+            return
+        if weight := weigh(line, raised, role_of(known)):
+            self._keep(_new_error(rank, line, known, weight), process, raised=bool(raised))
+        if not line.text.startswith(" "):
+            process.before, process.in_traceback = line, False
 
-    def _error(self, rank: int | None, line: str, text: str, known: str | None, process: _Process) -> _Error | None:
-        raised = EXCEPTION.match(text) or (ANY_CLASS.match(text) if process.in_traceback else None)
-        fatal = known and known_errors()[known].role != "warning"
-        if not (raised or fatal or COMPLAINT.match(text)):
-            return None
-        goes_on = text.rstrip().endswith(":") or bool(re.search(r"validation errors? for", text))
-        has_words = not raised or bool(raised["words"]) or text.startswith(TELLING_ALONE)
-        error = _Error(rank, [line], known, has_words, goes_on)
-        if raised and process.tolerated:
-            if process.tolerated["warning"]:
-                self.doubted, self.lines_since = error, 0
-            return None
+    def _is_frame(self, line: Line, process: _Process, *, raised: bool) -> bool:
+        """Whether it is a traceback's own line, or the code that it quotes, whose indent a web page may have lost."""
+        is_code, process.after_frame = process.after_frame and not raised, bool(FRAME.match(line.text))
+        if TRACEBACK.search(line.text) or process.after_frame:
+            if (last := process.last) and process.lines_since == 1 and last.weight == Weight.PLAIN:
+                last.weight = Weight.HEADING
+            if last:
+                last.room = 0
+            process.in_traceback = True
+            return True
+        return is_code and bool(re.match(r"\s|raise |return |assert |[\w.]+(\(| = )", line.text))
+
+    def _goes_on(self, line: Line, known: str | None, process: _Process, *, raised: bool) -> bool:
+        """Whether it belongs to the error before it."""
+        last = process.last if process.lines_since <= MORE_LINES + 1 else None
+        if line.text.startswith(("During handling of the above", "The above exception")):
+            if last and line.text.startswith("During"):
+                last.weight, last.promised, last.room = max(last.weight, Weight.HANDLED), None, 0
+        elif last and line.text.strip() == "Last error:":  # NCCL's reason comes after two lines of generalities.
+            last.lines.append(line.whole)
+            last.promised, last.room = last.weight, 1
+        elif last and last.room and not (raised or line.is_quiet):
+            last.go_on(line, known)
+            process.lines_since = 0
+        else:
+            return False
+        return True
+
+    def _keep(self, error: _Error, process: _Process, *, raised: bool) -> None:
+        before = process.before if raised else None
+        if before and TOLERATED.search(before.text):
+            return
+        process.last, process.lines_since = error, 0
+        # vLLM would have put the level on each line of a traceback that belonged to the warning.
+        if before and before.level.startswith("WARN") and process.in_traceback and before.whole.count("] ") == 0:
+            error.weight, error.last_line = max(error.weight, Weight.HANDLED), self.count + MORE_LINES
+        elif Weight.PLAIN in (error.weight, error.promised):
+            error.last_line = self.count + NEAR_THE_END
+        if error.last_line:
+            is_near = self.doubtful and self.count <= self.doubtful[-1].last_line
+            self.doubtful = [*self.doubtful[:20], error] if is_near else [error]
+            return
+        if role_of(error.known) == "hardware":
+            self.hardware = self.hardware or error
         # The newest few may yet turn out weaker; of the rest, only the strongest can be blamed.
         if len(self.suspects) > 20:
-            self.suspects[:10] = [min(self.suspects[:10], key=lambda each: each.weakness)]
+            self.suspects[:10] = [min(self.suspects[:10], key=lambda each: each.weight)]
         self.suspects.append(error)
-        return error
+
+
+def _new_error(rank: int | None, line: Line, known: str | None, weight: Weight) -> _Error:
+    error, text = _Error(rank, [line.whole], line.whole, known, weight), line.text.rstrip()
+    if weight < Weight.WRAPPER and (is_heading(text) or text.endswith(":")):
+        error.room = MORE_LINES
+        if is_heading(text) and not (known and role_of(known) == "cause"):
+            error.weight, error.promised = max(weight, Weight.HEADING), weight
+    return error
 
 
 def explain(lines: Iterable[tuple[int | None, str]]) -> Explanation:
     """`lines` are ranks and their text, in order of time. Memory does not grow with their number."""
     reader = _LogReader()
     for rank, line in lines:
-        reader.read(rank, line)
+        reader.read(rank, parse(line))
     if (first := reader.first) is None:
-        return Explanation(findings=[_finding(name, line) for name, line in reader.warnings.items()])
-    # A validation error's own line is only a heading.
-    telling = first.lines[1] if "validation error" in first.lines[0] and first.lines[1:] else first.lines[0]
-    evidence = ({first.known: telling} if first.known else {}) | reader.warnings
-    findings = [_finding(name, line) for name, line in evidence.items()]
-    return Explanation(first_error=telling, rank=first.rank, lines=first.lines, findings=findings)
-
-
-def _finding(name: str, line: str) -> Finding:
-    known = known_errors()[name]
-    severity: Severity = "warning" if known.role == "warning" else "error"
-    return Finding(id=name, severity=severity, message=known.message, fix=known.fix, evidence=line)
+        return Explanation(findings=[finding(name, line) for name, line in reader.warnings.items()])
+    evidence = ({first.known: first.telling} if first.known else {}) | reader.warnings
+    findings = [finding(name, line) for name, line in evidence.items()]
+    return Explanation(first_error=first.telling, rank=first.rank, lines=first.lines, findings=findings)

@@ -5,7 +5,7 @@ import gc
 import sys
 from pathlib import Path
 
-from sparkgap.checks.explain import known_errors
+from sparkgap.checks.known_errors import known_errors
 from sparkgap.state.deployment import Deployment
 from sparkgap.supervisor import log
 from sparkgap.supervisor.supervisor import Supervisor
