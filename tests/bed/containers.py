@@ -47,7 +47,8 @@ def why_not():
 
 def _root_files():
     python = Path("/usr/bin/python3").resolve()
-    programs = [python, *(Path("/usr/bin", name) for name in ("chown", "env", "sleep", "tar", "gzip", "sha256sum"))]
+    tools = ("bash", "chown", "cp", "env", "gzip", "mkdir", "sha256sum", "sleep", "tar")
+    programs = [python, *(Path("/usr/bin", name) for name in tools)]
     linked = subprocess.run(["ldd", *programs], capture_output=True, text=True, check=True).stdout
     return ["/usr/bin/python3", f"/usr/lib/{python.name}", *map(str, programs), *set(re.findall(r"(/\S+) \(", linked))]
 

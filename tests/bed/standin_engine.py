@@ -20,7 +20,7 @@ from socketserver import ThreadingUnixStreamServer
 
 parser = argparse.ArgumentParser(allow_abbrev=False)
 parser.add_argument("--port", type=int)
-parser.add_argument("--rank", type=int, default=0)
+parser.add_argument("--rank", "--node-rank", type=int, default=0)
 parser.add_argument("--name", default="standin-model")
 parser.add_argument("--boot-s", type=float, default=0)
 parser.add_argument("--gap-s", type=float, default=0, help="between the words of a stream")
@@ -29,6 +29,7 @@ parser.add_argument("--die-if", type=Path, help="die during the start if this fi
 parser.add_argument("--straggler", action="store_true", help="leave a child in a session of its own")
 parser.add_argument("--mute", action="store_true", help="answer, but with no token")
 parser.add_argument("--prompt-kib", type=int, default=0, help="memory that a prompt token really takes")
+parser.add_argument("--chat-template", type=Path, help="its text opens each whole reply")
 parser.add_argument("--tokenize", action="store_true")
 parser.add_argument("--journal", type=Path, help="gets a line for each POST: its path and its X-Soak-Id")
 parser.add_argument("--uds", help="listen on this socket and on no port, as vLLM does")
@@ -133,7 +134,8 @@ class Handler(BaseHTTPRequestHandler):
         seen["generated"] += 1
         if self.path == "/v1/messages":
             return self.reply({"type": "message", "model": options.name, "content": [{"type": "text", "text": "word"}]})
-        message = {"role": "assistant", "content": "" if options.mute else "word"}
+        opening = options.chat_template.read_text() if options.chat_template else ""
+        message = {"role": "assistant", "content": "" if options.mute else opening + "word"}
         if "thinking" in script:
             message[script["thinking"]] = "hmm"
         usage = {"prompt_tokens": prompt_tokens(body), "completion_tokens": int(not options.mute)}

@@ -101,6 +101,7 @@ def test_a_workers_exception_is_found_behind_any_prefixes(prefix):
         ["df: /root/.triton: No such file or directory", "*ValueError: x"],
         ["*docker: Error response from daemon: Conflict.", *NOISE],
         ["*Failed to initialize NVML: Driver/library version mismatch"],
+        ['*time="2026-12-25T10:00:00Z" level=error msg="no such image"'],
         ["*  copy <- spark-b FAILED rc=255"],
         ["*0.512 Hunk #1 FAILED at 12.", "Error: the script failed"],
         ["*0.00.345.474 E main: failed to load the model"],

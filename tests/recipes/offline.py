@@ -8,16 +8,25 @@ from sparkgap.checkpoint import hub
 from sparkgap.config.request import Request
 from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import HubUnreachable
+from sparkgap.deploy.assess import assess
 from sparkgap.deploy.survey import survey_stock_sparks
 from sparkgap.plan.planner import make_plan
 from sparkgap.state.deployment import Deployment
 
 
-def survey_of(recipe, *assignments):
+def _offline(work, recipe, assignments, *arguments):
     spec = LaunchSpec.of(Request.of(str(recipe), list(assignments)))
     # Asking the hub's real client would cost a process each time.
     with patch.object(hub, "resolve", side_effect=HubUnreachable("The hub cannot be reached.")):
-        return asyncio.run(survey_stock_sparks(spec, Deployment()))
+        return asyncio.run(work(spec, Deployment(), *arguments))
+
+
+def survey_of(recipe, *assignments):
+    return _offline(survey_stock_sparks, recipe, assignments)
+
+
+def dry_run(recipe, *assignments):
+    return _offline(assess, recipe, assignments, [], "dry run")
 
 
 def plan_of(recipe, *assignments):

@@ -2,6 +2,7 @@ import json
 import re
 import shlex
 import subprocess
+from collections import Counter
 
 import pytest
 import yaml
@@ -12,7 +13,7 @@ from sparkgap.config import loading
 from sparkgap.config.foreign import script
 from sparkgap.core.errors import SparkgapError
 from sparkgap.plan.container import client_env
-from tests.recipes.offline import flags_of, plan_of
+from tests.recipes.offline import dry_run, flags_of, plan_of
 
 EUGR = """\
 recipe_version: "1"
@@ -61,24 +62,25 @@ def as_its_launcher_would(written):
     return shlex.split(command.format(model=written["model"], **written["defaults"]).replace("\\\n", ""))
 
 
-def test_every_public_recipe_gives_its_own_flags_or_the_reason_why_not(shared):
-    outcomes = {}
+def test_every_public_recipe_gives_its_own_flags_or_the_reason_why_not(shared, write, tmp_path):
+    outcomes = []
     for path in sorted((shared / "data/recipes").glob("*--*")):
-        loading.load(str(path))
+        written = yaml.safe_load(path.read_text()) if path.suffix == ".yaml" else {}
+        for mod in written.get("mods") or []:
+            write("true", f"theirs/{mod}/run.sh")  # a stand-in for the mod
         try:
-            plan = plan_of(path)
+            found = dry_run(path, f"mods_dir={tmp_path}/theirs")
         except SparkgapError as error:
-            outcomes[path.stem] = re.search(r"the runtime `(.*)` cannot be imported", error.cause)[1]
+            outcomes.append(re.search(r"the runtime `(.*)` cannot be imported", error.cause)[1])
             continue
-        outcomes[path.stem] = ",".join(sorted(errors(path))) or "runs"
-        if path.suffix == ".yaml":
-            _compare(yaml.safe_load(path.read_text()), plan, outcomes[path.stem])
-    tally = {outcome: list(outcomes.values()).count(outcome) for outcome in outcomes.values()}
-    assert tally == {"runs": 15, "mod": 16, "no-tokens": 1, "llama-cpp": 1, "tensorfold-dsv41": 1}
+        outcomes.append(",".join(f"{path.stem}: {finding.id}" for finding in found.report.errors) or "runs")
+        if written:
+            _compare(written, found.plan)
+    assert Counter(outcomes) == {"runs": 32, "llama-cpp": 1, "tensorfold-dsv41": 1}
 
 
-def _compare(written, plan, outcome):
-    assert (outcome == "mod") == bool(written.get("mods"))
+def _compare(written, plan):
+    assert [mod.name for mod in plan.mods] == [mod.removeprefix("mods/") for mod in written.get("mods") or []]
     sizes = [written["defaults"].get(f"{kind}_parallel", 1) for kind in ("tensor", "pipeline")]
     assert len(plan.ranks) == sizes[0] * sizes[1]
     plain = {name: str(value) for name, value in (written.get("env") or {}).items() if "{config" not in str(value)}
@@ -104,7 +106,7 @@ def test_the_commands_take_a_yaml_file(head, write):
     assert "mods/fix-template" in next(each["message"] for each in checked["findings"] if each["id"] == "mod")
 
 
-def test_a_mod_stops_a_real_launch(head, sparkrun, write, tmp_path):
+def test_a_missing_mod_stops_a_real_launch(head, sparkrun, write, tmp_path):
     write("{}", "model/config.json")
     refused = head.run("up", sparkrun(model=f"{tmp_path}/model", mods=["drop-caches"]), "--yes", status=1)
     assert "drop-caches" in refused.stderr
@@ -183,6 +185,37 @@ def test_with_no_command_the_defaults_give_the_flags(sparkrun):
         assert (rank.argv[0], rank.env["LENGTH"], rank.env["AT"]) == (runtime, "9", "1/2 {launch.x} {rank}")
 
 
+@pytest.mark.parametrize(("engine", "nodes"), [("vllm", 1), ("vllm", 2), ("sglang", 1), ("sglang", 2)])
+def test_a_recipe_gets_the_variables_that_sparkrun_gives_it_unless_it_has_its_own(sparkrun, engine, nodes):
+    names = ("CUTE_DSL_ARCH", "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK", "OMP_NUM_THREADS")
+    usual = ["sm_121a", "0" if (engine, nodes) == ("sglang", 2) else None, None]
+    for env, wanted in (({}, usual), (dict.fromkeys(names, "own"), ["own"] * 3)):
+        for rank in plan_of(sparkrun(None, runtime=engine, min_nodes=nodes, env=env)).ranks:
+            assert [rank.env.get(name) for name in names] == wanted
+
+
+def test_v41_on_sglang_is_not_given_the_allocator_that_makes_it_answer_nan(sparkrun):
+    for model, wanted in (("deepseek-ai/DeepSeek-V4.1-Flash", None), ("org/other", "expandable_segments:True")):
+        assert (
+            plan_of(sparkrun(None, runtime="sglang", model=model)).ranks[0].env.get("PYTORCH_CUDA_ALLOC_CONF") == wanted
+        )
+
+
+@pytest.mark.parametrize("served", ["{model}", "{resolved_model_path}", "org/model"])
+@pytest.mark.parametrize("placed", [False, True])
+def test_the_weights_folder_can_be_named_and_the_hub_id_stays_the_served_name(
+    sparkrun, write, tmp_path, served, placed
+):
+    write("{}", "my weights/config.json")
+    keys = {"cluster_config": {"resolved_model_path": f"{tmp_path}/my weights"}} if placed else {}
+    keys |= {"defaults": {"template": "{resolved_model_path}/t"}, "env": {"AT": "{config.resolved_model_path}"}}
+    plan = plan_of(sparkrun(f"vllm serve {served} --chat-template {{template}} --tokenizer {{model}}", **keys))
+    folder, flags = (rank := plan.ranks[0]).model_folder, flags_of(rank.argv)
+    assert folder == f"{tmp_path}/my weights" if placed else "models--org--model" in folder
+    assert (rank.argv[2], rank.env["AT"], plan.served_name) == (folder, folder, "org/model")
+    assert (flags["--chat-template"], flags["--tokenizer"]) == ([f"{folder}/t"], [folder])
+
+
 def test_every_model_that_the_command_names_is_fetched(sparkrun):
     pins = {"additional_models": [{"name": "org/draft", "revision": "abc"}]}
     command = "vllm serve /cache/huggingface/hub/models--org--real/snapshots/f00d --speculative-config '{spec}'"
@@ -217,8 +250,10 @@ def test_a_base_recipe_and_the_overrides_for_a_spark_are_applied(sparkrun, write
 @pytest.mark.parametrize(
     ("keys", "id", "severity", "named"),
     [
-        ({"mods": "fix"}, "mod", "error", "fix"),
-        ({"pre_exec": ["pip install x"]}, "hook", "error", "pre_exec"),
+        ({"post_exec": ["warm-up"]}, "hook", "error", "post_exec"),
+        ({"resolved_model_path": "/srv/w"}, "unknown-key", "error", "other weights"),
+        ({"cluster_config": {"resolved_modelpath": "/srv/w"}}, "unknown-key", "error", "other weights"),
+        ({"cluster_config": {"remote_cache_dir": "/srv"}}, "unknown-key", "warning", "cluster_config.remote_cache_dir"),
         ({"post_commands": ["rm -rf ~"]}, "hook", "error", "in a shell on the head"),
         ({"container": "vllm-node", "build_args": ["--vllm-ref", "x"]}, "source-build", "error", "--vllm-ref x"),
         ({"container": "vllm-node", "build_args": ["--exp-b12x"]}, "moving-image", "info", "spark-vllm-b12x:latest"),
@@ -231,7 +266,6 @@ def test_a_base_recipe_and_the_overrides_for_a_spark_are_applied(sparkrun, write
         ({"command": "vllm serve {model}\n  --lost 1"}, "script", "error", "`--lost`"),
         ({"command": 'vllm serve {model} --x "${Y:-1}"'}, "shell", "error", "${Y:-1}"),
         ({"command": "vllm serve {model} | tee log"}, "shell", "error", "`|`"),
-        ({"command": "vllm serve {model} --runner pooling"}, "no-tokens", "error", "token"),
         ({"command": "./serve.sh"}, "runtime", "error", "vllm serve"),
         ({"runtime": "vllm-ray"}, "ray", "warning", "Ray"),
         ({"env": {"PLACE": "$HOME/x"}}, "variable", "warning", "PLACE"),
@@ -311,6 +345,11 @@ DOUBLING = "".join(f"  d{n}: '{{d{n + 1}}}{{d{n + 1}}}{{d{n + 1}}}'\n" for n in 
         ("model: a/b\nenv:\n  A: '{launch.rank}'", "node_rank"),
         ("model: a/b c", "yaml:1: `model` has the wrong value"),
         ("command: vllm serve", "names no model"),
+        ("model: a/b\ncluster_config: {resolved_model_path: weights}", "yaml:2: .*resolved_model_path"),
+        (
+            "model: a/b\ncluster_config: {resolved_model_path: /w}\ncommand: vllm serve c/d",
+            "yaml:2: .*the command another",
+        ),
         (EUGR.replace("{k}", "{kk}"), r"(?s)yaml:12: `\{kk\}` has no value.*did you mean `k`"),
         (EUGR.replace("parallel: 2", "parallel: two"), "yaml:8: `tensor_parallel` cannot be 'two'"),
         (EUGR.replace('"mtp",', '"mtp"'), "yaml:12: this argument is not valid JSON"),

@@ -38,7 +38,9 @@ FAILURE = re.compile(
     r"(?i)\b(?:fail(?:ed|ure|s)?|errors?|cannot|can't|could ?n[o']t|unable|denied|refused|invalid|unknown|unsupported"
     r"|unreachable|unauthorized|timed out|missing|no (?:such|route|space)|not (?:\w+ed|found|exist|enough)|out of)\b"
 )
-PLAIN_FAILURE = re.compile(r"^(?:Failed|Cannot|Could not|Unable|Error|No such|Permission denied)\b| FAILED ")
+PLAIN_FAILURE = re.compile(
+    r"^(?:Failed|Cannot|Could not|Unable|Error|No such|Permission denied)\b| FAILED | level=(?:error|fatal) "
+)
 HARMLESS = re.compile(
     r"(?i)\b(?:debug|info|ignor\w+|skip\w*|fall(?:ing|s)? ?back|retry\w*)\b|warn(?:ing)?\b(?<!NCCL WARN)"
 )

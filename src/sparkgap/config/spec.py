@@ -1,5 +1,7 @@
 """Decides what is to be launched, before any worker has been asked: which recipe, and with what settings."""
 
+import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +15,7 @@ from sparkgap.config.settings import resolve_settings
 from sparkgap.core.errors import SparkgapError
 from sparkgap.node.facts import gpus
 from sparkgap.recipes.common import CommonSettings
+from sparkgap.recipes.mod import Mod
 from sparkgap.recipes.recipe import Recipe
 from sparkgap.recipes.recipe_file import RecipeFile
 from sparkgap.recipes.setting import Scalar
@@ -37,6 +40,10 @@ class LaunchSpec:
         settings = {name: each.value for name, each in resolved.items()}
         saved = tuple(name for name, each in resolved.items() if each.origin == "saved")
         recipe_file = replace(recipe_file, recipe=_with_swaps(recipe_file.recipe, recipe_file.recipe.common(settings)))
+        if recipe_file.mods:
+            from sparkgap.config.foreign.mods import with_found_mods  # YAML is slow to import.
+
+            recipe_file = with_found_mods(recipe_file, settings)
         return LaunchSpec(request.model_copy(update={"recipe": recipe_file.source}), recipe_file, settings, saved=saved)
 
     def with_recipe_keys(self, **keys: object) -> Self:
@@ -49,6 +56,21 @@ class LaunchSpec:
     @property
     def recipe(self) -> Recipe:
         return self.recipe_file.recipe
+
+    @property
+    def mods(self) -> Sequence[Mod]:
+        return self.recipe_file.mods
+
+    @cached_property
+    def image_name(self) -> str:
+        """The image that the ranks run: the recipe's, or the one that its mods make of that."""
+        made = [
+            mod.content if mod.at_start else (mod.content, mod.command, mod.env)
+            for mod in self.mods
+            if mod.changes_image
+        ]
+        digest = hashlib.sha256(ascii([self.recipe.docker_image, made]).encode()).hexdigest()[:12]
+        return f"localhost/sparkgap-mods:{digest}" if made else self.recipe.docker_image
 
     @cached_property
     def common(self) -> CommonSettings:

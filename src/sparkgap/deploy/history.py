@@ -19,7 +19,8 @@ def last_request(deployment: Deployment, recipe: str | None, assignments: list[s
 
 def spec_of(plan: Plan) -> LaunchSpec:
     """Returns the launch as it was, whatever has become of its recipe file and the saved settings."""
-    return LaunchSpec(plan.request, RecipeFile.remembered(plan.name, plan.recipe), plan.settings, saved=plan.saved)
+    recipe_file = RecipeFile.remembered(plan.name, plan.recipe, plan.mods)
+    return LaunchSpec(plan.request, recipe_file, plan.settings, saved=plan.saved)
 
 
 def rollback_spec(deployment: Deployment) -> LaunchSpec:

@@ -21,6 +21,7 @@ from sparkgap.node.facts import EngineNeeds, Facts
 from sparkgap.node.images import Image
 from sparkgap.plan.planner import private_ports
 from sparkgap.plan.survey import NodeSurvey, Survey, image_alias
+from sparkgap.recipes.mod import BASE_LABEL
 from sparkgap.recipes.placeholders import BUILT_IN_NAMES, fill
 from sparkgap.state.deployment import Deployment
 
@@ -46,7 +47,7 @@ async def survey_nodes(spec: LaunchSpec, deployment: Deployment, nodes: Sequence
     finally:
         listing.cancel()
         await asyncio.gather(listing, return_exceptions=True)
-    cluster[0] = _without_own_ports(cluster[0], deployment)
+    cluster[0] = _without_own_ports(_with_current_mods(spec, cluster[0]), deployment)
     beside = neighbours(deployment)
     cluster = [with_neighbours(cluster[node.rank], node.host, beside) for node in nodes]
     found = await gather_or_cancel(_survey_files(spec, node, cluster[node.rank], sources) for node in nodes)
@@ -109,10 +110,20 @@ async def read_facts(node: Node, deployment: Deployment, spec: LaunchSpec | None
     return await node.run(facts.read, deployment.owner, _needs(spec, node.rank) if spec else EngineNeeds(), ports)
 
 
+def _with_current_mods(spec: LaunchSpec, head: Facts) -> Facts:
+    """Counts an image with mods as absent if the one that it was made from has since been pulled or built anew."""
+    if spec.image_name == spec.recipe.docker_image:
+        return head
+    base, made = head.images.get(spec.recipe.docker_image), head.images.get(spec.image_name)
+    if made and (not base or made.labels.get(BASE_LABEL) == base.fingerprint):
+        return head
+    return replace(head, images={spec.recipe.docker_image: base} if base else {}, engine_present=False)
+
+
 def _needs(spec: LaunchSpec, rank: int) -> EngineNeeds:
     recipe, runtime = spec.recipe, spec.common.container_runtime
     values = dict.fromkeys([*BUILT_IN_NAMES, *recipe.inputs, *recipe.steps], "") | spec.settings | {"rank": rank}
-    names = [recipe.docker_image, *[image_alias(recipe.docker_image)] * bool(rank)]
+    names = list(dict.fromkeys([spec.image_name, image_alias(spec.image_name) if rank else recipe.docker_image]))
     return EngineNeeds(
         images=names if recipe.docker_image else [],
         runtimes=["docker", "podman"] if runtime == "auto" else [runtime],

@@ -5,6 +5,7 @@ import select
 import signal
 import subprocess
 import sys
+import time
 from collections import deque
 
 from sparkgap.node.calls import CallError, progress
@@ -23,15 +24,22 @@ def run(*command: str, timeout_s: float = 20) -> tuple[bool, str]:
     return done.returncode == 0, (done.stderr if done.returncode else done.stdout).strip()
 
 
-def follow(command: list[str], failure: CallError) -> None:
+def follow(command: list[str], failure: CallError, timeout_s: float = 0) -> None:
     """Runs a long command, sends its output as progress, and kills it if the head disconnects. Raises `failure`."""
     tail: deque[str] = deque(maxlen=8)
+    deadline = time.monotonic() + (timeout_s or 1e9)
     with subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
     ) as child:
         assert child.stdout
         try:
-            while sys.stdin not in select.select([sys.stdin, child.stdout], [], [])[0]:
+            while (
+                sys.stdin
+                not in select.select([sys.stdin, child.stdout], [], [], max(deadline - time.monotonic(), 0))[0]
+            ):
+                if time.monotonic() >= deadline:
+                    tail.append(f"It was stopped after {timeout_s:g} s.")
+                    break
                 if not (data := os.read(child.stdout.fileno(), 2**16)):
                     child.wait()
                     break

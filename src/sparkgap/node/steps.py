@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sparkgap.node import containers, derived, files, programs
 from sparkgap.node.calls import CallError, call
+from sparkgap.node.env_file import env_options
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def _in_container(step: StepSpec, argv: list[str], partial: Path) -> None:
     if programs.run(runtime, "container", "inspect", name)[0]:  # left over from a power cut
         containers.remove(runtime, name)
     try:
-        with containers.env_options({"HOME": "/tmp"} | step.env) as variables:
+        with env_options({"HOME": "/tmp"} | step.env) as variables:
             programs.follow([*command, *variables, "--entrypoint", argv[0], step.image, *argv[1:]], failure)
     except BaseException:
         containers.remove(runtime, name)

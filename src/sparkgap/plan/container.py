@@ -1,7 +1,8 @@
 """The command that runs a rank in a container."""
 
 from sparkgap.core.errors import SparkgapError
-from sparkgap.node.containers import fits_env_file
+from sparkgap.node.env_file import fits_env_file
+from sparkgap.node.facts import Facts
 from sparkgap.node.runs import CONTAINER_CACHE, ENV_FILE, SECRET, Container
 from sparkgap.plan.survey import Survey
 
@@ -23,8 +24,7 @@ def run_command(survey: Survey, rank: int, container: Container, env: dict[str, 
         files = min(MOST_OPEN_FILES, facts.most_open_files)  # A rootless runtime cannot raise the user's limit.
         command += ["--ulimit", f"nofile={files}:{files}"]
     command += ["--shm-size", recipe.shm_size] if recipe.shm_size else ["--ipc", "host"]
-    if facts.gpus:
-        command += ["--gpus", "all"] if facts.runtime == "docker" else ["--device", "nvidia.com/gpu=all"]
+    command += gpu_options(facts)
     if (ports := survey.fabric.ports_by_rank[rank]).rails or ports.interface.rdma:
         command += ["--device", "/dev/infiniband", "--cap-add", "IPC_LOCK", "--ulimit", "memlock=-1:-1"]
         command += ["--ulimit", f"stack={64 * 2**20}"] if facts.runtime == "docker" else []
@@ -34,6 +34,12 @@ def run_command(survey: Survey, rank: int, container: Container, env: dict[str, 
     for name in (name for name, value in env.items() if not fits_env_file(value)):
         command += ["-e", name if name in client_env(env) else f"{name}={env[name]}"]
     return command + recipe.container_options
+
+
+def gpu_options(facts: Facts) -> list[str]:
+    if not facts.gpus:
+        return []
+    return ["--gpus", "all"] if facts.runtime == "docker" else ["--device", "nvidia.com/gpu=all"]
 
 
 def client_env(env: dict[str, str]) -> dict[str, str]:

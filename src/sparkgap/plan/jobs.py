@@ -39,6 +39,9 @@ class PullImage(EngineJob): ...
 class BuildImage(EngineJob): ...
 
 
+class ApplyMods(EngineJob): ...
+
+
 class SendImage(EngineJob): ...
 
 
@@ -103,15 +106,26 @@ class _Finder:
             return self.once("", Install(node, f"install {' '.join(recipe.requirements)}")) if needed else []
         if survey.image(node)[1]:
             return []
-        image, size, dockerfile = recipe.docker_image, int(recipe.image_gb * 1e9), survey.common.dockerfile
         if not survey.pulls_image(node):
-            size = size or sum(each.size for each in survey.nodes[0].facts.images.values())
-            job: Job = SendImage(node, f"copy {image} from the head", disk="images", size=size, after=self.engine(0))
-        elif dockerfile:
-            job = BuildImage(node, f"build {dockerfile}", disk="images", size=size, runs_code=True)
-        else:
-            job = PullImage(node, f"pull {image}", disk="images", size=size)
-        return self.once("", job)
+            size = int(recipe.image_gb * 1e9) or max(
+                [0, *(each.size for each in survey.nodes[0].facts.images.values())]
+            )
+            summary = f"copy {survey.image_name} from the head"
+            return self.once("", SendImage(node, summary, disk="images", size=size, after=self.engine(0)))
+        if survey.image_name == recipe.docker_image:
+            return self.base_image(node)
+        names = ", ".join(mod.name for mod in survey.mods if mod.changes_image)
+        summary = f"apply {names} to {recipe.docker_image}"
+        return self.once("mods", ApplyMods(node, summary, after=self.base_image(node), runs_code=True))
+
+    def base_image(self, node: int) -> list[Job]:
+        recipe, dockerfile = self.survey.recipe, self.survey.common.dockerfile
+        if recipe.docker_image in self.survey.nodes[node].facts.images:
+            return []
+        size = int(recipe.image_gb * 1e9)
+        if dockerfile:
+            return self.once("", BuildImage(node, f"build {dockerfile}", disk="images", size=size, runs_code=True))
+        return self.once("", PullImage(node, f"pull {recipe.docker_image}", disk="images", size=size))
 
     def want(self, names: Sequence[str], rank: int, node: int) -> list[Job]:
         derived, jobs = self.survey.derived_folders[rank], []

@@ -9,6 +9,7 @@ from sparkgap.engines.base import ENGINE_HOST
 from sparkgap.engines.options import Options
 from sparkgap.node.runs import Container
 from sparkgap.recipes.common import CommonSettings, common_settings
+from sparkgap.recipes.mod import Mod
 from sparkgap.recipes.recipe import Recipe, Repair
 from sparkgap.recipes.setting import Scalar
 
@@ -55,6 +56,7 @@ class Plan(Value):
     # By rank, the folders to drop from the page cache before a start: a Spark's GPU cannot reclaim that memory.
     evict: dict[int, list[str]] = {}
     node_bytes: int = 0  # what the memory plan expects the ranks to take of each node; 0 is unknown
+    mods: list[Mod] = []
 
     @cached_property
     def common(self) -> CommonSettings:

@@ -13,6 +13,7 @@ from sparkgap.node.software import environment_folder
 from sparkgap.plan.container import CONTAINER_ENV, run_command
 from sparkgap.plan.derived import digest, resolve_overlay, source_key
 from sparkgap.plan.launch import Gid, Plan, Rank
+from sparkgap.plan.mods import before_engine
 from sparkgap.plan.survey import Survey
 from sparkgap.recipes.common import DEFAULT_NAME
 from sparkgap.recipes.preparation import MODEL, OVERLAY, PLUGIN
@@ -51,25 +52,32 @@ def make_plan(survey: Survey) -> Plan:
         rendezvous_port=free[1],
         ranks=ranks,
         evict={rank.rank: _folders_read(survey, rank) for rank in ranks if survey.nodes[rank.rank].is_spark},
+        mods=list(survey.mods),
     )
 
 
-def _context(survey: Survey, rank: int, engine_port: int, rendezvous_port: int) -> RankContext:
+def _values(survey: Survey, rank: int, engine_port: int) -> dict[str, Scalar]:
+    """Returns what each placeholder stands for on that node."""
     ports, folders = survey.fabric.ports_by_rank[rank], survey.placeholders(rank, rank)
     address, head = (str(survey.fabric.ports_by_rank[each].interface.address.ip) for each in (rank, 0))
     # Of equal names, the later counts.
     values = {"address": address, "rails": ports.devices, **_graph_sizes(survey), **folders, **survey.settings}
-    values |= {
+    return values | {
         "engine_host": ENGINE_HOST,
         "engine_port": engine_port,
         "rank": rank,
         "nodes": len(survey.nodes),
         "head": head,
     }
+
+
+def _context(survey: Survey, rank: int, engine_port: int, rendezvous_port: int) -> RankContext:
+    ports, values = survey.fabric.ports_by_rank[rank], _values(survey, rank, engine_port)
+    address, head = (str(survey.fabric.ports_by_rank[each].interface.address.ip) for each in (rank, 0))
     args = survey.recipe_file.arguments(values)
     return RankContext(
         rank=rank,
-        model_folder=folders[MODEL],
+        model_folder=str(values[MODEL]),
         served_name=survey.common.served_name or _default_served_name(survey.recipe, args),
         address=address,
         interface=ports.interface.name,
@@ -123,6 +131,7 @@ def launch_identity(survey: Survey) -> str:
     launch = [survey.recipe.as_written(), changed, revision or files]
     launch += [source_key(source) for name, source in survey.sources.items() if name != MODEL]
     launch += [folder.key for folder in survey.derived_folders[0].values()]
+    launch += [mod.content for mod in survey.mods]
     return digest(*launch, length=16)
 
 
@@ -141,7 +150,9 @@ def _rank(survey: Survey, context: RankContext) -> Rank:
         container = Container(runtime=node.facts.runtime, name=container_name(survey.owner, rank))
         command = run_command(survey, rank, container, env, survey.mounts(reads, rank, rank))
         command += ["--volume", f"{Path(private_file).parent}:{private.IN_CONTAINER}:rw"] if private_file else []
-        command += [local_image, *argv] if recipe.keep_entrypoint else ["--entrypoint", argv[0], local_image, *argv[1:]]
+        words = [*before_engine(survey, rank, _values(survey, rank, context.engine_port)), *argv]
+        program = [] if recipe.keep_entrypoint else ["--entrypoint", words.pop(0)]
+        command += [*program, local_image, *words]
     elif recipe.requirements:
         environment = str(environment_folder(Path(node.facts.cache_folder), recipe.requirements))
         command = [argv[0] if "/" in argv[0] else f"{environment}/bin/{argv[0]}", *argv[1:]]

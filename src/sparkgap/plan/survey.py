@@ -77,7 +77,7 @@ class Survey(LaunchSpec):
 
     def image(self, node: int) -> tuple[str, bool]:
         """Returns the name by which the node runs the recipe's image, and whether it has that image."""
-        reference, images = self.recipe.docker_image, self.nodes[node].facts.images
+        reference, images = self.image_name, self.nodes[node].facts.images
         if self.pulls_image(node) or ("@" in reference and reference in images):
             return reference, reference in images
         wanted = self.nodes[0].facts.images.get(reference)

@@ -90,6 +90,9 @@ class CommonSettings(Value):
         rf"({FOLDER}|{HUB_ID}@\w[\w.-]*/.+)\.safetensors",
         "ORG/NAME@REVISION/FILE.safetensors, or such a file's absolute path",
     )
+    mods_dir: str = _optional(
+        "One more folder in which to seek an imported recipe's mods", FOLDER, "an absolute folder"
+    )
     share: str = _optional(
         "Where workers see the head's hub cache; empty: they get copies", FOLDER, "an absolute folder"
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sparkgap.core.finding import Finding
 from sparkgap.core.tomlfile import KeyPath, TomlFile
+from sparkgap.recipes.mod import Mod
 from sparkgap.recipes.placeholders import fill, fill_argument
 from sparkgap.recipes.recipe import Recipe
 from sparkgap.recipes.setting import Scalar
@@ -23,11 +24,12 @@ class RecipeFile:
     unsupported: Sequence[Finding] = ()
     # Why a recipe that was built for a model is as it is. Its name is the model's, and its text is in no file.
     reasons: Sequence[str] = ()
+    mods: Sequence[Mod] = ()  # Only an imported recipe has any. A LaunchSpec has them found and read.
 
     @classmethod
-    def remembered(cls, name: str, recipe: Recipe) -> "RecipeFile":
+    def remembered(cls, name: str, recipe: Recipe, mods: Sequence[Mod] = ()) -> "RecipeFile":
         """Wraps the recipe of a stored launch, which has no file."""
-        return cls(name, recipe, TomlFile(Path(name), "", {}))
+        return cls(name, recipe, TomlFile(Path(name), "", {}), mods=mods)
 
     @property
     def source(self) -> str:

@@ -13,7 +13,7 @@ from sparkgap.cluster.node import Node
 from sparkgap.core.errors import NodeError, SparkgapError
 from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.node import facts, files, guard, network, runs
-from sparkgap.node.containers import env_file_text
+from sparkgap.node.env_file import env_file_text
 from sparkgap.node.runs import RankSpec, RankStatus
 from sparkgap.plan.container import client_env
 from sparkgap.plan.launch import Plan

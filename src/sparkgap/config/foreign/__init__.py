@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from sparkgap.config.foreign import overrides, script, server
+from sparkgap.config.foreign import hooks, overrides, script, server
 from sparkgap.config.foreign.conversion import Conversion
 from sparkgap.config.foreign.document import Document, read
 from sparkgap.config.foreign.template import Template
@@ -35,14 +35,15 @@ def load(path: Path) -> RecipeFile:
         _name_runtime(document, unsupported)
         keys = {"engine": "command", "entrypoint": [document.runtime or "sh"], "required_nodes": document.min_nodes}
         return OtherRuntime(path.stem, _recipe(file, document, keys), file, unsupported.found)
-    unsupported.of_keys(document)
+    unsupported.of_keys(document, file.repeated)
     for selector in undecided:
         message = f"overrides that depend on `{selector[:80]}` are left out, since sparkgap cannot decide it."
         unsupported.add("override", "warning", ["overrides"], message, "move those that apply to `defaults` or `env`.")
-    recipe = _recipe(file, document, Conversion(file, document, template, unsupported).keys(found))
+    mods = hooks.written_mods(file, document, template, found.engine)
+    recipe = _recipe(file, document, Conversion(file, document, template, unsupported).keys(found, mods))
     if not recipe.model:
         raise file.error(["command"], "the recipe names no model.", "add `model`.")
-    recipe_file = RecipeFile(path.stem, recipe, file, unsupported.found)
+    recipe_file = RecipeFile(path.stem, recipe, file, unsupported.found, mods=mods)
     defaults = {name: setting.default for name, setting in recipe.settings.items()}
     recipe_file.arguments({name: 0 for word in recipe.args for name in PLACEHOLDER.findall(word)} | defaults)
     return recipe_file

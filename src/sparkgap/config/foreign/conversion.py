@@ -9,22 +9,25 @@ from sparkgap.config.foreign.document import Document
 from sparkgap.config.foreign.script import NEEDS_SHELL
 from sparkgap.config.foreign.server import Server
 from sparkgap.config.foreign.template import Template, finish
-from sparkgap.config.foreign.unsupported import BAKE_IN, UnsupportedFeatures
+from sparkgap.config.foreign.unsupported import UnsupportedFeatures
 from sparkgap.config.foreign.yamlfile import YamlFile
 from sparkgap.engines.base import flag_values
 from sparkgap.engines.sglang import PIPELINE_FLAGS, TENSOR_FLAGS
 from sparkgap.recipes.common import CommonSettings
+from sparkgap.recipes.mod import Mod
 
-# What each launcher gives every container, and its recipes count on.
+# What each launcher gives every container, and its recipes count on. sparkrun's are those of its release 0.4.2.
 EUGR_ENV = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "NCCL_IGNORE_CPU_AFFINITY": "1"}
-SPARKRUN_ENV = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "NCCL_CUMEM_ENABLE": "0", "OMP_NUM_THREADS": "4"}
+SPARKRUN_ENV = {
+    "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
+    "NCCL_CUMEM_ENABLE": "0",
+    "CUTE_DSL_ARCH": "sm_121a",
+}
 PLACEMENT_FLAGS = (
     *("--host", "--port", "--nnodes", "--node-rank"),
     *("--master-addr", "--master-port", "--dist-init-addr", "--nccl-init-addr"),
 )
 HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
-# vLLM's flags for a model that embeds, scores or ranks.
-POOLING = {"--runner": ("pooling",), "--task": ("embed", "embedding", "classify", "score", "reward")}
 
 
 class Conversion:
@@ -33,20 +36,20 @@ class Conversion:
     ) -> None:
         self._file, self._document, self._template, self._unsupported = file, document, template, unsupported
 
-    def keys(self, server: Server) -> dict[str, Any]:
+    def keys(self, server: Server, mods: list[Mod]) -> dict[str, Any]:
         document, template = self._document, self._template
-        model, revision = models.take_served(server, document, template)
+        model, revision = models.take_served(self._file, server, document, template)
         sizes = self._take_sizes(server)
         self._take_placement(server)
-        env = self._environment(server)
+        env = self._launchers_env(server, model, math.prod(sizes.values())) | self._environment(server)
         settings = self._take_secrets(server, env) | self._start_timeout()
         self._name_what_needs_a_shell(server, env)
-        self._name_pooling(server)
-        if document.defaults.get("served_model_name") and not flag_values(server.args, "--served-model-name"):
-            settings["served_name"] = template.settled(template.value("served_model_name", ["defaults"]))
+        if not flag_values(server.args, "--served-model-name"):
+            settings |= self._served_name()
         others = models.OtherModels(document, model)
         args = [finish(word) for word in others.in_args(server.args)]
         env = {name: finish(others.in_text(value)) for name, value in env.items()}
+        of_mods = [text for mod in mods for text in (mod.command, *mod.env.values())]
         return {
             "engine": server.engine,
             "model": model,
@@ -58,8 +61,15 @@ class Conversion:
             "entrypoint": server.entrypoint,
             "args": args,
             "env": env,
-            "settings": template.settings([*args, *env.values()]) | settings,
+            "settings": template.settings([*args, *env.values(), *of_mods]) | settings,
         }
+
+    def _served_name(self) -> dict[str, Any]:
+        document, template = self._document, self._template
+        if document.defaults.get("served_model_name"):
+            return {"served_name": template.settled(template.value("served_model_name", ["defaults"]))}
+        placed = document.cluster_config.resolved_model_path and not document.model.startswith("/")
+        return {"served_name": document.model} if placed else {}
 
     def _value_of(self, server: Server, flag: str) -> str:
         return self._template.settled("".join(flag_values(server.args, flag)[-1:]))
@@ -98,8 +108,16 @@ class Conversion:
             message = "the recipe asks for Ray, and sparkgap starts the ranks with vLLM's `mp` backend."
             self._unsupported.add("ray", "warning", ["args"], message, "use an image whose vLLM has --nnodes.")
 
-    def _environment(self, server: Server) -> dict[str, str]:
+    def _launchers_env(self, server: Server, model: str, nodes: int) -> dict[str, str]:
         env = dict(EUGR_ENV if self._document.for_eugr else SPARKRUN_ENV)
+        if server.engine == "sglang" and nodes > 1 and not self._document.for_eugr:
+            env["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"  # SGLang spells it so.
+        if server.engine == "sglang" and re.search(r"deepseek.?v4\.?1", f"{model} {self._document.model}".lower()):
+            del env["PYTORCH_CUDA_ALLOC_CONF"]  # With it, this model has answered NaN.
+        return env
+
+    def _environment(self, server: Server) -> dict[str, str]:
+        env = {}
         for name, value in self._document.env.items():
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
                 raise self._file.error(["env", name], "that cannot name a variable.", "write it as `NAME: value`.")
@@ -130,16 +148,14 @@ class Conversion:
             names = ", ".join(f"`{self._template.settled(word)[:40]}`" for word in server.beside[:10])
             message = f"the command is a script, and sparkgap runs nothing of it but the server: not {names}."
             lost = server.beside[-1].startswith("-")
-            fix = "end the line before that flag with a backslash." if lost else f"{BAKE_IN}; add --set waive=script."
+            fix = (
+                "end the line before that flag with a backslash."
+                if lost
+                else "move them to `pre_exec`, or go without: --set waive=script."
+            )
             self._unsupported.add("script", "error", ["command"], message, fix)
         words = [*server.args, *(f"{name}={value}" for name, value in env.items())]
         if unknown := [word for word in words if NEEDS_SHELL in word]:
             names = ", ".join(f"`{self._template.settled(word)[:60]}`" for word in unknown[:10])
             message = f"the command needs a shell, and sparkgap uses none: {names}."
             self._unsupported.add("shell", "error", ["command"], message, "write values out, and drop pipes and `>`.")
-
-    def _name_pooling(self, server: Server) -> None:
-        pooling = any(self._value_of(server, flag) in values for flag, values in POOLING.items())
-        if pooling or "--is-embedding" in server.args:
-            message = "this model pools and writes no text, and sparkgap takes a server for ready only after a token."
-            self._unsupported.add("no-tokens", "error", ["args"], message, "run this recipe with its own launcher.")

@@ -9,9 +9,10 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 from sparkgap.config.foreign.yamlfile import YamlFile
 from sparkgap.core.value import Value
 from sparkgap.recipes.recipe import Count
-from sparkgap.recipes.words import IMAGE, REVISION, Word, matching
+from sparkgap.recipes.words import FOLDER, IMAGE, REVISION, Word, matching
 
 LIMIT_INCLUDES = 8
+LIMIT_MODS = 100
 # They describe the recipe, or steer the other launcher's own housekeeping.
 WITHOUT_EFFECT = (
     *("benchmark", "builder", "builder_config", "include", "min_sparkrun_version", "pull_image"),
@@ -49,6 +50,22 @@ class Readiness(Section):
     health_timeout_s: Seconds = 900
 
 
+class Hook(Section):
+    command: Word = ""
+    timeout: Seconds = 3600
+    source: Word = Field("", alias="copy")
+    dest: Word = ""
+
+
+def _hooks(given: Any) -> list[Any]:
+    entries = given if isinstance(given, list) else [given]
+    return [each if isinstance(each, dict) else {"command": each} for each in entries if each not in (None, "")]
+
+
+class Placement(Section):
+    resolved_model_path: Annotated[Word, matching(f"{FOLDER}|", "an absolute folder")] = ""
+
+
 class Layer(Section):
     container: Image = ""
     defaults: dict[Word, Any] = {}
@@ -68,6 +85,7 @@ class Document(Layer):
     model: Word = ""
     model_revision: Revision = ""
     distribution_config: dict[Word, Any] = {}
+    cluster_config: Placement = Placement()
     runtime: Word = ""
     command: Word = ""
     overrides: list[Override] = []
@@ -83,8 +101,8 @@ class Document(Layer):
     executor_config: Executor = Executor()
     containers: Items = []
     build_args: Items = []
-    mods: Items = []
-    pre_exec: Items = []
+    mods: Annotated[Items, Field(max_length=LIMIT_MODS)] = []
+    pre_exec: Annotated[list[Hook], Field(max_length=LIMIT_MODS), BeforeValidator(_hooks)] = []
     post_exec: Items = []
     post_commands: Items = []
     stop_after_post: bool = False

@@ -7,6 +7,7 @@ from typing import Any
 from sparkgap.config.foreign.document import Document
 from sparkgap.config.foreign.server import Server
 from sparkgap.config.foreign.template import Template, mark
+from sparkgap.config.foreign.yamlfile import YamlFile
 from sparkgap.recipes.words import HUB_ID
 
 SNAPSHOT = re.compile(r"/[\w./-]{0,200}?/hub/models--([\w.-]+?)--([\w.-]+)/snapshots/(\w+)")
@@ -15,11 +16,16 @@ IN_JSON = re.compile(r'("model"\s*:\s*")([^"]*)')
 TOKENIZER_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py"]
 
 
-def take_served(server: Server, document: Document, template: Template) -> tuple[str, str]:
+def take_served(file: YamlFile, server: Server, document: Document, template: Template) -> tuple[str, str]:
     """The model and its revision, taken off the command line, which may name another than the key `model` does."""
     named = server.args.pop(0) if server.args and not server.args[0].startswith("-") else ""
-    model = template.settled(server.take("--model", "--model-path") or named or document.model).strip()
-    revision = template.settled(server.take("--revision"))
+    named = (server.take("--model", "--model-path") or named).replace(mark("model"), document.model)
+    model, revision = template.settled(named or document.model).strip(), template.settled(server.take("--revision"))
+    if placed := document.cluster_config.resolved_model_path:
+        if model.rstrip("/") not in (document.model.strip(), placed.rstrip("/")):
+            cause = f"`cluster_config.resolved_model_path` names one model, and the command another: {model[:100]}."
+            raise file.error(["cluster_config"], cause, "write {model} in the command, or remove that key.")
+        return placed, ""
     if snapshot := SNAPSHOT.fullmatch(model.rstrip("/")):
         return f"{snapshot[1]}/{snapshot[2]}", snapshot[3]
     pinned = document.model_revision if model == document.model.strip() else ""
@@ -53,7 +59,9 @@ class OtherModels:
         return self.in_text(value)
 
     def _folder(self, model: str, revision: str, files: list[str] | None = None) -> str:
-        if model == self._served:
+        if model == self._served or (
+            self._document.cluster_config.resolved_model_path and model == self._document.model
+        ):
             return mark("model")
         if "/" not in model or not re.fullmatch(HUB_ID, model, re.ASCII):
             return model

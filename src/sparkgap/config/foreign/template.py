@@ -25,6 +25,7 @@ CACHE = "/root/.cache"
 # They decide how many nodes a launch has, which is settled before any setting is read.
 SIZES = ("tensor_parallel", "pipeline_parallel", "data_parallel")
 BRACE = "open_brace"
+MODEL_FOLDER = "resolved_model_path"
 
 
 def mark(name: str) -> str:
@@ -42,9 +43,18 @@ class Template:
         self._settable = {name: value for name, value in given.items() if name not in taken and self._one_word(name)}
         self._texts = {"host": mark("engine_host"), "port": mark("engine_port")}
         self._texts |= {name: mark(name) for name in self._settable}
+        self._texts |= {} if MODEL_FOLDER in given else {MODEL_FOLDER: mark("model")}
 
     def command(self) -> str:
         return self._expand(self._document.command, ["command"], ())
+
+    def hook(self, text: str, keys: KeyPath) -> str:
+        """A hook is shell, with braces of its own. So only known names are filled in, and `{{` stays."""
+
+        def filled(found: re.Match[str]) -> str:
+            return self.value(found[1], keys) if found[1] in self._values or found[1] in self._texts else found[0]
+
+        return self._substitute(re.compile(NAME), filled, text, keys)
 
     def value(self, name: str, keys: KeyPath, within: tuple[str, ...] = ()) -> str:
         """One default's text. It may name others, except in eugr's format."""

@@ -56,7 +56,7 @@ async def send(job: Job, context: JobContext) -> None:
 
 
 async def _send(survey: Survey, head: Node, worker: Node, pool: CopyPool, task: ProgressTask) -> None:
-    reference, name = survey.recipe.docker_image, image_alias(survey.recipe.docker_image)
+    reference, name = survey.image_name, image_alias(survey.image_name)
     ours, theirs = survey.nodes[0].facts.runtime, survey.nodes[worker.rank].facts.runtime
     wanted, complaint = await fingerprint(head, survey, reference), ""
     if await fingerprint(worker, survey, reference) == wanted:
@@ -67,7 +67,8 @@ async def _send(survey: Survey, head: Node, worker: Node, pool: CopyPool, task: 
         async with pool.borrow() as own:
             complaint = await _pipe([ours, "save", untried], ssh.command(own.host, [theirs, "load"], own.route))
         complaint = f"{complaint}\n{await worker.run(images.rename_if_whole, theirs, untried, name)}".strip()
-        if await fingerprint(worker, survey, name) != wanted and not survey.common.dockerfile:
+        is_published = reference == survey.recipe.docker_image and not survey.common.dockerfile
+        if await fingerprint(worker, survey, name) != wanted and is_published:
             # Some Docker releases save an image without the layers that it shares with another.
             with contextlib.suppress(NodeError):
                 await worker.follow(task.say, images.pull, theirs, reference)

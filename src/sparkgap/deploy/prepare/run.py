@@ -12,7 +12,7 @@ from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.core.ui import Ui
 from sparkgap.core.value import gib
 from sparkgap.deploy.assess import Assessment
-from sparkgap.deploy.prepare import engine, folders, sources
+from sparkgap.deploy.prepare import engine, folders, mods, sources
 from sparkgap.deploy.prepare.context import JobContext
 from sparkgap.plan import jobs
 from sparkgap.plan.jobs import Job
@@ -23,6 +23,7 @@ HANDLERS: dict[type[Job], Callable[[Any, JobContext], Awaitable[None]]] = {
     jobs.Install: engine.install,
     jobs.PullImage: engine.pull,
     jobs.BuildImage: engine.build,
+    jobs.ApplyMods: mods.apply,
     jobs.SendImage: engine.send,
     jobs.Download: sources.download,
     jobs.Copy: sources.copy,
@@ -32,7 +33,8 @@ HANDLERS: dict[type[Job], Callable[[Any, JobContext], Awaitable[None]]] = {
 
 
 def confirm_jobs(found: Assessment, ui: Ui, *, unattended: bool) -> None:
-    """Lists the jobs if they are large, and raises unless the user agrees. `unattended` answers with no terminal."""
+    """Shows new mods and large jobs, and raises unless the user agrees. `unattended` answers for the jobs."""
+    mods.confirm(found.plan.mods, ui)
     if sum(job.size for job in found.jobs) < ASK_FROM_BYTES:
         return
     for rank, node in enumerate(found.survey.nodes):

@@ -112,7 +112,8 @@ class StackContext:
     def is_altered(self) -> bool:
         recipe = self.plan.recipe
         mounts_code = bool(recipe.docker_image and "PYTHONPATH" in recipe.env)
-        return mounts_code or recipe.keep_entrypoint or any(map(ALTERING_OPTION.match, recipe.container_options))
+        changes_code = mounts_code or any(mod.at_start for mod in self.plan.mods)
+        return changes_code or recipe.keep_entrypoint or any(map(ALTERING_OPTION.match, recipe.container_options))
 
     @property
     def starts_engine_itself(self) -> bool:
