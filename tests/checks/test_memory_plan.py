@@ -53,6 +53,11 @@ def test_the_plugins_recipe_has_room_for_a_million_tokens_on_two_sparks(desk):
     assert planned / GIB == pytest.approx(111.4 + 1.5, abs=0.3)
 
 
+def test_engrams_row_cache_is_planned(desk):
+    none, some = (plan_of_the_plugins_recipe(desk, f"engram_cache_mib={size}").memory for size in (0, 512))
+    assert some.workspace_bytes - none.workspace_bytes == GIB / 2
+
+
 @pytest.mark.parametrize(("context", "stock_gib"), [(2**18, 1.29), (2**20, 2.06)])
 def test_the_plugin_shrinks_the_indexers_workspace_to_one_context(desk, context, stock_gib):
     def indexer_gib(*args):

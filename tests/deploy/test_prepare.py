@@ -1,6 +1,7 @@
 """Preparation that is interrupted or given bad files, on two hosts with real sshd and a stand-in hub."""
 
 import hashlib
+import json
 import os
 import random
 import re
@@ -12,6 +13,7 @@ import pytest
 from tests.bed.head import eventually
 from tests.bed.hosts import run
 from tests.bed.standin_hub import COMMIT, PIECE, standin_hub
+from tests.checks import inventory
 
 SIZE = 3 * 2**20
 FILES = {f"part{n}.bin.safetensors": b"\2\0\0\0\0\0\0\0{}" + random.Random(n).randbytes(SIZE - 10) for n in range(3)}
@@ -120,6 +122,23 @@ def test_a_share_is_used_for_all_but_what_must_be_local(bed, cluster, hub):
     run("cp", "--archive", cluster.folder / "hub", bed.hosts[1].disk / "share")
     cluster.run("prepare", recipe)
     assert os.listdir(bed.hosts[1].home / ".cache/huggingface/hub") == ["models--org--tables"]
+
+
+def test_each_node_repacks_its_own_columns_of_engram(bed, cluster, hub, tmp_path):
+    config = {"engram_layer_ids": [1], "engram_num_embeddings": [12], "engram_vocab_size": 5}
+    config |= {"engram_max_ngram_size": 2, "engram_n_heads": 2}
+    parts = ("weight", "F8_E4M3", 256), ("scale", "F8_E8M0", 8)
+    tensors = [(f"layers.1.engram.embed.{part}", dtype, [12, width], 12 * width) for part, dtype, width in parts]
+    inventory.write_shard(shard := tmp_path / "shard", tensors)
+    hub.publish("org/tables", {"tables.safetensors": shard.read_bytes()})
+    hub.publish("org/pack", {"config.json": json.dumps(config).encode()})
+    keys = {"inputs": {"tables": {"hub": "org/tables"}}, "steps": {"out": {"repack_engram": "tables", "where": "each"}}}
+    recipe = cluster.standin_recipe("{out}", required_nodes=2, model="org/pack", **keys)
+    cluster.run("prepare", recipe)
+    ranks = cluster.json("up", recipe, "--dry-run")["ranks"]
+    for host, rank, first_row in zip(bed.hosts, ranks, (0, 5), strict=False):
+        column = f"layers.1.engram.embed.from_row.{first_row}.safetensors"
+        assert (run(*host.enter, "ls", rank["argv"][-1]).split(), rank["prepare"]) == (["engram.json", column], [])
 
 
 def test_the_plugin_reaches_a_worker_where_python_finds_its_entry_point(bed, cluster):

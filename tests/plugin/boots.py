@@ -10,12 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from sparkgap.node.repack import repack
 from sparkgap_vllm.synthetic import SIX_LAYERS, Form, write_checkpoint, write_engram
 from tests.bed.head import CHECKOUT, free_port
 from tests.plugin.checkpoints import with_plugin
 from tests.plugin.comparison import FAULTS
 
 AT_ONCE = 4
+ENGRAM_ON = {"engram_overlap": True, "engram_cache_mib": 128, "engram_threads": 4}
+ENGRAM_OFF = {"engram_overlap": False, "engram_cache_mib": 0, "engram_threads": 1}
 FLAGS = ["--language-model-only", "--no-enable-prefix-caching", "--max-model-len", "8192", "--max-num-seqs", "4"]
 FLAGS += ["--kv-cache-memory-bytes", "512M", "--gpu-memory-utilization", "0.02", "--max-num-batched-tokens", "256"]
 FLAGS += ["--kernel-config", '{"enable_jit_warmup":false,"enable_cutedsl_warmup":false}']
@@ -34,12 +37,12 @@ class Boots:
         """A boot takes minutes, and mostly of one core."""
         try:
             write_engram(self.folder / "engram", SIX_LAYERS, "cuda")
-            self._model(Form.EXL3)
+            list(repack(self.folder / "repacked", self.folder / "engram", self._model(Form.EXL3)[1]))
             with ThreadPoolExecutor(AT_ONCE) as pool:
                 self._started = {name: pool.submit(getattr(self, name)) for name in names}
                 yield self
         finally:
-            for name in ("engram", *(form.value for form in Form)):
+            for name in ("engram", "repacked", *(form.value for form in Form)):
                 shutil.rmtree(self.folder / name, ignore_errors=True)
 
     def __getitem__(self, name):
@@ -50,11 +53,19 @@ class Boots:
 
     def on_disk(self):
         runs = ["plain", "again", "trace", "after_long_prompt", "with_reversed_indexers", *FAULTS]
-        runs.append("with_changed_hash_arguments")
-        return self._record("on-disk", runs, self._plugin(Form.EXL3))
+        runs += ["running_ahead", "with_slow_reader", "with_reader_paused", "with_failing_disk"]
+        return self._record("on-disk", runs, self._plugin(Form.EXL3, **ENGRAM_ON))
+
+    def repacked(self):
+        runs = ["plain", "running_ahead", "with_dead_reader"]
+        return self._record("repacked", runs, self._plugin(Form.EXL3, **ENGRAM_ON, engram=self.folder / "repacked"))
+
+    def read_before_step(self):
+        runs = ["plain", "running_ahead", "with_changed_hash_arguments"]
+        return self._record("read-before-step", runs, self._plugin(Form.EXL3, **ENGRAM_OFF))
 
     def in_memory(self):
-        return self._record("in-memory", ["plain"], self._plugin(Form.EXL3, engram_in_memory=True))
+        return self._record("in-memory", ["plain", "running_ahead"], self._plugin(Form.EXL3, engram_in_memory=True))
 
     def native(self):
         return self._record("native", ["plain", "trace"], self._model(Form.NATIVE))
@@ -85,7 +96,7 @@ class Boots:
 
     def _plugin(self, form, **options):
         flag, model = self._model(form)
-        return [flag, *with_plugin(model, engram=self.folder / "engram", **options)]
+        return [flag, *with_plugin(model, **{"engram": self.folder / "engram"} | options)]
 
     def _record(self, name, runs, flags, **env):
         out, log = self.folder / f"{name}.pt", self.folder / f"{name}.log"

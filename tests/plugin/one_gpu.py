@@ -4,6 +4,7 @@ import os
 import re
 import tomllib
 
+from sparkgap.node.repack import repack
 from tests.bed.head import CHECKOUT
 
 # The recipe's cache in GiB, by the context and the size that the user gives. vLLM and `check` must agree.
@@ -17,15 +18,20 @@ FITTED_CACHES = {
 
 
 def recipe_for_one_gpu(model, engram, *flags):
-    """Its flags and variables stay. The container, the second node and the downloads go."""
+    """Its flags and variables stay. The container, the second node and the downloads go.
+
+    `engram` has the tables. They are repacked into the folder `repacked` beside it.
+    """
     recipe = tomllib.loads((CHECKOUT / "src/sparkgap/recipes/catalog/deepseek-v4.1-flash-vllm.toml").read_text())
-    for key in ("required_nodes", "model_revision", "docker_image", "image_gb", "inputs"):
+    for key in ("required_nodes", "model_revision", "docker_image", "image_gb", "inputs", "steps"):
         del recipe[key]
     recipe["settings"] |= {"host": "127.0.0.1", "served_name": "m", "min_avail_gib": 1}
     recipe["settings"]["rdma"]["default"] = False
     recipe["env"]["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")]))
-    args = [word.replace("{engram}", str(engram)) for word in recipe["args"]]
-    return recipe | {"model": str(model), "args": [*args, *flags]}
+    list(repack(repacked := engram.with_name("repacked"), engram, model))
+    for key, folder in (("args", repacked), ("args_if_off", engram)):
+        recipe["settings"]["engram_repack"][key] = [f"--model-loader-extra-config.engram={folder}"]
+    return recipe | {"model": str(model), "args": [*recipe["args"], *flags]}
 
 
 def late_kernels(log):

@@ -1,52 +1,15 @@
-import errno
 import os
-import tracemalloc
+import time
 
 import numpy as np
 import pytest
 
 from sparkgap_vllm.checkpoint import direct, shards
-from sparkgap_vllm.engram import aio, reader, tables
-from sparkgap_vllm.engram.reader import Reader
+from sparkgap_vllm.engram import library, tables
 from sparkgap_vllm.errors import Refusal
 from tests.plugin import checkpoints
-
-# V4.1-Flash's tables, and the first row of the second of two ranks.
-HEIGHTS, MIDDLES = (384_006_168, 384_016_682), (192_001_740, 192_007_016)
-SHARES = [
-    [range(middle) for middle in MIDDLES],
-    [range(middle, height) for middle, height in zip(MIDDLES, HEIGHTS, strict=True)],
-]
-
-
-class Config:
-    engram_layer_ids, engram_num_embeddings, engram_head_dim = (1, 14), HEIGHTS, 256
-
-
-class Disk:
-    """Tables of the real size in sparse files. Only the rows that a test asks for are written."""
-
-    def __init__(self, folder):
-        checkpoints.write_sparse_tables(folder, vars(Config))
-        self.tables = tables.find(shards.tensors_in(folder), folder, Config)
-        self.random = np.random.default_rng(0)
-
-    def some_rows(self, shares, tokens, columns=12):
-        """[tokens, tables, columns], beginning with each share's first row and its last."""
-        rows = np.stack([self.random.integers(share.start, share.stop, (tokens, columns)) for share in shares], 1)
-        rows[0, :, :2] = [(share[0], share[-1]) for share in shares]
-        return rows.astype(np.int32)
-
-    def write(self, rows):
-        content = self.random.integers(1, 256, (*rows.shape, 264), np.uint8)
-        for index, table in enumerate(self.tables):
-            with table.values.file.path.open("r+b") as file:
-                for row, data in zip(rows[:, index].ravel().tolist(), content[:, index].reshape(-1, 264), strict=True):
-                    os.pwrite(file.fileno(), data[:256], table.values.offset + 256 * row)
-                    os.pwrite(file.fileno(), data[256:], table.scales.offset + 8 * row)
-                os.fsync(file.fileno())
-            table.values.file.drop_cache()
-        return content
+from tests.plugin.engram_disk import Config, Disk, read
+from tests.plugin.inside import memory
 
 
 @pytest.fixture
@@ -54,84 +17,103 @@ def disk(tmp_path):
     return Disk(tmp_path)
 
 
-def read(reader, rows):
-    reader.read(rows, out := np.full((*rows.shape, 264), 0xEE, np.uint8))
-    return out
+def expect(reader, rows):
+    for table, of_table in enumerate(rows):
+        reader.expect(table, of_table)
+
+
+def until_read_ahead(reader):
+    while reader.counters()["rows_to_read_ahead"]:
+        time.sleep(0.001)
 
 
 @pytest.mark.parametrize("rank", [0, 1])
 @pytest.mark.parametrize("sectors", [(512,), (4096,), ()], ids=["512", "4096", "no direct I/O"])
-@pytest.mark.parametrize("at_once", [50, 200], ids=["as a prefill", "as a decode step"])
-def test_rows_equal_the_tables_for_either_rank_and_past_4_gib(tmp_path, monkeypatch, rank, sectors, at_once):
-    monkeypatch.setattr(reader, "ROUND_ROWS", at_once)
+def test_rows_equal_the_tables_for_either_rank_and_past_4_gib(tmp_path, monkeypatch, rank, sectors):
     monkeypatch.setattr(direct, "_reads_directly", lambda path, sector: sector in sectors)
-    disk = Disk(tmp_path)
-    content = disk.write(rows := disk.some_rows(SHARES[rank], tokens=6))
+    disk = Disk(tmp_path, rank)
+    content = disk.write(rows := disk.some_rows(tokens=6))
     assert 256 * int(rows.max()) > 2**35
-    assert np.array_equal(read(Reader(disk.tables, SHARES[rank]), rows), content)
+    assert np.array_equal(read(disk.reader(), rows), content)
+    assert checkpoints.cached_bytes(disk.tables[0].values.file.path) < 2**16
 
 
-def test_another_ranks_rows_are_zeros_and_are_not_read(disk):
-    disk.write(rows := disk.some_rows(SHARES[1], tokens=1))
+def test_rows_outside_their_column_are_zeros_and_are_not_read(disk):
+    disk.write(rows := disk.some_rows(tokens=2))
+    rows[:, 0] += 1
+    rows[:, 1] -= 1
     rows[0, 0, 5] = -1
-    assert not read(first := Reader(disk.tables, SHARES[0]), rows).any() and first.reads == 0
+    assert not read(reader := disk.reader(), rows).any() and reader.counters()["reads"] == 0
 
 
-def test_repeated_rows_of_a_prompt_are_read_once(disk, monkeypatch):
-    monkeypatch.setattr(reader, "ROUND_ROWS", 7)
-    content = disk.write(rows := disk.some_rows(SHARES[0], tokens=3))
-    order = disk.random.integers(3, size=40)
-    assert np.array_equal(read(first := Reader(disk.tables, SHARES[0]), rows[order]), content[order])
-    assert first.reads == 2 * rows.size
+def test_row_is_read_once_whichever_thread_or_step_wants_it(disk):
+    content, reader = disk.write(rows := disk.some_rows(tokens=3)), disk.reader(threads=4)
+    for order in disk.random.integers(3, size=(2, 500)):
+        assert np.array_equal(read(reader, rows[:, order]), content[:, order])
+    counters = reader.counters()
+    assert (counters["reads"], counters["rows"] - counters["cache_hits"]) == (2 * rows.size, rows.size)
 
 
-@pytest.mark.parametrize("guess", [slice(0, 4), slice(2, 6), slice(4, 8), slice(0, 0)])
+@pytest.mark.parametrize("step_tokens", [0, 5], ids=["one set", "a few"])
+def test_rows_are_right_while_threads_evict_each_others(disk, step_tokens):
+    content, reader = disk.write(rows := disk.some_rows(tokens=40)), disk.reader(step_tokens, threads=4)
+    for guess, order in disk.random.integers(40, size=(10, 2, 70)):
+        expect(reader, rows[:, guess])
+        assert np.array_equal(read(reader, rows[:, order]), content[:, order])
+
+
+def test_cache_keeps_the_rows_in_use_and_forgets_the_others(disk):
+    rows, reader = disk.some_rows(tokens=400), disk.reader(step_tokens=16)
+    for first in range(2, 400, 2):
+        read(reader, rows[:, [0, 1, first, first + 1]])
+    assert reader.counters()["reads"] == 2 * rows.size
+    read(reader, rows[:, 2:4])
+    assert reader.counters()["reads"] == 2 * (rows.size + rows[:, 2:4].size)
+
+
+@pytest.mark.parametrize("guess", [range(4), range(2, 6), range(4, 8), range(0)])
 def test_guess_at_the_next_rows_never_changes_them_and_is_not_read_again(disk, guess):
-    content = disk.write(rows := disk.some_rows(SHARES[1], tokens=8))
-    (second := Reader(disk.tables, SHARES[1])).expect(rows[guess])
-    assert np.array_equal(read(second, rows[:4]), content[:4])
-    assert second.reads == 2 * 24 * len({*range(4), *range(8)[guess]})
+    content, reader = disk.write(rows := disk.some_rows(tokens=8)), disk.reader()
+    expect(reader, rows[:, guess])
+    until_read_ahead(reader)
+    assert np.array_equal(read(reader, rows[:, :4]), content[:, :4])
+    assert reader.counters()["reads_waited_for"] == 2 * 24 * len({*range(4)} - {*guess})
 
 
 @pytest.mark.parametrize("ahead", [False, True])
-def test_short_read_fails_loudly(disk, ahead):
-    rows, last = disk.some_rows(SHARES[1], tokens=1), disk.tables[1].scales
-    second = Reader(disk.tables, SHARES[1])
-    os.truncate(last.file.path, last.offset + last.nbytes - 1)
+def test_short_read_fails_loudly_and_for_good(disk, ahead):
+    rows, reader = disk.some_rows(tokens=50), disk.reader()
+    disk.cut_last_byte()
     if ahead:
-        second.expect(rows)
-    with pytest.raises(Refusal, match=r"14\.safetensors at byte 101,.* ends early"):
-        read(second, rows[:0] if ahead else rows)
+        expect(reader, rows)
+    for wanted in (rows, rows[:, 1:2]):
+        with pytest.raises(Refusal, match=r"14\.safetensors at byte 101,.* ends early"):
+            read(reader, wanted)
 
 
-def test_io_error_fails_loudly(disk, monkeypatch):
-    monkeypatch.setattr(aio.Queue, "run", lambda queue, count: np.full(count, -errno.EIO))
-    with pytest.raises(Refusal, match=r"Input/output error\. Check the disk"):
-        read(Reader(disk.tables, SHARES[0]), disk.some_rows(SHARES[0], tokens=1))
+def test_read_that_the_kernel_refuses_fails_loudly(disk, tmp_path):
+    reader = disk.reader()
+    with (tmp_path / "for writing").open("wb") as file:
+        os.dup2(file.fileno(), disk.tables[0].values.file.descriptor)
+    with pytest.raises(Refusal, match=r"1\.safetensors .* Bad file descriptor\. Check the disk"):
+        read(reader, disk.some_rows(tokens=1))
 
 
-def test_request_that_the_kernel_refuses_leaves_the_queue_usable(disk):
-    queue, buffer = aio.Queue(2), direct.aligned_bytes(4096)
-    queue.requests["address"], queue.requests["size"] = buffer.ctypes.data, 4096
-    queue.requests["descriptor"] = disk.tables[0].values.file.descriptor, -1
-    with pytest.raises(OSError, match="io_submit: Bad file descriptor"):
-        queue.run(2)
-    assert queue.run(1).tolist() == [4096]
+def test_reader_takes_the_memory_that_it_states_and_gives_it_back(disk):
+    rows, threads = disk.some_rows(tokens=2048), len(os.listdir("/proc/self/task"))
+    library.library()
+    before = memory.held()
+    read(reader := disk.reader(2048, cache_mib=64), rows)
+    expect(reader, disk.some_rows(tokens=2048))  # It is closed in the middle of these.
+    assert abs(memory.held() - before - reader.cache_bytes) < 2**24 < reader.cache_bytes
+    del reader
+    assert memory.held() - before < 2**24 and len(os.listdir("/proc/self/task")) <= threads
 
 
-def test_largest_chunks_on_real_tables_take_under_256_mib_and_no_page_cache(disk):
-    chunks = [disk.some_rows(SHARES[0], tokens=8192) for _ in range(2)]
-    tracemalloc.start()
-    try:
-        first, out = Reader(disk.tables, SHARES[0]), np.empty((*chunks[0].shape, 264), np.uint8)
-        first.expect(chunks[0])
-        first.read(chunks[1], out)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    print(f"{peak / 2**20:.0f} MiB")
-    assert peak + out.nbytes < 256 * 2**20  # The GPU's copy of `out` is the same memory on a Spark.
-    assert checkpoints.cached_bytes(disk.tables[0].values.file.path) < 2**20
+def test_missing_compiler_is_named(monkeypatch):
+    monkeypatch.setenv("CC", "/absent/cc")
+    with pytest.raises(Refusal, match=r"(?s)Install gcc.*/absent/cc"):
+        library.library.__wrapped__()
 
 
 def test_tables_of_another_model_are_refused(disk, tmp_path):

@@ -96,9 +96,30 @@ def test_planted_fault_fails_that_comparison(boots, fault):
     assert differences(boots["on_disk"][fault], boots["twin"]["plain"])["all"] > 2 * TOLERANCE
 
 
+@needs("in_memory", "on_disk", "repacked", "read_before_step")
+def test_logits_keep_every_bit_however_the_rows_are_read(boots):
+    runs = [(boot, "running_ahead") for boot in ("on_disk", "repacked", "read_before_step")]
+    exact = boots["in_memory"]["running_ahead"]
+    assert len(exact.unique()) > 1000
+    for boot, run in (*runs, ("on_disk", "with_slow_reader")):
+        assert boots[boot][run].equal(exact), (boot, run)
+
+
 @needs("on_disk")
+def test_host_queues_a_step_without_waiting_for_its_rows(boots):
+    assert boots["on_disk"]["with_reader_paused"]
+
+
+@needs("on_disk", "repacked")
+@pytest.mark.parametrize(("boot", "run"), [("on_disk", "with_failing_disk"), ("repacked", "with_dead_reader")])
+def test_rows_that_cannot_come_stop_the_engine_before_their_token(boots, boot, run):
+    error, steps = boots[boot][run]
+    assert steps <= 2 and re.search("device-side assert|sparkgap: cannot read", error)  # Two steps were under way.
+
+
+@needs("read_before_step")
 def test_changed_hash_arguments_stop_the_engine_from_inside_a_graph(boots):
-    assert "the model asked for other Engram rows" in boots["on_disk"]["with_changed_hash_arguments"]
+    assert "the model asked for other Engram rows" in boots["read_before_step"]["with_changed_hash_arguments"]
 
 
 @needs("twin", "two_ranks")

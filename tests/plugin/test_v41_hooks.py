@@ -26,10 +26,9 @@ def test_engram_on_disk_gives_the_rows_of_engram_in_memory_at_every_step(describ
 
 
 @each_worker
-def test_a_prompts_next_chunk_is_read_ahead(described, worker):
+def test_every_chunk_of_a_prompt_is_read_ahead(described, worker):
     waited_for = {step["name"]: step["reads waited for"] for step in described[worker]["steps"]}
-    assert waited_for["first chunk"] > 0 and waited_for["decode"] > 0
-    assert waited_for["chunk that ends inside an image"] == 0
+    assert [name for name, reads in waited_for.items() if reads] == ["decode", "decode after rejected drafts"]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from sparkgap.node.repack import repack
 from sparkgap_vllm.synthetic import TINY, Form, write_checkpoint, write_engram
 from tests.bed.vllm_source import VllmProcess
 from tests.plugin.checkpoints import with_plugin
@@ -38,7 +39,10 @@ def call(plugin_metadata):
         yield lambda function, *args: process.call(f"tests.plugin.inside.traffic:{function}", *args)
 
 
-def test_every_step_gets_the_rows_that_the_model_asks_for(call, folder, exl3):
+def test_every_step_gets_the_rows_that_the_model_asks_for(call, folder):
+    """They are read beside the step, from repacked tables."""
+    list(repack(folder / "repacked", folder / "engram", folder / "exl3"))
+    exl3 = with_plugin(folder / "exl3", engram=folder / "repacked", engram_overlap=True)
     counters, agreed = call("serve", [*exl3, "--speculative-config", json.dumps(DSPARK)], folder / "engram")
     assert agreed and all(agreed)
     assert 0 < counters["vllm:spec_decode_num_accepted_tokens"] < counters["vllm:spec_decode_num_draft_tokens"]

@@ -211,3 +211,13 @@ def test_sglangs_own_parser_reads_the_flags_as_meant(name):
     wanted = {"context_length": 65536, "max_running_requests": 3, "cuda_graph_max_bs_decode": 3, "node_rank": 1}
     wanted |= {"speculative_algorithm": "DSPARK", "speculative_dspark_block_size": 4}
     assert {key: parsed[key] for key in wanted} == wanted
+
+
+def test_each_node_repacks_its_own_engram_columns_once_whatever_the_pack():
+    def folders(*settings):
+        plan = plan_of("deepseek-v4.1-flash-vllm", *settings)
+        return [flags_of(rank.argv)["--model-loader-extra-config.engram"][0] for rank in plan.ranks]
+
+    head, worker = folders()
+    assert head != worker and "/derived/repacked-" in head and folders("pack=org/other@main") == [head, worker]
+    assert all("models--deepseek-ai--" in folder for folder in folders("engram_repack=off"))

@@ -103,6 +103,10 @@ def _fits_cache(ctx: RecipeContext) -> bool:
     return ctx.uses_plugin and ctx.options.table("--model-loader-extra-config").get("fit_cache") is True
 
 
+def _engram_cache_bytes(ctx: RecipeContext) -> int:
+    return ctx.uses_plugin * positive(ctx.options.table("--model-loader-extra-config").get("engram_cache_mib")) * 2**20
+
+
 def _float_bits(ctx: RecipeContext) -> int:
     if ctx.shape.quantization or ctx.family.title:
         return 0
@@ -202,6 +206,7 @@ def make_memory_plan(ctx: RecipeContext, choice: Choice | None = None) -> Memory
     workspace = inside + GPU_PROCESS_BYTES * on_gpu
     if on_gpu and ctx.uses_plugin and ctx.shape.is_v41:
         workspace += PLUGIN_RANK_BYTES + PLUGIN_GROUP_BYTES * (choice.tensor_ranks > 1)
+    workspace += _engram_cache_bytes(ctx) * choice.engram_on_disk
 
     floor = int(common.memguard_gib * GIB) // ranks_per_node(ctx)
     available = available_bytes(ctx) if ctx.on_sparks or not on_gpu else None

@@ -63,13 +63,16 @@ def _check_folders(recipe_file: RecipeFile) -> None:
         taken.add(name)
     folders = [*[MODEL] * bool(recipe.model), *recipe.inputs]
     for name, step in recipe.steps.items():
-        if not (step.run or step.start_from):
+        if not (step.run or step.start_from or step.repack_engram):
             raise error(["steps", name], f"the step `{name}` does nothing.", "give it `run` or `start_from`.")
         if step.run and not recipe.docker_image:
             raise error(["steps", name], "a step's commands run in the recipe's image.", "set `docker_image`.")
-        for source in (source for source in step.start_from if source not in folders):
+        key, sources = (
+            ("repack_engram", [step.repack_engram]) if step.repack_engram else ("start_from", step.start_from)
+        )
+        for source in (source for source in sources if source not in folders):
             cause = f"`{source}` is not the model, an input or an earlier step."
-            raise error(["steps", name, "start_from"], cause, suggest(source, folders))
+            raise error(["steps", name, key], cause, suggest(source, folders))
         outside = ("/", "../", *(f"{{{each}}}" for each in (*folders, name)))
         if any(pattern.startswith(outside) for pattern in step.makes):
             cause = "`makes` holds the names of files inside the step's folder."

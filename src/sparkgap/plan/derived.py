@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sparkgap.checkpoint.files import Checkpoint
+from sparkgap.node import repack
 from sparkgap.recipes.placeholders import PLACEHOLDER
 from sparkgap.recipes.preparation import MODEL, OVERLAID, OVERLAY, PLUGIN, Input, Step
 from sparkgap.recipes.recipe import Recipe
@@ -68,11 +69,14 @@ def _of_step(
     used = sorted(resolve_overlay(each, earlier) for each in placeholders)
     # Users' prepared folders are named by these very keys. A new key must be left out while it is empty.
     recipe_keys = {"start_from": step.start_from, "run": step.run, "env": step.env, "makes": step.makes}
-    doing = {key: value for key, value in recipe_keys.items() if value}
+    doing: dict[str, object] = {key: value for key, value in recipe_keys.items() if value}
+    named_by = used
+    if step.repack_engram:  # The tables decide their own columns, so another pack or overlay does not redo 100 GB.
+        doing, named_by = {"repack_engram": repack.FORMAT}, [step.repack_engram, "rank", "nodes"]
     return DerivedFolder(
         name,
         step.title or f"Make {name}",
-        digest(doing, step.run and recipe.docker_image, {each: keys.get(each) or values[each] for each in used}),
+        digest(doing, step.run and recipe.docker_image, {each: keys.get(each) or values[each] for each in named_by}),
         step,
         needs=tuple(each for each in used if each in keys),
         links_into=tuple(resolve_overlay(each, earlier) for each in step.start_from),

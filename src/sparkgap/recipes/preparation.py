@@ -54,8 +54,17 @@ class Step(Value):
     env: dict[str, Word] = {}
     makes: list[str] = []
     size_gb: Annotated[float, Field(ge=0, le=1e6)] = 0
+    repack_engram: str = ""  # In place of commands: the folder whose Engram tables sparkgap repacks for its plugin.
+
+    @model_validator(mode="after")
+    def _repacks_alone(self) -> Self:
+        if self.repack_engram and (self.start_from or self.run or self.env or self.makes):
+            raise ValueError("`repack_engram` does not go with `start_from`, `run`, `env` or `makes`")
+        return self
 
     @property
     def templates(self) -> list[str]:
+        if self.repack_engram:
+            return [f"{{{name}}}" for name in (self.repack_engram, MODEL, "rank", "nodes")]
         sources = [f"{{{name}}}" for name in self.start_from]
         return [*sources, *(word for command in self.run for word in command), *self.env.values(), *self.makes]

@@ -35,29 +35,35 @@ COMMON = {
 V41 = {
     "vllm": "SamplingParams",
     "vllm.config": "get_current_vllm_config",
+    "vllm.envs": "VLLM_MOE_SKIP_PADDING",
+    "vllm.forward_context": "get_forward_context ForwardContext.is_padding",
     "vllm.models.deepseek_v4.common.grouped_wo_a": """DeepseekV4GroupedWoA.grouped_forward
         DeepseekV4GroupedWoA.grouped_input""",
     "vllm.models.deepseek_v4.common.vision": "encode_images",
     "vllm.models.deepseek_v41.attention": "DeepseekV4GroupedWoA DeepseekV4Indexer get_max_prefill_buffer_size",
     "vllm.models.deepseek_v41.common.engram": """ParallelEngramEmbedding._allocate_weights
         Engram._create_embedding(self,layout,layer_hash_index) Engram.prepare_embeddings(self,hash_ids)
+        Engram._ready_rows(self,num_tokens) Engram.embed(self,hash_ids) Engram._prefetch_stream Engram._prefetch_done
         NgramHashState.forward(self,input_ids,positions,query_start_loc,dead_mask,lookback_token_ids,lookback_dead_mask)
         """,
     "vllm.models.deepseek_v41.common.mm_preprocess": "image_sentinel_mask",
     "vllm.models.deepseek_v41.nvidia.model": "Engram ParallelLMHead DeepseekV41LLMForCausalLM.get_model_state_cls",
     "vllm.models.deepseek_v41.nvidia.model_state": """DeepseekV41ModelState.prepare_inputs(self,input_batch,req_states)
+        DeepseekV41ModelState.remove_request(self,req_id) DeepseekV41ModelState.preprocess_state(self,input_batch)
+        DeepseekV41ModelState.add_request(self,req_index,new_req_data)
         DeepseekV41ModelState.prepare_dummy_inputs(self,num_reqs,num_tokens)""",
     "vllm.models.deepseek_v41.quant_config": "DeepseekV4FP8Config.get_quant_method",
     "vllm.utils.gpu_sync_debug": "gpu_sync_allowed",
     "vllm.v1.attention.backends.mla.indexer": "get_max_prefill_buffer_size(vllm_config)",
     "vllm.v1.core.kv_cache_config_builder": "get_kv_cache_config_builder",
     "vllm.v1.core.kv_cache_planning": "get_global_kv_cache_groups _pool_bytes_per_block_from_builder",
-    "vllm.v1.core.sched.output": "NewRequestData.from_request SchedulerOutput.make_empty",
+    "vllm.v1.core.sched.output": """SchedulerOutput.make_empty
+        NewRequestData.from_request(request,block_ids,prefill_token_ids)""",
     "vllm.v1.request": "Request",
     "vllm.v1.worker.gpu.input_batch": """InputBatch.input_ids InputBatch.positions InputBatch.query_start_loc
         InputBatch.num_tokens InputBatch.num_reqs InputBatch.has_prefill InputBatch.is_prefilling_np
         InputBatch.num_scheduled_tokens InputBatch.num_computed_prefill_tokens_np InputBatch.prefill_len_np
-        InputBatch.idx_mapping_np""",
+        InputBatch.idx_mapping_np InputBatch.req_ids""",
     "vllm.v1.worker.gpu.warmup": "_run_step _warmup_block_counter",
     "vllm.v1.worker.gpu_worker": """Worker.determine_available_memory Worker._maybe_activate_jit_monitor
         Worker.get_kv_cache_layer_configs""",

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from pydantic import BaseModel, ValidationError, field_validator
+from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from sparkgap_vllm.adapter import LOAD_FORMAT
 from sparkgap_vllm.adapter.quantization import MODEL_TYPE, Exl3Config
@@ -17,6 +17,9 @@ RESCALED = {"LagunaForCausalLM", "MiMoV2ForCausalLM", "mistral4"}
 class Options(BaseModel, frozen=True, strict=True, extra="forbid"):
     engram: Path | None = None
     engram_in_memory: bool = False
+    engram_overlap: bool = True
+    engram_cache_mib: int = Field(0, ge=0, le=2**16)
+    engram_threads: int = Field(4, ge=1, le=16)
     fit_cache: bool = False
 
     @classmethod

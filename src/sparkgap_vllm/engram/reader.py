@@ -1,135 +1,97 @@
-"""Reads rows of the Engram tables. Its memory depends on how many rows are asked for, never on the tables' size."""
+"""Reads rows of the Engram tables through a cache. Its memory is fixed, whatever the tables' size.
 
+The work is done in `native/reader.h`, whose structs these mirror.
+"""
+
+import ctypes
+import os
+import weakref
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sparkgap_vllm.checkpoint.direct import Bytes, aligned_bytes
-from sparkgap_vllm.engram.aio import Queue
-from sparkgap_vllm.engram.tables import Table
+from sparkgap_vllm.checkpoint.direct import Bytes
+from sparkgap_vllm.engram.library import library
+from sparkgap_vllm.engram.tables import Column
+from sparkgap_vllm.errors import Refusal
 
-Integers = NDArray[np.int64]
-Rows = NDArray[np.void]  # NumPy moves a row much sooner as one item than as so many bytes.
-
-ROUND_ROWS = 2048  # sent to the disk together, as two reads each
-MAX_EXPECTED_ROWS = 8192 * 24  # a large chunk of a prompt on one of two ranks: 52 MB
-ROW_BITS = 40  # a key is a table's number above a row's
-NOT_HELD = -1
+COLUMN = np.dtype([("first", "i8"), ("stop", "i8"), ("descriptors", "i8", 2), ("offsets", "i8", 2)])
+COUNTERS = ("rows", "cache_hits", "reads", "reads_waited_for", "keep_awake_reads", "rows_to_read_ahead")
+CACHED_ROW_OVERHEAD = 18  # bytes for its key, its age and its share of a lock
 
 
 class Reader:
-    """`held` has the rows of each table that belong to this rank. Any other row reads as zeros, as it does in vLLM."""
+    """`columns` has this rank's columns of each table.
 
-    def __init__(self, tables: Sequence[Table], held: Sequence[range]) -> None:
-        tensors = [(table.values, table.scales) for table in tables]
-        self._files = {tensor.file.descriptor: tensor.file for pair in tensors for tensor in pair}
-        self._descriptors = np.array([[tensor.file.descriptor for tensor in pair] for pair in tensors])
-        self._starts = np.array([[tensor.offset for tensor in pair] for pair in tensors])
-        self._widths = np.array([tensor.shape[1] for tensor in tensors[0]])
-        self._first, self._last = np.array([(rows.start, rows.stop) for rows in held]).T[..., None]
-        self._tables = np.arange(len(tables))[:, None]
-        self._sector = max(file.sector for file in self._files.values())
-        self.cached_files = {file for file in self._files.values() if not file.is_direct}
-        self.row_bytes = int(self._widths.sum())
-        self.reads = 0
+    The cache has room for the rows of two steps of `step_tokens`, so that one can be read ahead, and `cache_mib` more.
+    `threads` read ahead, and help the caller with a large step.
+    """
 
-        slot = (-(-int(self._widths.max()) // self._sector) + 1) * self._sector  # a row may lie across two sectors
-        buffer = aligned_bytes(2 * ROUND_ROWS * slot)
-        self._slots = slot * np.arange(2 * ROUND_ROWS)
-        # Item n of a window is the bytes from n on.
-        self._windows: list[Rows] = [
-            np.ndarray(len(buffer) - width + 1, f"V{width}", buffer.data, strides=(1,)) for width in self._widths
-        ]
-        self._row = np.dtype(f"V{self.row_bytes}")
-        self._parts = np.dtype([("values", self._windows[0].dtype), ("scales", self._windows[1].dtype)])
-        self._queue = Queue(2 * ROUND_ROWS)
-        self._queue.requests["address"] = buffer.ctypes.data + self._slots
-        self._background = ThreadPoolExecutor(1, "sparkgap-engram")
-        self._expected: Future[tuple[Integers, Rows]] | None = None
+    def __init__(self, columns: Sequence[Sequence[Column]], step_tokens: int, cache_mib: int, threads: int) -> None:
+        every = [column for table in columns for column in table]
+        self._files = {part.file.descriptor: part.file for column in every for part in column.parts}
+        self.shape = len(columns), len(columns[0])
+        self.is_direct = all(file.is_direct for file in self._files.values())
+        part_bytes = [*(part.shape[1] for part in every[0].parts), 0][:2]
+        self.row_bytes = sum(part_bytes)
+        self.cache_bytes = 2 * step_tokens * len(every) * (self.row_bytes + CACHED_ROW_OVERHEAD) + cache_mib * 2**20
 
-    def read(self, rows: NDArray[np.integer], out: Bytes) -> None:
-        """`rows` is [tokens, tables, columns]. `out` is contiguous, and gets each row's values and then its scales."""
-        # In a decode step the search for repeats would take longer than their reads.
-        if rows.size <= ROUND_ROWS and not self._expected and self._is_held(rows).all():
-            self._fetch(self._tables, rows, out)
-        else:
-            self._read_each_once(self._keys(rows), out.reshape(-1).view(self._row))
+        described = np.array([_describe(column) for column in every], COLUMN)
+        sector = max(file.sector for file in self._files.values())
+        settings = np.array(
+            [described.ctypes.data, self.shape[1], *part_bytes, sector, self.is_direct, self.cache_bytes, threads]
+        )
+        self._counters, self._failure = np.zeros(len(COUNTERS), np.int64), np.zeros(3, np.int64)
+        self.handle = library().reader_open(settings.ctypes, self._counters.ctypes, self._failure.ctypes)
+        if not self.handle:
+            raise Refusal(
+                f"cannot start the reader of Engram's tables: {os.strerror(ctypes.get_errno())}. It needs Linux's "
+                "asynchronous I/O: raise the sysctl fs.aio-max-nr, or let the container call io_setup."
+            )
+        in_use = described, self._counters, self._failure, self._files
+        weakref.finalize(self, _close, self.handle, in_use).atexit = False
 
-    def _read_each_once(self, keys: Integers, flat: Rows) -> None:
-        flat[keys == NOT_HELD] = bytes(self.row_bytes)
-        places = np.flatnonzero(keys != NOT_HELD)
-        if self._expected:
-            places = self._use_expected(keys, places, flat)
-        places = places[np.argsort(keys[places])]
-        keys = keys[places]
-        is_new = np.ones(len(keys), bool)
-        is_new[1:] = keys[1:] != keys[:-1]
-        distinct, source = keys[is_new], np.cumsum(is_new) - 1
-        for first in range(0, len(distinct), ROUND_ROWS):
-            served = slice(*np.searchsorted(source, (first, first + ROUND_ROWS)))
-            rows = self._fetch_keys(distinct[first : first + ROUND_ROWS])
-            _copy_rows(rows, source[served] - first, flat, places[served])
+    def read(self, table: int, rows: NDArray[np.integer], out: Bytes) -> None:
+        """`rows` is [tokens, columns], and `out` gets each one's values and then its scales. One thread at a time.
 
-    def expect(self, rows: NDArray[np.integer]) -> None:
-        """Starts on rows that the next `read` is likely to want. A wrong guess costs only time."""
-        keys = self._keys(rows)[:MAX_EXPECTED_ROWS]
-        if not self._expected and len(keys := keys[keys != NOT_HELD]):
-            self._expected = self._background.submit(self._fetch_distinct, keys)
+        A row that is not in its column reads as zeros, as it does in vLLM.
+        """
+        rows = self._checked(table, rows)
+        assert out.flags.c_contiguous and out.nbytes == rows.size * self.row_bytes
+        if not library().reader_read(self.handle, table, rows.ctypes, rows.size, out.ctypes):
+            self.check()
 
-    def _is_held(self, rows: NDArray[np.integer]) -> NDArray[np.bool_]:
-        is_held: NDArray[np.bool_] = (rows >= self._first) & (rows < self._last)
-        return is_held
+    def expect(self, table: int, rows: NDArray[np.integer]) -> None:
+        """Starts on rows that a later step is likely to want. A wrong guess costs only time."""
+        rows = self._checked(table, rows)
+        library().reader_expect(self.handle, table, rows.ctypes, rows.size)
 
-    def _keys(self, rows: NDArray[np.integer]) -> Integers:
-        keys: Integers = np.where(self._is_held(rows), rows + (self._tables << ROW_BITS), NOT_HELD).ravel()
-        return keys
+    def check(self) -> None:
+        """Raises if any read has failed, ahead or not. The reader is of no use after that."""
+        code, descriptor, offset = self._failure.tolist()
+        if code:
+            raise self._files[descriptor].failure(offset, max(code, 0))
 
-    def _use_expected(self, keys: Integers, places: Integers, out: Rows) -> Integers:
-        """Fills the places whose rows have come already, and returns the others."""
-        expected, self._expected = self._expected, None
-        assert expected
-        known, rows = expected.result()
-        source = np.searchsorted(known, keys[places]).clip(max=len(known) - 1)
-        found: NDArray[np.bool_] = known[source] == keys[places]
-        _copy_rows(rows, source[found], out, places[found])
-        return places[~found]
+    def counters(self) -> dict[str, int]:
+        """Totals: `rows` that steps wanted and their `cache_hits`, `reads`, and those of them that were not made ahead.
 
-    def _fetch_distinct(self, keys: Integers) -> tuple[Integers, Rows]:
-        keys = np.unique(keys)
-        rows = np.empty(len(keys), self._row)
-        for first in range(0, len(keys), ROUND_ROWS):
-            rows[first : first + ROUND_ROWS] = self._fetch_keys(keys[first : first + ROUND_ROWS])
-        return keys, rows
+        A row that was read ahead counts as a hit, and `keep_awake_reads` are not in `reads`. `rows_to_read_ahead` is
+        the present backlog.
+        """
+        return dict(zip(COUNTERS, self._counters.tolist(), strict=True))
 
-    def _fetch_keys(self, keys: Integers) -> Rows:
-        rows = np.empty(len(keys), self._row)
-        self._fetch(keys >> ROW_BITS, keys & (2**ROW_BITS - 1), rows)
-        return rows
-
-    def _fetch(self, table: Integers, row: NDArray[np.integer], out: Bytes | Rows) -> None:
-        """One round, in few steps: in decode the GPU waits for each. A row's values and its scales are two reads."""
-        offsets = self._starts[table] + row[..., None] * self._widths
-        leads = offsets % self._sector
-        needed = leads + self._widths
-        requests = self._queue.requests[: offsets.size].reshape(offsets.shape)
-        requests["descriptor"] = self._descriptors[table]
-        requests["offset"] = offsets - leads
-        requests["size"] = needed + -needed % self._sector
-        results = self._queue.run(offsets.size)
-        self.reads += offsets.size
-        if len(failed := (results < needed.ravel()).nonzero()[0]):
-            at = failed[0]
-            file = self._files[requests["descriptor"].flat[at]]
-            raise file.failure(int(offsets.flat[at]), max(-int(results[at]), 0))
-        for file in self.cached_files:
-            file.drop_cache()
-        rows, starts = out.ravel().view(self._parts), self._slots[: offsets.size] + leads.ravel()
-        rows["values"], rows["scales"] = self._windows[0][starts[0::2]], self._windows[1][starts[1::2]]
+    def _checked(self, table: int, rows: NDArray[np.integer]) -> NDArray[np.int32]:
+        assert 0 <= table < self.shape[0] and rows.shape[1:] == self.shape[1:]
+        return np.ascontiguousarray(rows, np.int32)
 
 
-def _copy_rows(rows: Rows, source: Integers, out: Rows, places: Integers) -> None:
-    """In bands, because indexing makes a copy of all that it moves."""
-    for first in range(0, len(places), ROUND_ROWS):
-        out[places[first : first + ROUND_ROWS]] = rows[source[first : first + ROUND_ROWS]]
+def _describe(column: Column) -> tuple[object, ...]:
+    values, scales = column.parts[0], column.parts[-1]
+    descriptors = values.file.descriptor, scales.file.descriptor
+    return column.rows.start, column.rows.stop, descriptors, (values.offset, scales.offset)
+
+
+def _close(handle: int, in_use: object) -> None:
+    """`in_use` lives until the threads have ended."""
+    library().reader_close(handle)

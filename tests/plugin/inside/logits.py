@@ -16,9 +16,8 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from sparkgap_vllm.adapter.loader import Loader
 from sparkgap_vllm.adapter.v41 import staging, warmup
-from sparkgap_vllm.engram.reader import Reader
 from sparkgap_vllm.errors import Refusal
-from tests.plugin.inside import memory, standin_nccl
+from tests.plugin.inside import engram_faults, memory, standin_nccl
 
 # With chunks of 256 tokens: prompts for a piecewise graph, for each kind of kernel, and of several chunks.
 PROMPT_LENGTHS = (5, 7, 30, 60, *range(70, 500, 24))
@@ -118,20 +117,13 @@ def swapped_slices(model):
     torch.accelerator.synchronize()
 
 
-def wrong_row_offset(model, read=Reader.read):
-    return mock.patch.object(Reader, "read", lambda reader, rows, out: read(reader, rows + 1, out))
-
-
-def stale_rows(model, read=Reader.read):
-    """What a read inside the graph would do: nothing, in a decode step."""
-    return mock.patch.object(Reader, "read", lambda reader, rows, out: len(rows) > 1 and read(reader, rows, out))
-
-
-FAULTS = {fault.__name__: fault for fault in (swapped_slices, wrong_row_offset, stale_rows)}
+FAULTS = {fault.__name__: fault for fault in (swapped_slices, engram_faults.wrong_row_offset, engram_faults.stale_rows)}
 OTHER_RUNS = {
     run.__name__: run
     for run in (trace, warm_up, after_long_prompt, with_reversed_indexers, with_changed_hash_arguments)
 }
+for name in ("running_ahead", "with_slow_reader", "with_reader_paused", "with_failing_disk", "with_dead_reader"):
+    OTHER_RUNS[name] = getattr(engram_faults, name)
 
 
 def boot(flags):

@@ -1,10 +1,8 @@
 """Takes two requests through the model state and the Engram layers, step by step, as vLLM's runner would."""
 
-import contextlib
-import threading
+import time
 from dataclasses import replace
 from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 import torch
@@ -12,7 +10,6 @@ from vllm.models.deepseek_v41.common.mm_preprocess import image_sentinel_mask
 from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
 from vllm.v1.worker.gpu.model_states import init_model_state
 
-from sparkgap_vllm.engram.aio import Queue
 from tests.plugin.inside.standins import IMAGE_TOKEN
 
 CPU = torch.device("cpu")
@@ -50,6 +47,7 @@ def batch_of(step, history, buffers, generator):
         num_tokens_after_padding=PADDED_TOKENS,
         idx_mapping=torch.from_numpy(slots).long(),
         idx_mapping_np=slots,
+        req_ids=list(map(str, slots)),
         num_scheduled_tokens=counts,
         prefill_len_np=prompts,
         num_computed_prefill_tokens_np=np.minimum(firsts, prompts),
@@ -63,29 +61,30 @@ def run(worker, state):
     history = torch.randint(900, (4, 32), dtype=torch.int32, generator=generator)
     history[3, 7:11] = IMAGE_TOKEN
     requests = SimpleNamespace(all_token_ids=SimpleNamespace(gpu=history))
+    staging = getattr(worker.model, "engram_rows", None)
+    for slot, length in PROMPT_TOKENS.items() if staging else ():
+        staging.ahead.add(str(slot), history[slot, :length].tolist())
     for name, step in STEPS.items():
         batch = batch_of(step, history, buffers, generator)
-        with rounds_waited_for() as rounds:
-            lookback = state.prepare_inputs(batch, requests)["lookback_token_ids"]
+        state.preprocess_state(batch, None, None, None)
+        before = reads(staging)
+        lookback = state.prepare_inputs(batch, requests)["lookback_token_ids"]
+        waited_for = reads(staging) - before
         hashes, images = hashed(worker.backbone.engram_hash, batch, lookback)
         for index, engram in enumerate(layer.engram for layer in worker.backbone.layers if layer.engram):
             engram.prepare_embeddings(hashes[:, index])
             rows = engram.embed(hashes[:, index])[: batch.num_tokens].clone()
             projected = engram.wkv(rows[~images].flatten(1)).float()
-            yield {"name": name, "rows": rows, "projected": projected, "reads waited for": sum(rounds)}
+            yield {"name": name, "rows": rows, "projected": projected, "reads waited for": waited_for}
 
 
-@contextlib.contextmanager
-def rounds_waited_for():
-    rounds, run_round = [], Queue.run
-
-    def count(queue, reads):
-        if threading.current_thread() is threading.main_thread():
-            rounds.append(reads)
-        return run_round(queue, reads)
-
-    with mock.patch.object(Queue, "run", count):
-        yield rounds
+def reads(staging):
+    """Waits until the reading ahead is over, as it would be while the GPU works on the step before."""
+    if not staging:
+        return 0
+    while staging.counters()["rows_to_read_ahead"]:
+        time.sleep(0.001)
+    return staging.counters()["reads"]
 
 
 def hashed(hash_state, batch, lookback):

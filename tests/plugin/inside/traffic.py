@@ -8,11 +8,13 @@ from unittest import mock
 import torch
 from PIL import Image
 from vllm import SamplingParams
+from vllm.forward_context import get_forward_context
 
 from sparkgap_vllm.adapter.v41 import warmup
 from sparkgap_vllm.adapter.v41.engram_layer import DiskEngram
 from sparkgap_vllm.checkpoint.shards import tensors_in
 from sparkgap_vllm.engram import tables
+from tests.plugin import standin_mailbox
 from tests.plugin.inside import logits
 from tests.plugin.inside.standins import IMAGE_TOKEN
 
@@ -36,12 +38,16 @@ def serve(argv, engram):
     """vLLM's counters, and for each step and Engram layer whether it got the rows that the model's hashes ask for."""
     vision = ["--mm-encoder-attn-backend", "TORCH_SDPA", "--skip-mm-profiling"]
     vision += ["--hf-overrides", '{"vision_min_pixels": 0, "candidate_topk_blocks": 8}']
-    engine, model = logits.boot(["--model", *argv, *FLAGS, *vision])
+    with standin_mailbox.installed():
+        engine, model = logits.boot(["--model", *argv, *FLAGS, *vision])
     exact = [whole_table(table) for table in tables.find(tensors_in(engram), engram, model.config)]
     agreed, forward = [], DiskEngram.forward
 
     def compare(layer, streams, hashes, is_text):
-        agreed.append(torch.equal(layer.embed(hashes), exact[layer.layer_hash_index][hashes.long()]))
+        live = ~get_forward_context().is_padding
+        agreed.append(
+            live.any() and torch.equal(layer.embed(hashes)[live], exact[layer.layer_hash_index][hashes[live]])
+        )
         return forward(layer, streams, hashes, is_text)
 
     with mock.patch.object(DiskEngram, "forward", compare):
@@ -50,6 +56,7 @@ def serve(argv, engram):
             engine.collective_rpc(warmup.warm_up)
         send_requests(engine)
     assert engine.vllm_config.scheduler_config.async_scheduling
+    model.engram_rows.mailboxes.stop()
     return {metric.name: metric.value for metric in engine.get_metrics() if hasattr(metric, "value")}, agreed
 
 

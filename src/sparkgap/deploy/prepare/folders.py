@@ -7,7 +7,7 @@ from sparkgap.core.errors import SparkgapError
 from sparkgap.deploy.prepare.context import JobContext
 from sparkgap.deploy.prepare.copies import CopySource
 from sparkgap.deploy.prepare.engine import fingerprint
-from sparkgap.node import derived, fetching, overlay, steps
+from sparkgap.node import derived, fetching, overlay, repack, steps
 from sparkgap.plan.container import mountable
 from sparkgap.plan.derived import PLUGIN_SOURCE, plugin_files
 from sparkgap.plan.jobs import Deliver, Make
@@ -21,7 +21,10 @@ async def make(job: Make, context: JobContext) -> None:
     title = f"{job.derived.title}{f' for rank {job.rank}' * job.derived.per_rank} on the {context.nodes[job.node].name}"
     async with context.step_locks[job.node], context.own_connection(job.node) as node:
         with context.ui.step(title) as task:
-            if isinstance(how, Step):
+            if isinstance(how, Step) and how.repack_engram:
+                shards, model = (survey.folder(name, job.rank, job.node) for name in (how.repack_engram, MODEL))
+                await node.follow(task.say, repack.run, folder, shards, model, job.rank, len(survey.nodes))
+            elif isinstance(how, Step):
                 reference = survey.recipe.docker_image
                 image = await fingerprint(context.nodes[0], survey, reference) if job.derived.by_image else ""
                 await node.follow(task.say, steps.run, _step_spec(how, folder, job, context), image)

@@ -1,17 +1,18 @@
 """vLLM's Engram layer, with the rows of one step in place of a table."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.models.deepseek_v41.common.engram import Engram, ParallelEngramEmbedding
 
-from sparkgap_vllm.engram.tables import VALUES_PER_SCALE
+from sparkgap_vllm.engram.tables import share_of
 
-BF16_MANTISSA_BITS = 7
+if TYPE_CHECKING:
+    from sparkgap_vllm.adapter.v41.staging import Staging
 
 
 class AbsentTable(ParallelEngramEmbedding):
-    """Knows which hash columns and rows are this rank's, and holds none of them."""
+    """Knows how many hash columns are this rank's, and holds none of them."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -22,21 +23,31 @@ class AbsentTable(ParallelEngramEmbedding):
 
 
 class DiskEngram(Engram):
-    # U8 [tokens, this rank's columns, values and scales]. `Staging` refills it before each step, at the same address.
-    fetched: torch.Tensor
-    # I32 [tokens, all columns]: the rows that the model asked for, which `Staging` compares with those that it fetched.
-    asked: torch.Tensor
+    """Its methods only queue work on the GPU at fixed addresses, so a CUDA graph may replay them."""
+
+    staging: "Staging"
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._prefetch_stream = self._prefetch_done = None  # With these vLLM may use the rows without `_ready_rows`.
+        table = self.embed_tokens
+        self.share = share_of(table.head_start // table.part_n_hash_cols, table.tp_size)
 
     def _create_embedding(self, layout: Any, layer_hash_index: int) -> AbsentTable:
         column_sizes = tuple(size for order in layout.primes[layer_hash_index] for size in order)
         return AbsentTable(layout.num_embeddings[layer_hash_index], layout.head_dim, column_sizes)
 
     def prepare_embeddings(self, hash_ids: torch.Tensor) -> None:
-        """Only GPU work on fixed addresses, so a CUDA graph may replay it."""
-        tokens, width = len(hash_ids), self.embed_tokens.dim
-        self.asked[:tokens].copy_(hash_ids)
-        values = self.fetched[:tokens, :, :width].view(torch.float8_e4m3fn).to(torch.bfloat16)
-        # A scale's byte is the exponent field of its power of two.
-        scales = (self.fetched[:tokens, :, width:].to(torch.int16) << BF16_MANTISSA_BITS).view(torch.bfloat16)
-        blocks = (*scales.shape, VALUES_PER_SCALE)
-        torch.mul(values.view(blocks), scales[..., None], out=self.staged_rows[:tokens].view(blocks))
+        """vLLM calls this for every table, before the first layer."""
+        self.staging.ask(self.layer_hash_index, hash_ids[:, self.share])
+
+    def _ready_rows(self, num_tokens: int) -> torch.Tensor:
+        """vLLM calls this in the table's own layer."""
+        rows: torch.Tensor = self.staged_rows[:num_tokens]
+        self.staging.receive(self.layer_hash_index, rows)
+        return rows
+
+    def embed(self, hash_ids: torch.Tensor) -> torch.Tensor:
+        """vLLM gathers the ranks' columns one rank after another, and ours were dealt in turn."""
+        gathered: torch.Tensor = super().embed(hash_ids)
+        return gathered.reshape(len(gathered), self.share.step, -1, gathered.shape[2]).transpose(1, 2).flatten(1, 2)

@@ -30,9 +30,13 @@ class V41(Family):
         if options.fit_cache:
             cache.check_fixed(vllm_config)
         own = {n: t for n, t in stored.items() if n.startswith("mtp.") == is_drafter and not tables.is_table(n)}
-        self._on_disk: list[tables.Table] = []
-        if not is_drafter:
-            engram = options.engram
+        self._options, engram = options, options.engram
+        self._on_disk: Sequence[tables.Table | tables.RepackedTable] = []
+        if not is_drafter and engram and tables.is_repacked(engram):
+            if options.engram_in_memory:
+                raise Refusal(f'{engram} has repacked tables, and "engram_in_memory" needs the original shards.')
+            self._on_disk = tables.find_repacked(engram, self._config)
+        elif not is_drafter:
             found = tables.find(
                 shards.tensors_in(engram) if engram else stored, engram or Path(model_config.model), self._config
             )
@@ -56,7 +60,8 @@ class V41(Family):
         if not self._is_drafter:
             rebinding.check_took_effect(model, self._context, exl3=self._is_exl3, engram_on_disk=bool(self._on_disk))
         if self._on_disk:
-            rebinding.stage_before_each_step(model, staging.Staging(model.language_model.model, self._on_disk))
+            model.engram_rows = staging.attach(model.language_model.model, self._on_disk, self._options)
+            rebinding.stage_each_step(model, model.engram_rows)
 
     def supplied_tensors(self) -> dict[str, torch.Tensor]:
         """vLLM makes each router's bias for images even to serve only text, which never uses it."""

@@ -78,7 +78,7 @@ def check_took_effect(model: Any, context: int, *, exl3: bool, engram_on_disk: b
         raise Refusal(f"this vLLM built {' and '.join(missed)} without the plugin. {contract.FIX}")
 
 
-def stage_before_each_step(model: Any, staging: Staging) -> None:
+def stage_each_step(model: Any, staging: Staging) -> None:
     """Extends the model state that vLLM chose for this GPU.
 
     Its `prepare_inputs` is the last Python that runs before a step. The model's own does not run at all when a full
@@ -87,14 +87,26 @@ def stage_before_each_step(model: Any, staging: Staging) -> None:
     stock: Any = model.get_model_state_cls()
 
     class StagingModelState(stock):
+        def add_request(self, req_index: int, new_req_data: Any) -> None:
+            super().add_request(req_index, new_req_data)
+            staging.ahead.add(new_req_data.req_id, new_req_data.prefill_token_ids)
+
+        def remove_request(self, req_id: str) -> None:
+            super().remove_request(req_id)
+            staging.ahead.remove(req_id)
+
+        def preprocess_state(self, input_batch: Any, *args: Any) -> None:
+            """This is the first to see a step's batch."""
+            staging.read_ahead(input_batch)
+            super().preprocess_state(input_batch, *args)
+
         def prepare_inputs(self, input_batch: Any, req_states: Any) -> Any:
             inputs = super().prepare_inputs(input_batch, req_states)
-            staging.stage(input_batch, req_states, inputs["lookback_token_ids"])
+            staging.before_step(input_batch, inputs["lookback_token_ids"])
             return inputs
 
         def prepare_dummy_inputs(self, num_reqs: int, num_tokens: int) -> Any:
-            """The model is about to run for a graph's capture, with nothing staged."""
-            staging.forget_last_step()
+            staging.before_capture()
             return super().prepare_dummy_inputs(num_reqs, num_tokens)
 
     model.get_model_state_cls = lambda: StagingModelState
