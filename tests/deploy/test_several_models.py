@@ -133,7 +133,7 @@ def test_each_deployment_is_changed_by_its_name_and_a_boot_brings_all_back(bed, 
         assert "choose from default, broken, extra" in head.run("down", "--name=extar", status=1).stderr
         assert head.json("restart")["ranks"] != chat["ranks"]
     with answering(head, "chat"):
-        assert head.json("restart", "--name=extra", "--set=served_name=second")["model"] == "second"
+        assert head.json("up", recipe_of(head, "second"), "--name=extra", "--yes")["model"] == "second"
         assert (head.json("rollback", "--name=extra")["model"], listed(head)) == ("first", ["chat", "first"])
 
     moved = ["up", recipe_of(head, "chat", required_nodes=2), f"--set=port={(new_port := free_port())}"]

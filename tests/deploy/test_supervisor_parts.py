@@ -1,6 +1,7 @@
 """The supervisor's rules, with no server."""
 
 import asyncio
+import math
 import os
 import stat
 import subprocess
@@ -18,17 +19,20 @@ from sparkgap.core.errors import SparkgapError, Unreachable, UsageError
 from sparkgap.deploy import boot, systemd
 from sparkgap.deploy.beside import fit_in
 from sparkgap.deploy.survey import survey_stock_sparks
-from sparkgap.gateway.route import Traffic
+from sparkgap.gateway.admission import Admission, Usage
+from sparkgap.gateway.route import Route, Traffic
 from sparkgap.node import disk, processes
 from sparkgap.node.runs import Exit
 from sparkgap.plan.gateway_only import can_keep_ranks
 from sparkgap.plan.planner import make_plan
 from sparkgap.state.deployment import Deployment
-from sparkgap.state.records import State
+from sparkgap.state.records import Order, State
 from sparkgap.state.status import stored_status
 from sparkgap.supervisor import log
 from sparkgap.supervisor.growth import MemoryGrown, watch_growth
 from sparkgap.supervisor.ranks import RankGroup
+from sparkgap.supervisor.reporter import Reporter
+from sparkgap.supervisor.service import Service
 
 GIB = 2**30
 
@@ -222,3 +226,29 @@ def test_a_named_launch_takes_the_workers_with_most_room_in_their_order(head, mo
 def test_a_name_is_a_plain_word(name):
     with pytest.raises(UsageError, match="is not a name"):
         Deployment.named(name)
+
+
+@pytest.mark.parametrize("doing", ["Starting the ranks", ""])
+def test_memory_that_a_starting_neighbour_takes_is_blamed_on_no_prompt_and_is_no_growth(survey, doing):
+    group, other = group_of(plan := make_plan(survey())), Route(None, lambda: SimpleNamespace(doing=doing))
+    route, (monitor,) = Route(Admission(plan.common, 1), None), group.monitors
+    reporter = Reporter(Deployment(), State(phase="ready", pids=[1]))
+    service = Service(Deployment(), Order(id="", plan=plan), reporter, route, {"default": route, "other": other})
+
+    def poll(held_gib):
+        memory = {"held_bytes": held_gib * GIB, "usable_bytes": (100 - held_gib) * GIB}
+        monitor.record(SimpleNamespace(pid=1, exit=None, dips=0, **memory), 0)
+        service._note_status(group, monitor)
+
+    async def prompts():
+        poll(50)
+        monitor.least_held = 50 * GIB
+        for tokens, held_gib in ((4000, 50), (16_000, 60)):
+            async with route.admission.admit(Usage(tokens), None):
+                poll(held_gib)
+            route.admission._end_busy_period()
+
+    asyncio.run(prompts())
+    assert (route.admission.limit() == math.inf, monitor.least_held) == (
+        (True, 60 * GIB) if doing else (False, 50 * GIB)
+    )

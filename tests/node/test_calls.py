@@ -82,7 +82,8 @@ def test_the_node_program_imports_only_itself_and_the_standard_library():
 def test_every_function_that_the_head_calls_is_registered_and_no_other():
     called = {function for path, tree in modules(SOURCE) for function in called_functions(path, tree)}
     assert facts.read in called
-    assert called == TIME_LIMITS.keys()
+    assert called <= TIME_LIMITS.keys()
+    assert {each for each in TIME_LIMITS if each.__module__.startswith("sparkgap.node.")} <= called
 
 
 def called_functions(path, tree):

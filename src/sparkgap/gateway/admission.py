@@ -108,6 +108,12 @@ class Admission:
             self._end_busy_period()
         self._wake()
 
+    def discount(self, rank: int, change: int) -> None:
+        """Takes a change in what the rank seems to hold for another model's doing, so that no prompt is blamed."""
+        node = self._nodes[rank]
+        node.peak += change
+        node.idle = None if node.idle is None else node.idle + change
+
     def note_guard_kill(self, rank: int, share: int) -> None:
         """Records that the rank took all `share` bytes that other programs left it, even if no poll saw that."""
         node = self._nodes[rank]

@@ -35,6 +35,7 @@ class RankMonitor:
     ended_at: float | None = None  # on the head's clock, since the nodes' clocks need not agree
     lost_since: float | None = None
     least_held: int | None = None  # the memory from which the rank's growth is counted
+    held_change: int = 0  # since the service last looked
     events: list[str] = field(default_factory=list)  # those that the supervisor has yet to store
 
     def record(self, status: RankStatus, at: float) -> None:
@@ -42,6 +43,7 @@ class RankMonitor:
             self.events.append(f"{self.node.name} answers again.")
         if self.status and status.dips > self.status.dips:
             self.events.append(f"{self.node.name}: memory dipped under the guard's floor and recovered.")
+        self.held_change += status.held_bytes - self.status.held_bytes if self.status else 0
         self.status, self.lost_since = status, None
         self.ended_at = at - status.exit.seconds_ago if status.exit else None
 

@@ -32,6 +32,7 @@ STABLE_S = 600
 LONGEST_BACKOFF_S = 60
 LONGEST_RETRY_S = 4
 RANK_POLL_S = 0.5
+NEIGHBOURS_SETTLE_S = 3
 
 
 class Service:
@@ -40,7 +41,7 @@ class Service:
     ) -> None:
         """`routes` are those of all deployments, by name."""
         self._routes = routes
-        self._neighbours: list[tuple[str | None, str]] = []  # each one's launch and state, when last seen
+        self._neighbours_settle_at = 0.0
         self._deployment, self._reporter, self._route, self._adopts = deployment, reporter, route, order.adopt
         self.plan = order.plan  # for the next start; the running ranks' own is `RankGroup.plan`
         self._nodes = [Node(rank, host) for rank, host in enumerate(self.plan.hosts)]
@@ -232,20 +233,20 @@ class Service:
         while monitor.events:
             self._reporter.update(event=monitor.events.pop(0))
         with surviving("measure a rank's memory"):
-            if self._neighbours_changed():  # The GPU's memory that they take or free looks like this rank's.
-                self._route.admission.note_new_launch()
-                for each in group.monitors:
-                    each.least_held = None
+            change, monitor.held_change = monitor.held_change, 0
+            if self._neighbours_move():  # The GPU's memory that they take or free looks like this rank's.
+                self._route.admission.discount(monitor.node.rank, change)
+                monitor.least_held = monitor.least_held and monitor.least_held + change
             if (status := monitor.status) and status.exit and status.exit.killed_for:
                 self._route.admission.note_guard_kill(monitor.node.rank, status.usable_bytes + status.held_bytes)
             elif status and not status.exit and self._reporter.state.phase == "ready":
                 self._route.admission.observe(monitor.node.rank, status.usable_bytes, status.held_bytes)
 
-    def _neighbours_changed(self) -> bool:
-        """Whether another deployment is starting or stopping, or has done so since the last call."""
-        before, others = self._neighbours, [each.status() for each in self._routes.values() if each is not self._route]
-        self._neighbours = [(each.launch, each.state) for each in others]
-        return self._neighbours != before or any(each.state not in ("ready", "failed") for each in others)
+    def _neighbours_move(self) -> bool:
+        """Whether another deployment is starting or stopping, or has just done so."""
+        if any(each is not self._route and not each.upstream and each.status().doing for each in self._routes.values()):
+            self._neighbours_settle_at = time.monotonic() + NEIGHBOURS_SETTLE_S
+        return time.monotonic() < self._neighbours_settle_at
 
     async def stop(self, last_word: str | None = None) -> dict[str, SparkgapError]:
         """Stops the ranks, and returns the hosts where that failed. `last_word` tells cut requests that it is final."""
