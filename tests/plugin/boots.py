@@ -27,6 +27,8 @@ FLAGS += ["--kernel-config", '{"enable_jit_warmup":false,"enable_cutedsl_warmup"
 class Boots:
     """`boots[name]` waits for what the method of that name records. Logs and logits stay in the folder."""
 
+    recorder = "tests.plugin.inside.logits"
+
     def __init__(self, folder, plugin_metadata):
         self.folder, self._generating, self._started = folder, threading.Lock(), {}
         paths = [CHECKOUT / "src", CHECKOUT, plugin_metadata, *filter(None, [os.environ.get("PYTHONPATH")])]
@@ -79,12 +81,13 @@ class Boots:
     def two_ranks(self):
         """In long chunks, for which vLLM shares more work between the ranks."""
         flags = [*self._plugin(Form.EXL3), "--max-num-batched-tokens", "2048"]
+        return self._record_two_ranks(["warm_up", "plain", "after_long_prompt"], flags)[0]
+
+    def _record_two_ranks(self, runs, flags):
         group = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-        runs = ["warm_up", "plain", "after_long_prompt"]
         with ThreadPoolExecutor(2) as pool:
             ranks = [pool.submit(self._record, f"rank-{n}", runs, flags, RANK=str(n), **group) for n in range(2)]
-            first, _ = (rank.result() for rank in ranks)
-        return first
+            return [rank.result() for rank in ranks]
 
     def _model(self, form):
         config = SIX_LAYERS if form is Form.EXL3 else SIX_LAYERS | {"dspark_n_routed_experts": 1}  # Only `up` drafts.
@@ -100,7 +103,7 @@ class Boots:
 
     def _record(self, name, runs, flags, **env):
         out, log = self.folder / f"{name}.pt", self.folder / f"{name}.log"
-        argv = [sys.executable, "-m", "tests.plugin.inside.logits", out, ",".join(runs), *FLAGS, *flags]
+        argv = [sys.executable, "-m", self.recorder, out, ",".join(runs), *FLAGS, *flags]
         with log.open("w") as file:
             done = subprocess.run(argv, env=self._env | env, stdout=file, stderr=file)
         assert done.returncode == 0, f"{log} ends:\n{log.read_text()[-6000:]}"

@@ -7,7 +7,8 @@ from tests.bed.head import CHECKOUT
 
 def test_the_contract_lists_every_name_that_the_plugin_imports_from_vllm():
     listed = set()
-    for module, names in [*contract.COMMON.items(), *contract.V41.items()]:
+    parts = contract.COMMON, contract.V41, contract.DRAFT_METHOD, contract.DRAFTS
+    for module, names in (entry for part in parts for entry in part.items()):
         listed |= {module, *(f"{module}.{re.split('[.(]', name)[0]}" for name in names.split())}
     sources = (CHECKOUT / "src/sparkgap_vllm").rglob("*.py")
     imports = (node for path in sources for node in ast.walk(ast.parse(path.read_text())))

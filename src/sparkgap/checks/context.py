@@ -94,6 +94,8 @@ class RecipeContext:
         if config.get("model") or options.has("--spec-model", "--speculative-draft-model-path"):
             return ""
         method = str(config.get("method") or options.text("--spec-method", "--speculative-algorithm")).lower()
+        if method == "sparkgap":  # the plugin's, which drafts with DSpark's layers
+            return "dspark"
         return method if method in ("dspark", "nextn", "eagle") or method.endswith("mtp") else ""
 
     @property

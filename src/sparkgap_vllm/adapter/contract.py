@@ -69,6 +69,35 @@ V41 = {
         Worker.get_kv_cache_layer_configs""",
 }
 
+# The speculative method `sparkgap`. A release that cannot register it still serves with its own methods.
+DRAFT_METHOD = {"vllm.v1.worker.gpu.spec_decode.speculator_config": "register_speculative_method"}
+DRAFTS = {
+    "vllm.config": "VllmConfig.get_decode_cudagraph_query_lens",
+    "vllm.distributed": "get_tp_group",
+    "vllm.models.deepseek_v41.compressor": "DeepseekCompressor CompressorStateCache.get_kv_cache_config",
+    "vllm.models.deepseek_v41.nvidia.dspark": """DSparkDeepseekV4ForCausalLM.compute_confidence
+        DSparkDeepseekV4ForCausalLM.markov_bias_weight""",
+    "vllm.triton_utils": "tl triton",
+    "vllm.v1.core.sched.async_scheduler": """AsyncScheduler.schedule
+        AsyncScheduler.update_from_output(self,scheduler_output,model_runner_output)
+        AsyncScheduler.make_spec_decoding_stats(self,spec_decoding_stats,num_draft_tokens,num_accepted_tokens)""",
+    "vllm.v1.outputs": "ModelRunnerOutput.num_drafted_tokens_per_req",
+    "vllm.v1.worker.gpu.buffer_utils": "UvaBuffer.uva",
+    "vllm.v1.worker.gpu.input_batch": """InputBatch.is_padding InputBatch.idx_mapping InputBatch.cu_num_logits
+        InputBatch.num_draft_tokens""",
+    "vllm.v1.worker.gpu.model_states.interface": """ModelState.custom_sampler(self,sampler)
+        ModelState.preprocess_state(self,input_batch,block_tables,kv_cache_config)""",
+    "vllm.v1.worker.gpu.spec_decode.dspark.config": """DSparkSpeculatorConfig.apply_options
+        DSparkSpeculatorConfig.num_query_tokens DSparkSpeculatorConfig.prefer_dense_token_history""",
+    "vllm.v1.worker.gpu.spec_decode.dspark.speculator": """DSparkSpeculator.add_request DSparkSpeculator.reset_state
+        DSparkSpeculator._confidence(self,hidden,markov_embeds,shape)
+        DSparkSpeculator._sample_markov_chain(self,base_logits,hidden,prev,idx_map,sample_pos,out_tokens,prev_indices)
+        DSparkSpeculator.propose(self,input_batch,attn_metadata,slot_mappings,last_hidden_states,aux_hidden_states,num_sampled)
+        """,
+    "vllm.v1.worker.gpu.spec_decode.rejection_sampler": "RejectionSampler.__call__(self,logits,input_batch)",
+    "vllm.v1.worker.gpu.warmup": "_cap_num_warmup_reqs",
+}
+
 
 def require(names: Mapping[str, str]) -> None:
     if refusal := objection(names):

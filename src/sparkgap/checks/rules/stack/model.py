@@ -48,7 +48,7 @@ def _parts(ctx: StackContext) -> Iterator[Finding]:
 def _drafts(ctx: StackContext) -> int:
     """The length of a DSpark draft from the checkpoint's own layers, or 0."""
     spec = ctx.options.table("--speculative-config")
-    return ctx.options.count("drafts") if spec.get("method") == "dspark" and not spec.get("model") else 0
+    return ctx.options.count("drafts") if spec.get("method") in ("dspark", "sparkgap") and not spec.get("model") else 0
 
 
 def _number(ctx: StackContext, key: str) -> int:
