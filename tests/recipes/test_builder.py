@@ -174,6 +174,11 @@ def test_with_no_gpu_the_starters_engine_serves_in_the_precision_that_fits(gib, 
     assert recipe.settings["dtype"].default == dtype
 
 
+@pytest.mark.parametrize("machine", [SPARK, LAPTOP])
+def test_a_model_with_no_chat_template_is_not_expected_to_chat(machine):
+    assert "answers" in built(llama(1, template=""), 1, machine=machine)[0].recipe.known_limits
+
+
 def test_on_another_gpu_vllm_fits_the_context():
     assert flags(llama(), 2, machine=replace(SPARK, gpus=["NVIDIA H100"]))["--max-model-len"] == ["auto"]
 
@@ -267,7 +272,7 @@ def test_a_name_is_a_model_only_if_it_is_no_recipe(tmp_path, monkeypatch):
 
 
 @pytest.mark.engine
-def test_vllm_has_every_parser_and_reads_the_flags_as_meant():
+def test_vllm_has_every_parser_and_reads_the_flags_as_meant(tmp_path):
     source, _ = vllm_source.installed()
     for entries, package in ((knowledge().tools, "tool_parsers"), (knowledge().thinking, "reasoning")):
         registry = (source / f"vllm/{package}/__init__.py").read_text()
@@ -281,4 +286,6 @@ def test_vllm_has_every_parser_and_reads_the_flags_as_meant():
     embedding = parsed(llama(1, architectures=["BertModel"]))
     assert (embedding["runner"], embedding["convert"], embedding["max_model_len"]) == ("pooling", "embed", -1)
     ranker = llama(1, texts=QWEN_RANKER, model_type="qwen3")
+    (tmp_path / "chat_template.jinja").touch()
+    ranker = replace(ranker, source=str(tmp_path), checkpoint=Checkpoint(model=str(tmp_path)))
     assert parsed(ranker)["hf_overrides"] == first_match(knowledge().rankers, ranker).overrides

@@ -74,13 +74,18 @@ def on_processor(model: Model, dtype: str) -> Draft:
         document["settings"]["served_name"] = model.name
         document["settings"]["trust_remote_code"]["args_if_off"] = ["--no-trust-remote-code"]  # It would by default.
     elif model.shape.sees_images:
-        document["requirements"].extend(["torchvision", "pillow"])
+        document["requirements"].append("pillow")  # Not torchvision, which fails beside another build of torch.
         del document["known_limits"]["images"]
     document["settings"]["dtype"]["default"] = dtype
     draft.reasons.append(f"Engine: {engine}, in {dtype}, since this machine has no GPU.")
     if model.task == "chat" and not model.template:
-        draft.reasons.append("It has no chat template, so it answers only /v1/completions.")
+        _note_no_template(draft)
     return draft
+
+
+def _note_no_template(draft: Draft) -> None:
+    draft.reasons.append("It has no chat template, so it answers only /v1/completions.")
+    draft.document.setdefault("known_limits", {})["answers"] = "the model has no chat template"
 
 
 def _draft(model: Model, text: str, nodes: list[int]) -> Draft:
@@ -147,7 +152,7 @@ def _choose_engram(draft: Draft, model: Model) -> None:
 def _add_parsers(draft: Draft, model: Model) -> None:
     flags = dict(families().get(model.shape.model_type, Family()).parsers.get("vllm", {}))
     if not (flags or model.template):
-        draft.reasons.append("It has no chat template, so it answers only /v1/completions.")
+        _note_no_template(draft)
         return
     features, said = [], []
     for flag, entries, feature in (
