@@ -59,6 +59,7 @@ def test_a_workers_exception_is_found_behind_any_prefixes(prefix):
         # Messages of several lines
         ["ValidationError: 2 validation errors for Config", "cache.dtype", "*  Input should be 'fp8' [type=x]", "size"],
         ["RuntimeError: Error(s) in loading state_dict for Model:", "*\tsize mismatch for head.weight", WRAPPER],
+        ["ValidationError: 1 validation error for dict[str, int]", "size", "*  Input should be a number"],
         ["ImportError:", "", "*This model needs the einops library"],
         ["thread 'main' panicked at src/lib.rs:4:9:", "*no entry found for key", "note: run with RUST_BACKTRACE=1"],
         [

@@ -83,4 +83,4 @@ def weigh(line: Line, raised: re.Match[str] | None, role: Role | None) -> Weight
 
 def is_heading(text: str) -> bool:
     """Whether what is wrong comes only in the lines that follow."""
-    return bool(re.search(r"validation errors? for \S+$", text)) or (text.endswith(":") and ". " not in text)
+    return bool(re.search(r"validation errors? for \S+(\[.*\])?$", text)) or (text.endswith(":") and ". " not in text)

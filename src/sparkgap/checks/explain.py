@@ -15,7 +15,7 @@ FRAME = re.compile(r'\s*File "')
 # What introduces a traceback that the program then lives with.
 TOLERATED = re.compile(r"but failed to import|^Exception ignored")
 TIMEOUT = re.compile(r"(?i)time[d -]*out")
-SENTENCE = re.compile(r"[^\W\d]+\W+\w")
+SENTENCE = re.compile(r"[^\W\d]\W++\w")
 MORE_LINES = 3
 # A failure that healthy logs have too counts only if no more lines than these follow it, or another error does.
 NEAR_THE_END = 15
