@@ -33,7 +33,7 @@ def checkpoint():
             f"layers.{layer}.engram.embed.scale": ("F8_E8M0", 1000 + layer, 8),
         }
     index = {"weight_map": {tensor: name for name, tensors in shards.items() for tensor in tensors}}
-    small = {"config.json": CONFIG, "model.safetensors.index.json": index}
+    small = {"config.json": CONFIG, "model.safetensors.index.json": index, "tokenizer.json": {"added_tokens": []}}
     files = {name: json.dumps(content).encode() for name, content in small.items()}
     return files | {name: shard(tensors) for name, tensors in shards.items()}
 

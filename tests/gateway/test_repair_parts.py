@@ -21,7 +21,7 @@ from tests.gateway.conversations import APIS, Turn
 
 def test_the_default_recipe_has_every_repair_even_as_the_last_release_stored_it(head):
     listed = {each["name"]: each["repairs"] for each in head.json("recipes")["recipes"]}
-    assert (listed["deepseek-v4.1-flash"], listed["deepseek-v4.1-flash-vllm"]) == (list(REPAIRS), [])
+    assert (listed["deepseek-v4.1-flash"], listed["deepseek-v4.1-flash-vllm"]) == (list(REPAIRS), ["messages_fields"])
     recipe = loading.load("deepseek-v4.1-flash").recipe
     repairs = ENGINES[recipe.engine].repairs_for
     assert repairs(recipe.model_copy(update={"repairs": None})) == list(REPAIRS)

@@ -64,6 +64,7 @@ def on_processor(model: Model, dtype: str) -> Draft:
     """The starter's engine, or Infinity with the starter's settings."""
     draft = _draft(model, starter := (CATALOG / f"{loading.DEFAULT}.toml").read_text(), [1])
     document, engine = draft.document, "`transformers serve`"
+    del document["repairs"]  # Another model's template may look for its own tokens in a message, such as `</think>`.
     if model.task != "chat":
         if model.generates and model.task == "ranking":
             cause = f"{model.source} is a language model that ranks, which sparkgap serves only on a GPU."
