@@ -154,8 +154,9 @@ def time_dense(layer: DenseLayer, peer: ModuleType, ceilings: Ceilings) -> Itera
             slices = slices[:, :1].contiguous().expand_as(slices)
         checked = slices[:CHECKED_ROWS].double()
         exact = torch.cat([checked[:, part] @ weight for part, weight in enumerate(part_weights)], dim=1)
-        error = relative_error(ours[0](slices, torch.float32), exact)
-        ours_us = median_us([partial(copy, slices) for copy in ours])
+        given = slices if layer.sliced else slices[:, 0]
+        error = relative_error(ours[0](given, torch.float32), exact)
+        ours_us = median_us([partial(copy, given) for copy in ours])
         floor_us = ceilings.floor_us(whole.trellis.nbytes, 2 * rows * whole_weight.numel())
         x = slices[:, 0].half().contiguous()
         best = fastest_way([dense_ways(peer, copy, x) for copy in theirs], checked[:, 0] @ whole_weight)

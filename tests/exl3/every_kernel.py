@@ -8,7 +8,7 @@ from tests.exl3.cases import DenseCase, ExpertsCase
 for codebook, bits in ((Codebook.MUL1, 2.5), (Codebook.MUL1, 3), (Codebook.MCG, 8)):
     dense = DenseCase([Spec(2176, 384, bits, codebook), Spec(2176, 128, bits, codebook)])
     experts = ExpertsCase.small(codebook, bits)
-    for rows in (1, 7, 64, 65, 500):
+    for rows in (1, 7, 64, 65, 500, 1025):
         dense.layer(*dense.inputs(rows))
         x, ids, weights = experts.inputs(rows)
         ids[-1, -1] = -1

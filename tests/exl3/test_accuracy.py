@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from sparkgap_vllm.exl3 import Codebook, Linear, Spec, reference
+from sparkgap_vllm.exl3 import Codebook, Linear, Spec, reference, unpacked
 from tests.exl3.cases import FORMATS, TOLERANCE, DenseCase, ExpertsCase, worst_row_error
 
 pytestmark = pytest.mark.gpu
@@ -46,6 +46,57 @@ def test_experts_of_v41s_shape():
     case = ExpertsCase([(3, 3, 3)] * 32, Codebook.MUL1, hidden=5120, inner=1152, top_k=6)
     for rows in (1, 24, 64, 4096):
         assert case.error(*case.inputs(rows)) < TOLERANCE, rows
+
+
+class TestUnpacked:
+    """A dense layer's long prefill. The test of every format covers it too."""
+
+    ROWS = unpacked.MIN_ROWS + 3
+
+    @pytest.mark.parametrize(("codebook", "bits"), FORMATS)
+    def test_weights_are_rounded_about_as_little_as_bf16_allows(self, codebook, bits):
+        case = DenseCase.small(codebook, bits)
+        identity = torch.eye(self.ROWS, 640, dtype=torch.bfloat16, device="cuda")
+        found, exact = case.layer(identity, torch.float32), case.exact(identity)
+        assert torch.equal(found, found.bfloat16().float())
+        assert (found - exact).norm() < 1.1 * (exact.bfloat16() - exact).norm()
+
+    def test_it_can_be_turned_off(self):
+        case = DenseCase.small()
+        case.layer.unpacks = False
+        assert case.error(*case.inputs(self.ROWS)) < TOLERANCE / 4
+
+    @pytest.mark.parametrize("widths", [(384, 384, 384), (384, 128, 256)])
+    def test_parts_take_their_own_slices_and_widths(self, widths):
+        case = DenseCase([Spec(640, width, bits, Codebook.MUL1) for width, bits in zip(widths, (5, 3, 5), strict=True)])
+        x = torch.randn(3, self.ROWS, 640, device="cuda").bfloat16().transpose(0, 1)
+        for view in (x, x.contiguous(), x[:, :1].expand_as(x)):
+            assert case.error(view) < TOLERANCE
+            assert worst_row_error(case.layer(view).double(), case.exact(view)) < TOLERANCE
+
+    def test_a_large_matrix_is_unpacked_in_bands(self, monkeypatch):
+        case = DenseCase([Spec(640, 384, bits, Codebook.MUL1) for bits in (5, 3, 5)])
+        monkeypatch.setattr(unpacked, "BAND_BYTES", 2 * 640 * 256)
+        assert case.error(*case.inputs(self.ROWS)) < TOLERANCE
+
+    def test_rows_of_any_size_and_with_any_outlier(self):
+        case = DenseCase([Spec(5120, 256, 4, Codebook.MUL1)])
+        (x,) = case.inputs(self.ROWS)
+        x[0] *= 1e-20
+        x[1] *= 1e20
+        x[2] = 0
+        x[3, 77] = 1e6
+        assert case.error(x) < TOLERANCE
+
+    @pytest.mark.parametrize("codebook", Codebook)
+    def test_the_rotations_do_not_overflow_when_every_weight_is_the_largest(self, codebook):
+        largest = reference.codebook_values(codebook)[::257].abs().argmax() * 257  # one byte twice: a constant stream
+        (matrix,) = DenseCase([Spec(15360, 128, 8, codebook)]).matrices
+        matrix = replace(matrix, trellis=torch.full_like(matrix.trellis, largest.short().item()))
+        layer = Linear([matrix.spec])
+        layer.load(0, matrix)
+        x = (1 / matrix.suh).bfloat16().repeat(self.ROWS, 1)
+        assert worst_row_error(layer(x, torch.float32), reference.linear(x, matrix)) < TOLERANCE
 
 
 @pytest.mark.parametrize("rows", DECODE_AND_PREFILL)

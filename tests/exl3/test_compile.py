@@ -26,6 +26,7 @@ def chosen_kernels():
     yield kernels.decode(8, Codebook.MCG, DECODE_ROWS, False)
     yield kernels.prefill(3, Codebook.MUL1, 64)
     yield kernels.prefill(8, Codebook.THREE_INST, 128)
+    yield kernels.unpack(5, Codebook.MUL1)
     yield kernels.sort_slots(384, 128)
     for arithmetic in Arithmetic:
         yield kernels.rotate_inputs(arithmetic, 5120, 2)
@@ -38,6 +39,7 @@ def all_other_kernels():
         for routed in (False, True):
             yield from (kernels.decode(bits, codebook, rows, routed) for rows in range(1, DECODE_ROWS + 1))
         yield from (kernels.prefill(bits, codebook, tile_rows) for tile_rows in (64, 128))
+        yield kernels.unpack(bits, codebook)
     for arithmetic in Arithmetic:
         yield from (kernels.rotate_inputs(arithmetic, inputs, 1) for inputs in (128, 1280, 4096, 15360, MAX_INPUTS))
         yield from (kernels.rotate_swiglu(arithmetic, width) for width in (128, 768, 2048, 2304))

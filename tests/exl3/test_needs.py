@@ -5,10 +5,19 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sparkgap_vllm.exl3 import DECODE_ROWS, Codebook, Spec, compile_ahead, experts_kernels, jit, linear_kernels
+from sparkgap_vllm.exl3 import (
+    DECODE_ROWS,
+    Codebook,
+    Spec,
+    compile_ahead,
+    experts_kernels,
+    jit,
+    linear_kernels,
+    unpacked,
+)
 from tests.exl3.cases import DenseCase, ExpertsCase
 
-ROWS = (*range(1, DECODE_ROWS + 3), 100, 200, 1000)
+ROWS = (*range(1, DECODE_ROWS + 3), 100, 200, unpacked.MIN_ROWS)
 
 
 @pytest.fixture
@@ -18,6 +27,8 @@ def launched(monkeypatch):
     monkeypatch.setattr(jit, "Stream", lambda _: SimpleNamespace(launch=lambda kernel, *_: kernels.add(kernel)))
     monkeypatch.setattr(jit, "multiprocessors", lambda *_: 48)
     monkeypatch.setattr(jit, "resident_blocks", lambda *_: 48)
+    for product in ("mm", "bmm"):  # which have no `out_dtype` on a CPU
+        monkeypatch.setattr(torch, product, lambda *_, **__: None)
     return kernels
 
 

@@ -38,7 +38,7 @@ def test_decode_row_is_the_same_in_any_batch(case):
         assert torch.equal(case.layer(*(tensor[chosen] for tensor in inputs), torch.float32), alone[chosen]), rows
 
 
-@pytest.mark.parametrize("rows", [6, 700])
+@pytest.mark.parametrize("rows", [6, 700, 1100])
 class TestInDecodeAndPrefill:
     def test_result_is_the_same_bit_for_bit(self, case, rows):
         inputs = case.inputs(rows)
@@ -92,7 +92,7 @@ class TestInDecodeAndPrefill:
         assert all(torch.equal(*pair) for pair in zip(found, expected * 10, strict=True))
 
 
-@pytest.mark.parametrize("rows", [1, 24, 200])
+@pytest.mark.parametrize("rows", [1, 24, 200, 1100])
 def test_layer_may_read_the_output_of_the_one_just_before(rows):
     """Kernels start before their predecessors end, so a missing wait would show here."""
     dense = DenseCase([Spec(5120, 5120, 4, Codebook.MUL1)])

@@ -85,6 +85,11 @@ def prefill(bits: float, codebook: Codebook, tile_rows: int) -> Kernel:
 
 
 @cache
+def unpack(bits: float, codebook: Codebook) -> Kernel:
+    return Kernel("unpack.cuh", _instance("unpack", round(2 * bits), codebook), 4 * WARP)
+
+
+@cache
 def sort_slots(experts: int, tile_rows: int) -> Kernel:
     threads = 1024
     return Kernel("sort.cuh", _instance("sort_slots", threads, tile_rows), threads, 4 * experts)

@@ -6,6 +6,7 @@ from typing import Literal
 
 import torch
 
+from sparkgap_vllm.exl3 import unpacked
 from sparkgap_vllm.exl3.batch import Batch
 from sparkgap_vllm.exl3.format import Matrix, Spec
 from sparkgap_vllm.exl3.storage import Storage
@@ -16,10 +17,13 @@ Role = Literal["gate", "up", "down"]
 
 
 class Linear:
-    """One matrix, or several with their outputs side by side. Each part keeps its own scales and width."""
+    """One matrix, or several with their outputs side by side. Each part keeps its own scales and width.
 
-    def __init__(self, parts: Sequence[Spec], device: torch.device | str = "cuda") -> None:
-        self._storage = Storage([parts], torch.device(device))
+    Without `unpacks`, even a long prefill multiplies by the packed bits, which is slower and rounds less.
+    """
+
+    def __init__(self, parts: Sequence[Spec], device: torch.device | str = "cuda", *, unpacks: bool = True) -> None:
+        self._storage, self.unpacks = Storage([parts], torch.device(device)), unpacks
 
     def load(self, part: int, matrix: Matrix) -> None:
         """Copies the matrix in, from any device, and keeps no reference to it."""
@@ -32,6 +36,8 @@ class Linear:
         if not (rows := x.shape[0]):
             return x.new_empty(0, layer.outputs, dtype=out_dtype)
         with torch.cuda.device(x.get_device()):
+            if self.unpacks and unpacked.suits(layer, x):
+                return unpacked.multiply(layer, x, out_dtype)
             batch = Batch(layer, rows)
             return batch.finish(batch.project(layer, x), None, out_dtype)
 

@@ -14,7 +14,7 @@ ROW_COUNTS = (*range(1, DECODE_ROWS + 2), sys.maxsize)
 
 def linear_kernels(parts: Sequence[Spec]) -> set[Kernel]:
     """Those of `Linear(parts)`."""
-    first, needed = parts[0], set[Kernel]()
+    first, needed = parts[0], {kernels.unpack(part.bits, part.codebook) for part in parts}
     for rows in ROW_COUNTS:
         arithmetic = Arithmetic.of(first.codebook, rows, 1)
         needed.add(kernels.rotate_inputs(arithmetic, first.inputs, len(parts)))

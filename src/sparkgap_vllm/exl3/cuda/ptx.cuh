@@ -102,6 +102,13 @@ DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// The F16 matrix (b0, b1) becomes `a` times it.
+DEVICE void mma_in_place(const u32 (&a)[4], u32& b0, u32& b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0,%1}, {%2,%3,%4,%5}, {%0,%1}, {%6,%6};"
+      : "+r"(b0), "+r"(b1)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(0));
+}
+
 // (value & mask) ^ flip, which the compiler would make two instructions.
 DEVICE u32 mask_and_flip(u32 value, u32 mask, u32 flip) {
   asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(value) : "r"(mask), "r"(flip));
@@ -110,6 +117,11 @@ DEVICE u32 mask_and_flip(u32 value, u32 mask, u32 flip) {
 
 DEVICE u32 f16x2_add(u32 a, u32 b) {
   asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+DEVICE u32 f16x2_subtract(u32 a, u32 b) {
+  asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
 

@@ -35,6 +35,14 @@ struct Stream {
     for (int i = 0; i < WORDS; ++i) words[1 + i] = load_shared_word(stage + place.first + 4 * 32 * i);
   }
 
+  // From a panel in global memory.
+  DEVICE Stream(const u32* panel, int first_run) {
+    const u32* first = panel + 32 * (first_run * HALF_BITS / 2) + lane();
+    words[0] = first[32 * (first_run ? -1 : TILE_WORDS - 1)];
+#pragma unroll
+    for (int i = 0; i < WORDS; ++i) words[1 + i] = first[32 * i];
+  }
+
   // Weight I's code, multiplied out. With SPARE_ALU the multiplier, which has less to do, cuts out some codes.
   template <int I, bool SPARE_ALU>
   DEVICE u32 product() const {
