@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from sparkgap_vllm.adapter.v41 import names
-from sparkgap_vllm.checkpoint import direct, shards
+from sparkgap_vllm.checkpoint import bulk, direct, shards
 from sparkgap_vllm.checkpoint.pack import Pack
 from sparkgap_vllm.errors import Refusal
-from sparkgap_vllm.exl3 import Codebook, Matrix
+from sparkgap_vllm.exl3 import Codebook, Linear, Matrix
 from sparkgap_vllm.exl3.format import share
 from sparkgap_vllm.synthetic import SIX_LAYERS, TINY, Form, files
 from sparkgap_vllm.synthetic import __main__ as command
@@ -42,6 +42,28 @@ def test_ranks_share_read_from_the_file_is_its_cut_of_the_matrix(tmp_path, monke
         found = piece.read()
         assert piece.spec == found.spec == exact.spec and found.codebook is codebook
         assert all(torch.equal(getattr(found, name), getattr(exact, name)) for name in ("trellis", "suh", "svh"))
+
+
+@pytest.mark.parametrize("padding", [0, 1, 2])
+def test_matrices_read_in_bulk_are_those_read_one_by_one(tmp_path, monkeypatch, padding):
+    monkeypatch.setattr(bulk, "BATCH_BYTES", 96 * 4096)
+    sizes = [(256, 512), (256, 256), (1024, 1024), (512, 256), (256, 256)]  # The third is larger than a batch.
+    for file in "ab":
+        tensors = {}
+        for number, size in enumerate(sizes):
+            tensors |= Projection(f"{file}{number}", *size, 3).draw(Form.EXL3, Codebook.MUL1, "cpu")
+        forms = {name: (checkpoints.DTYPE_NAMES[tensor.dtype], tensor.shape) for name, tensor in tensors.items()}
+        offsets = checkpoints.write_sparse(path := tmp_path / f"{file}.safetensors", forms, padding)
+        with path.open("r+b") as out:
+            for name, tensor in tensors.items():
+                os.pwrite(out.fileno(), tensor.numpy().tobytes(), offsets[name])
+    pack, half = Pack(shards.checkpoint_in(tmp_path)), slice(128, 256)
+    wholes = [pack.piece(name) for name in pack.exl3_matrices()]
+    pieces = [*wholes, *(cut for piece in wholes for cut in (piece.cut_inputs(half), piece.cut_outputs(half)))]
+    for piece, found in zip(pieces, list(bulk.read_matrices(pieces, torch.device("cpu"))), strict=True):
+        exact = piece.read()
+        assert all(torch.equal(getattr(found, name), getattr(exact, name)) for name in ("trellis", "suh", "svh"))
+        Linear([piece.spec], "cpu").load(0, found)
 
 
 @pytest.mark.parametrize("padding", [0, 1])

@@ -31,9 +31,11 @@ class DirectFile:
         weakref.finalize(self, os.close, self.descriptor)
         os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
 
-    def read(self, offset: int, size: int) -> Bytes:
+    def read(self, offset: int, size: int, room: Bytes | None = None) -> Bytes:
+        """`room` is memory to read into. It begins at a page, and holds the whole sectors."""
         lead = offset % self.sector
-        buffer = aligned_bytes(lead + size + -(lead + size) % self.sector)
+        whole = lead + size + -(lead + size) % self.sector
+        buffer = aligned_bytes(whole) if room is None else room[:whole]
         done = 0
         while done < lead + size:
             try:

@@ -1,7 +1,7 @@
 """Keeps the disk busy while a checkpoint loads. Direct reads get no read-ahead from the kernel."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -11,7 +11,7 @@ AHEAD_BYTES = 256 * 2**20
 T = TypeVar("T")
 
 
-def read_ahead(reads: Iterable[tuple[int, Callable[[], T]]]) -> Iterator[T]:
+def read_ahead(reads: Iterable[tuple[int, Callable[[], T]]]) -> Generator[T, None, None]:
     """Runs several reads at once, and gives their results in order. Each comes with its size in bytes."""
     pending: deque[tuple[int, Future[T]]] = deque()
     held = 0
