@@ -1,0 +1,1 @@
+"""KV cache blocks on each rank's own disk, so that they outlast a restart. It does not import vLLM."""
