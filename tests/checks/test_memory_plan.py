@@ -24,7 +24,9 @@ def contents_of(folder):
 
 def test_the_exl3_pack_takes_its_published_size_on_two_sparks(desk, tmp_path):
     folder = inventory.write("exl3", tmp_path / "pack")
-    recipe = desk.recipe(*ON_DISK, *dspark(5), "--kv-cache-memory-bytes", "4G", model=str(folder))
+    recipe = desk.recipe(
+        *ON_DISK, *dspark(5), "--kv-cache-memory-bytes", "4G", "--max-num-batched-tokens=4096", model=str(folder)
+    )
     memory = desk.check(recipe, "--sparks", 2, status=0)["memory"]
     assert memory["weights_bytes_per_rank"] / GIB == pytest.approx(98.9, rel=0.02)
     assert memory["fits"] and memory["engram_on_disk"]

@@ -15,11 +15,22 @@ from tests.data import configs, read_inventory
 
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 FULL_SIZE = SIX_LAYERS | configs.V41_TEXT
+FULL_STEPS = ["--scheduler-cls", "sparkgap_vllm.adapter.v41.drafts.scheduler.Scheduler"]
 
 
 def with_plugin(folder, **options):
     """vLLM's words for loading that folder through the plugin."""
     return [folder, "--load-format", "sparkgap", "--model-loader-extra-config", json.dumps(options, default=str)]
+
+
+def with_disk_cache(folder, gib):
+    connector = {"kv_connector": "DiskCache", "kv_connector_module_path": "sparkgap_vllm.adapter.v41.disk_cache"}
+    connector |= {
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": {"folder": str(folder), "gib": gib},
+    }
+    return ["--kv-transfer-config", json.dumps(connector)]
 
 
 def write_sparse(path, tensors, header_padding=0):

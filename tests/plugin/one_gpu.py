@@ -27,6 +27,7 @@ def recipe_for_one_gpu(model, engram, *flags):
         del recipe[key]
     recipe["settings"] |= {"host": "127.0.0.1", "served_name": "m", "min_avail_gib": 1}
     recipe["settings"]["rdma"]["default"] = False
+    del recipe["settings"]["fast_start"]["env"]["PYTHONPYCACHEPREFIX"]  # a folder of the container
     recipe["env"]["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")]))
     list(repack(repacked := engram.with_name("repacked"), engram, model))
     for key, folder in (("args", repacked), ("args_if_off", engram)):

@@ -96,6 +96,28 @@ def test_needs_are_added_up_for_each_filesystem(survey):
     assert (errors(1), errors(2)) == (["disk-space"] * 2, [])
 
 
+DISK_CACHE = "[settings.disk_cache]\ndefault = 8\nargs = ['--keep-in', '{kv_folder}']\n"
+
+
+def test_only_a_container_that_names_the_kv_folder_can_reach_it(survey):
+    def volumes(*assignments):
+        ranks = make_plan(survey(STEP + DISK_CACHE, *assignments, cache_folder="/c")).ranks
+        return [[word for word in rank.command if "kv-cache" in word] for rank in ranks]
+
+    assert volumes() == [["/c/kv-cache:/c/kv-cache:rw", "/c/kv-cache"]] * 2
+    assert volumes("disk_cache=0") == [[], []]
+
+
+@pytest.mark.parametrize(
+    ("free", "held", "step", "size", "fits"),
+    [(12, 0, 0, 8, True), (11, 0, 0, 8, False), (5, 7, 0, 8, True), (12, 0, 1, 8, False), (1, 0, 0, 0, True)],
+)
+def test_the_kv_cache_on_disk_needs_room_beside_the_jobs(survey, free, held, step, size, fits):
+    facts = {"disks": {"cache": Disk("/c", 1, free * 2**30)}, "kv_folder_bytes": held * 2**30}
+    found = survey(f"{STEP}size_gb = {step}\n{DISK_CACHE}", f"disk_cache={size}", **facts)
+    assert finding_ids(found) == ([] if fits else ["disk-cache"] * 2)
+
+
 def test_a_wrong_label_is_an_error_unless_the_user_chose_the_image(survey):
     def ids(*assignments):
         images = dict.fromkeys(("a/b:1", "a/c:1"), Image(fingerprint=""))

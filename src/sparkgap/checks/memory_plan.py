@@ -19,6 +19,8 @@ CPU_WORKSPACE_BYTES = GIB
 PLUGIN_STREAM_BYTES = 16 * 2**20
 # V4.1 with the plugin takes this much more. Several ranks add one of vLLM's processes (measured) and NCCL (a guess).
 PLUGIN_RANK_BYTES, PLUGIN_GROUP_BYTES = 900 * 2**20, 1500 * 2**20
+# That is with steps of 4,096 tokens. Each further token of a step adds this much.
+PLUGIN_STEP_TOKENS, PLUGIN_STEP_TOKEN_BYTES = 4096, 360 * 2**10
 VLLM_BATCH_TOKENS = 8192
 # A server that cannot take a prompt this long does not fit, whatever the gateway turns away.
 SHORT_PROMPT_TOKENS = 32768
@@ -206,6 +208,8 @@ def make_memory_plan(ctx: RecipeContext, choice: Choice | None = None) -> Memory
     workspace = inside + GPU_PROCESS_BYTES * on_gpu
     if on_gpu and ctx.uses_plugin and ctx.shape.is_v41:
         workspace += PLUGIN_RANK_BYTES + PLUGIN_GROUP_BYTES * (choice.tensor_ranks > 1)
+        step_tokens = ctx.options.count("batch_tokens") or VLLM_BATCH_TOKENS
+        workspace += PLUGIN_STEP_TOKEN_BYTES * max(0, step_tokens - PLUGIN_STEP_TOKENS)
     workspace += _engram_cache_bytes(ctx) * choice.engram_on_disk
 
     floor = int(common.memguard_gib * GIB) // ranks_per_node(ctx)

@@ -42,6 +42,7 @@ class Facts(Memory):
     cache_folder: str
     hub_cache: str
     disks: dict[str, Disk] = field(default_factory=dict)  # of `cache`, `hub` and, while the image is absent, `images`
+    kv_folder_bytes: int = 0
     has_ranks: bool = False
     rank_bytes: dict[str, int] = field(default_factory=dict)  # what the ranks of each other owner hold
     beside: dict[str, int] = field(default_factory=dict)  # The head adds what each of its other deployments takes.
@@ -89,6 +90,7 @@ def read(owner: str, needs: EngineNeeds, ports: list[tuple[str, int]]) -> Facts:
         cache_folder=str(folders["cache"]),
         hub_cache=str(folders["hub"]),
         disks={kind: _disk(folder) for kind, folder in folders.items()},
+        kv_folder_bytes=sum(file.lstat().st_size for file in (folders["cache"] / runs.KV_FOLDER).glob("*")),
         has_ranks=runs.active(owner),
         rank_bytes=runs.bytes_of_others(owner),
         port_errors={port: error for host, port in ports if (error := _bind_error(host, port))},

@@ -20,7 +20,7 @@ from sparkgap.node.logfile import Log
 
 MARK = "_SPARKGAP_RUN"
 ENV_FILE = "rank.env"
-CONTAINER_CACHE = "containers"
+CONTAINER_CACHE, KV_FOLDER = "containers", "kv-cache"
 KEEPER = "import sys; sys.path.insert(0, sys.argv[1]); from sparkgap.node.keeper import main; main()"
 SECRET = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_ID)?$|^SSH_AUTH_SOCK$")
 # These hold all of any program's memory but the GPU's, be it private, shared, locked or the kernel's on its behalf.
@@ -107,6 +107,7 @@ def start(owner: str, run: str, spec: RankSpec, env_file: str) -> None:
     if spec.container:
         write_whole(folder / ENV_FILE, env_file)
         (own_folder("cache") / CONTAINER_CACHE).mkdir(parents=True, exist_ok=True)
+        (own_folder("cache") / KV_FOLDER).mkdir(mode=0o700, exist_ok=True)  # or Docker would make it, for root
     elif spec.environment:
         env["PATH"] = f"{spec.environment}/bin:{env.get('PATH') or os.environ.get('PATH', os.defpath)}"
     write_whole(folder / "spec.json", json.dumps(asdict(spec) | {"env": env}))

@@ -61,7 +61,8 @@ def _values(survey: Survey, rank: int, engine_port: int) -> dict[str, Scalar]:
     ports, folders = survey.fabric.ports_by_rank[rank], survey.placeholders(rank, rank)
     address, head = (str(survey.fabric.ports_by_rank[each].interface.address.ip) for each in (rank, 0))
     # Of equal names, the later counts.
-    values = {"address": address, "rails": ports.devices, **_graph_sizes(survey), **folders, **survey.settings}
+    values: dict[str, Scalar] = {"address": address, "rails": ports.devices, "kv_folder": survey.kv_folder(rank)}
+    values |= {**_graph_sizes(survey), **folders, **survey.settings}
     return values | {
         "engine_host": ENGINE_HOST,
         "engine_port": engine_port,
@@ -142,13 +143,16 @@ def _rank(survey: Survey, context: RankContext) -> Rank:
     env = ENGINE_ENV | (CONTAINER_ENV if recipe.docker_image else {}) | ports.env | engine.env(context)
     if recipe.plugin:
         env["PYTHONPATH"] = ":".join(filter(None, [survey.folder(PLUGIN, rank, rank), env.get("PYTHONPATH")]))
-    reads = _reads(survey, rank, [*argv, *env.values()])
+    reads = _reads(survey, rank, texts := [*argv, *env.values()])
     private_file = _private_file(survey, rank, context.args)
     container = environment = local_image = None
     if recipe.docker_image:
         local_image = survey.image(rank)[0]
         container = Container(runtime=node.facts.runtime, name=container_name(survey.owner, rank))
         command = run_command(survey, rank, container, env, survey.mounts(reads, rank, rank))
+        # It derives from users' prompts, so no other recipe's image gets it.
+        if any((kv_folder := survey.kv_folder(rank)) in text for text in texts):
+            command += ["--volume", f"{kv_folder}:{kv_folder}:rw"]
         command += ["--volume", f"{Path(private_file).parent}:{private.IN_CONTAINER}:rw"] if private_file else []
         words = [*before_engine(survey, rank, _values(survey, rank, context.engine_port)), *argv]
         program = [] if recipe.keep_entrypoint else ["--entrypoint", words.pop(0)]

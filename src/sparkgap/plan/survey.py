@@ -10,6 +10,7 @@ from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import SparkgapError
 from sparkgap.node.facts import Facts
 from sparkgap.node.files import SourceFiles
+from sparkgap.node.runs import KV_FOLDER
 from sparkgap.plan.derived import DerivedFolder, derived_folders, digest, resolve_overlay
 from sparkgap.plan.launch import Plan
 from sparkgap.recipes.common import DEFAULT_NAME
@@ -84,6 +85,10 @@ class Survey(LaunchSpec):
         same = [name for name, image in images.items() if wanted and image.fingerprint == wanted.fingerprint]
         name = reference if reference in same else image_alias(reference)
         return name, name in same
+
+    def kv_folder(self, node: int) -> str:
+        """Returns where an engine may keep its KV cache on that node."""
+        return f"{self.nodes[node].facts.cache_folder}/{KV_FOLDER}"
 
     def folder(self, name: str, rank: int, node: int) -> str:
         """Returns where a node keeps a source, or that rank's derived folder."""

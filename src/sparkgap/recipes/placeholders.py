@@ -10,7 +10,7 @@ from sparkgap.recipes.words import render
 PLACEHOLDER = re.compile(r"\{([A-Za-z_][A-Za-z0-9_]*)\}")
 RESERVED_NAMES = ("engine_host", "engine_port", "rank", "nodes", "head", "model")
 # A recipe's own setting, input or step goes before any of the others.
-BUILT_IN_NAMES = (*RESERVED_NAMES, "address", "rails", "decode_rows", "graph_sizes")
+BUILT_IN_NAMES = (*RESERVED_NAMES, "address", "rails", "decode_rows", "graph_sizes", "kv_folder")
 
 # Not `{rank}`, `[::1]`, a Jinja template or a shell block.
 JSON_START = re.compile(r"""\{\s*(["'\u201c}]|\w+\s*:|$)|\[\s*[\[\]{"\d]""")

@@ -34,7 +34,8 @@ COMMON = {
 
 V41 = {
     "vllm": "SamplingParams",
-    "vllm.config": "get_current_vllm_config",
+    "vllm.config": """get_current_vllm_config ModelConfig.supports_multimodal_inputs
+        VllmConfig.get_decode_cudagraph_query_lens""",
     "vllm.envs": "VLLM_MOE_SKIP_PADDING",
     "vllm.forward_context": "get_forward_context ForwardContext.is_padding",
     "vllm.models.deepseek_v4.common.grouped_wo_a": """DeepseekV4GroupedWoA.grouped_forward
@@ -51,12 +52,14 @@ V41 = {
     "vllm.models.deepseek_v41.nvidia.model_state": """DeepseekV41ModelState.prepare_inputs(self,input_batch,req_states)
         DeepseekV41ModelState.remove_request(self,req_id) DeepseekV41ModelState.preprocess_state(self,input_batch)
         DeepseekV41ModelState.add_request(self,req_index,new_req_data)
-        DeepseekV41ModelState.prepare_dummy_inputs(self,num_reqs,num_tokens)""",
+        DeepseekV41ModelState.prepare_dummy_inputs(self,num_reqs,num_tokens)
+        DeepseekV41ModelState._prepare_replay_batch(self,input_batch) _skip_tail_min_remaining(vllm_config,window)""",
     "vllm.models.deepseek_v41.quant_config": "DeepseekV4FP8Config.get_quant_method",
     "vllm.utils.gpu_sync_debug": "gpu_sync_allowed",
     "vllm.v1.attention.backends.mla.indexer": "get_max_prefill_buffer_size(vllm_config)",
     "vllm.v1.core.kv_cache_config_builder": "get_kv_cache_config_builder",
     "vllm.v1.core.kv_cache_planning": "get_global_kv_cache_groups _pool_bytes_per_block_from_builder",
+    "vllm.v1.core.sched.async_scheduler": "AsyncScheduler._effective_long_prefill_threshold(self,num_eligible_reqs)",
     "vllm.v1.core.sched.output": """SchedulerOutput.make_empty
         NewRequestData.from_request(request,block_ids,prefill_token_ids)""",
     "vllm.v1.request": "Request",
@@ -96,6 +99,19 @@ DRAFTS = {
         """,
     "vllm.v1.worker.gpu.spec_decode.rejection_sampler": "RejectionSampler.__call__(self,logits,input_batch)",
     "vllm.v1.worker.gpu.warmup": "_cap_num_warmup_reqs",
+}
+
+DISK_CACHE = {
+    "vllm.distributed": "get_tensor_model_parallel_rank",
+    "vllm.distributed.kv_transfer.kv_connector.v1.base": """SupportsHMA.request_finished_all_groups
+        KVConnectorBase_V1.bind_kv_cache_manager KVConnectorBase_V1.get_handshake_metadata
+        KVConnectorBase_V1.set_xfer_handshake_metadata KVConnectorBase_V1.get_transfer_results
+        KVConnectorBase_V1.update_connector_output KVConnectorTransferResults.failed_recving""",
+    "vllm.v1.core.kv_cache_manager": "KVCacheManager.get_blocks KVCacheManager.prefix_cache_lookup_enabled",
+    "vllm.v1.core.kv_cache_utils": "get_block_hash",
+    "vllm.v1.kv_cache_interface": "KVCacheConfig.prefix_cacheable_group_ids KVCacheTensor.block_stride",
+    "vllm.v1.metrics.cache_hit_source": "CacheHitSource.DISK",
+    "vllm.v1.request": "Request.get_max_cache_hit_length",
 }
 
 

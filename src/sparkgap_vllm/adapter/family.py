@@ -12,6 +12,7 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from sparkgap_vllm.adapter.methods import Exl3LinearMethod, Exl3MoEMethod, check_experts
+from sparkgap_vllm.adapter.options import Options
 from sparkgap_vllm.checkpoint.pack import Pack
 from sparkgap_vllm.checkpoint.shards import Stored
 from sparkgap_vllm.errors import Refusal
@@ -31,10 +32,10 @@ class Family:
 
     is_known = False  # If not, its loading code and its pack's scales are checked at each load.
 
-    def __init__(self, tensors: Mapping[str, Stored], root: str = "") -> None:
+    def __init__(self, tensors: Mapping[str, Stored], options: Options, root: str = "") -> None:
         """`root` is the prefix that vLLM puts before the names of a whole model's layers, if any."""
         self.pack = Pack({name: tensor for name, tensor in tensors.items() if not _is_spare_copy(name, tensors)})
-        self.fused, self._root = dict(FUSED), root
+        self.fused, self.options, self._root = dict(FUSED), options, root
         self._turns = count()
         split = (name.rpartition(".") for name in tensors)
         self._stored_as = {matrix: matrix for matrix, _, suffix in split if suffix in ("trellis", "weight")}
@@ -69,7 +70,7 @@ class Family:
             matrices = self.matrices_of(prefix)
             # vLLM can fuse only like with like, so a layer with a plain part gets its other parts decoded.
             if any(map(self.pack.is_exl3, matrices)) and not any(map(self.pack.is_plain, matrices)):
-                return Exl3LinearMethod([self.pack.piece(matrix) for matrix in matrices])
+                return Exl3LinearMethod([self.pack.piece(matrix) for matrix in matrices], self.options.unpack_dense)
         else:
             return None
         return self.other_method(layer, prefix, matrices)

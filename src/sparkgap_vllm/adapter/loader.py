@@ -63,7 +63,7 @@ class Loader(BaseModelLoader):
 
         stored = shards.checkpoint_in(Path(model_config.model))
         if model_config.hf_config.model_type != MODEL_TYPE:
-            return Family(stored, prefix)
+            return Family(stored, self._options, prefix)
         contract.require(contract.V41)
 
         from sparkgap_vllm.adapter.v41.family import V41

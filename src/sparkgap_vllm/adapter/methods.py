@@ -38,8 +38,8 @@ class Exl3Method(ABC):
 class Exl3LinearMethod(Exl3Method, LinearMethodBase):
     by_handle: WeakValueDictionary[int, "Exl3LinearMethod"] = WeakValueDictionary()
 
-    def __init__(self, pieces: list[Piece]) -> None:
-        self.matrices, self._pieces = [piece.name for piece in pieces], pieces
+    def __init__(self, pieces: list[Piece], unpacks: bool) -> None:
+        self.matrices, self._pieces, self._unpacks = [piece.name for piece in pieces], pieces, unpacks
 
     def create_weights(self, layer: Any, *_: Any, **__: Any) -> None:
         share = share_dense(self._pieces, *axes_of(layer))
@@ -55,7 +55,7 @@ class Exl3LinearMethod(Exl3Method, LinearMethodBase):
 
     def allocate(self, device: torch.device) -> list[Destination]:
         pieces, self._pieces = self._pieces, []
-        self.linear = Linear([piece.spec for piece in pieces], device)
+        self.linear = Linear([piece.spec for piece in pieces], device, unpacks=self._unpacks)
         self._handle = torch.zeros(1, device=device)
         self.by_handle[self._handle.data_ptr()] = self
         return [(piece, partial(self.linear.load, part)) for part, piece in enumerate(pieces)]

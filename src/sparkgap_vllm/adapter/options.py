@@ -21,6 +21,10 @@ class Options(BaseModel, frozen=True, strict=True, extra="forbid"):
     engram_cache_mib: int = Field(0, ge=0, le=2**16)
     engram_threads: int = Field(4, ge=1, le=16)
     fit_cache: bool = False
+    unpack_dense: bool = False
+    tail_skip: bool = False
+    full_steps: bool = False
+    bulk_load: bool = False
 
     @classmethod
     def parse(cls, given: object) -> Self:
@@ -57,7 +61,7 @@ def check_served(vllm_config: Any, model_config: Any) -> None:
         raise Refusal(f"the plugin does not support {' or '.join(used)}. Use tensor parallelism alone.")
 
 
-def _check_other_model(model_config: Any, options: object) -> None:
+def _check_other_model(model_config: Any, options: dict[str, Any]) -> None:
     if model_config.quantization == "exl3":
         raise Refusal(f"another plugin has taken this EXL3 model. Add --quantization {Exl3Config.get_name()}.")
     if model_config.quantization != Exl3Config.get_name():
@@ -65,8 +69,11 @@ def _check_other_model(model_config: Any, options: object) -> None:
             f"`--load-format {LOAD_FORMAT}` is for DeepSeek-V4.1 and for models whose config.json has "
             '"quant_method": "exl3". Leave it out.'
         )
-    if options:
-        raise Refusal("--model-loader-extra-config is only for DeepSeek-V4.1. Leave it out.")
+    if options.keys() - {"unpack_dense", "bulk_load"}:
+        raise Refusal(
+            '--model-loader-extra-config is only for DeepSeek-V4.1, apart from "unpack_dense" and "bulk_load". '
+            "Leave out the rest."
+        )
     if rescaled := RESCALED & {*model_config.architectures, model_config.hf_text_config.model_type}:
         raise Refusal(
             f"ExLlamaV3 rescales the weights of {min(rescaled)} in a way that its packs do not record, so vLLM would "

@@ -16,11 +16,12 @@ from sparkgap_vllm.adapter import log
 from sparkgap_vllm.adapter.family import Family
 from sparkgap_vllm.adapter.methods import Destination, Exl3Method, Exl3MoEMethod, axes_of
 from sparkgap_vllm.adapter.tracing import Trace
+from sparkgap_vllm.checkpoint import bulk
 from sparkgap_vllm.checkpoint.pack import Pack, Piece
 from sparkgap_vllm.checkpoint.read_ahead import read_ahead
 from sparkgap_vllm.checkpoint.shares import padded
 from sparkgap_vllm.errors import Refusal
-from sparkgap_vllm.exl3 import Kernel, compile_ahead, reference
+from sparkgap_vllm.exl3 import Kernel, Matrix, compile_ahead, reference
 
 # A drafter is given the model's own once it is loaded.
 BORROWED_BY_DRAFTER = ("embed_tokens.weight", "lm_head.weight", "shared_head.head.weight")
@@ -67,14 +68,19 @@ class Weights:
                 _check_scales(self._family.pack, layer.quant_method.matrices)
         if (loaded := self._load_parameters()) is not None:
             _check_complete(self._model, set(loaded), self._borrowed)
-        reads = ((piece.trellis.nbytes, piece.read) for piece, _ in self._destinations)
-        for (_, deliver), matrix in zip(self._destinations, read_ahead(reads), strict=True):
+        for (_, deliver), matrix in zip(self._destinations, self._matrices(), strict=True):
             deliver(matrix)
         if self._destinations:
             log.info("sparkgap: loaded %d EXL3 matrices.", len(self._destinations))
         if self._decoded:
             count, first = len(self._decoded), self._decoded[0]
             log.info("sparkgap: decoded %d matrices to BF16 for vLLM's unquantized layers, such as %s.", count, first)
+
+    def _matrices(self) -> Iterator[Matrix]:
+        pieces = (piece for piece, _ in self._destinations)
+        if self._family.options.bulk_load:
+            return bulk.read_matrices(pieces, self._device)
+        return read_ahead((piece.trellis.nbytes, piece.read) for piece in pieces)
 
     def _load_parameters(self, respelled: Sequence[str] = ()) -> Any:
         """Through the model's own loading code. Gives the names of the parameters that got a value, if it tells."""

@@ -14,6 +14,7 @@ from sparkgap.recipes.recipe import Recipe
 HEAVY_BYTES = 2**30
 # A Spark that serves DeepSeek has under 7 GiB left.
 TIGHT_BYTES = 16 * 2**30
+KEPT_FREE_BYTES = 4 * 2**30  # as in sparkgap_vllm.disk_cache.store
 MOVED_BY = {"cache": "XDG_CACHE_HOME", "hub": "HF_HOME", "images": "the container runtime's data folder"}
 
 job_rule = RuleSet[[Survey, int, Sequence[Job]]]()  # These get a node's number, and the jobs on that node.
@@ -45,6 +46,25 @@ def _disks(survey: Survey, node: int, work: Sequence[Job]) -> Iterator[Finding]:
                 fix=f"make room for {' and '.join(disk.folder for disk in disks)}, "
                 f"or put {' or '.join(sorted({MOVED_BY[job.disk] for job in here}))} on another disk.",
             )
+
+
+@job_rule("disk-cache")
+def _disk_cache(survey: Survey, node: int, work: Sequence[Job]) -> Iterator[Finding]:
+    surveyed, size = survey.nodes[node], survey.settings.get("disk_cache")
+    facts, is_used = surveyed.facts, any("{kv_folder}" in text for text in survey.recipe.templates)
+    if not (is_used and size and isinstance(size, int | float) and (disk := facts.disks.get("cache"))):
+        return
+    beside = (job for disks, here in by_filesystem(facts, work) if disk in disks for job in here)
+    room = disk.free_bytes + facts.kv_folder_bytes - sum(job.size for job in beside) - KEPT_FREE_BYTES
+    if size * 2**30 > room:
+        yield Finding(
+            id="disk-cache",
+            severity="warning",
+            message=f"{describe(node, surveyed.host)}: the KV cache on disk may take {size:g} GiB, "
+            f"but has room for only {gib(max(room, 0))}.",
+            evidence=f"It leaves the last {gib(KEPT_FREE_BYTES)} free, and all nodes keep as much as the fullest can.",
+            fix=f"make room for {survey.kv_folder(node)}, or lower `disk_cache`.",
+        )
 
 
 @job_rule("live-server")

@@ -39,7 +39,17 @@ class Template:
         self._file, self._document = file, document
         given = {name: value for name, value in document.defaults.items() if value is not None}
         self._values = {"model": document.model, "model_revision": document.model_revision or "main"} | given
-        taken = {*common_settings(), *RESERVED_NAMES, "address", "rails", "decode_rows", *SIZES, BRACE, "home"}
+        taken = {
+            *common_settings(),
+            *RESERVED_NAMES,
+            "address",
+            "rails",
+            "decode_rows",
+            "kv_folder",
+            *SIZES,
+            BRACE,
+            "home",
+        }
         self._settable = {name: value for name, value in given.items() if name not in taken and self._one_word(name)}
         self._texts = {"host": mark("engine_host"), "port": mark("engine_port")}
         self._texts |= {name: mark(name) for name in self._settable}

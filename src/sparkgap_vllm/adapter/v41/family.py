@@ -11,7 +11,7 @@ from vllm.models.deepseek_v41.quant_config import DeepseekV4FP8Config
 from sparkgap_vllm.adapter.family import Family
 from sparkgap_vllm.adapter.options import Options
 from sparkgap_vllm.adapter.quantization import Exl3Config
-from sparkgap_vllm.adapter.v41 import cache, names, rebinding, staging
+from sparkgap_vllm.adapter.v41 import cache, names, rebinding, staging, tail_skip
 from sparkgap_vllm.checkpoint import shards
 from sparkgap_vllm.checkpoint.shards import Stored
 from sparkgap_vllm.engram import tables
@@ -30,7 +30,7 @@ class V41(Family):
         if options.fit_cache:
             cache.check_fixed(vllm_config)
         own = {n: t for n, t in stored.items() if n.startswith("mtp.") == is_drafter and not tables.is_table(n)}
-        self._options, engram = options, options.engram
+        engram = options.engram
         self._on_disk: Sequence[tables.Table | tables.RepackedTable] = []
         if not is_drafter and engram and tables.is_repacked(engram):
             if options.engram_in_memory:
@@ -44,7 +44,7 @@ class V41(Family):
                 own |= {name: tensor for table in found for name, tensor in table.tensors.items()}
             else:
                 self._on_disk = found
-        super().__init__(own)
+        super().__init__(own, options)
         if self._is_exl3:
             names.check_ranks(self.pack, self._config, vllm_config.parallel_config.tensor_parallel_size)
         if (lacking := list(self.supplied_tensors())) and _takes_images(vllm_config.model_config):
@@ -60,8 +60,10 @@ class V41(Family):
         if not self._is_drafter:
             rebinding.check_took_effect(model, self._context, exl3=self._is_exl3, engram_on_disk=bool(self._on_disk))
         if self._on_disk:
-            model.engram_rows = staging.attach(model.language_model.model, self._on_disk, self._options)
+            model.engram_rows = staging.attach(model.language_model.model, self._on_disk, self.options)
             rebinding.stage_each_step(model, model.engram_rows)
+        if self.options.tail_skip and not self._is_drafter:
+            tail_skip.skip_for_text(model)
 
     def supplied_tensors(self) -> dict[str, torch.Tensor]:
         """vLLM makes each router's bias for images even to serve only text, which never uses it."""

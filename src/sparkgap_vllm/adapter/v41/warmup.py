@@ -48,6 +48,8 @@ class Steps:
         self._samplings = itertools.cycle(SAMPLINGS)
         self._open: list[str] = []
         self.count = 0
+        # For each number of rows that a decoding stream may have, the most streams in such a step.
+        self.widths: dict[int, int] = worker.vllm_config.get_decode_cudagraph_query_lens(self._runner.decode_query_len)
 
     def fit(self, lengths: Sequence[int]) -> bool:
         """Whether the cache holds requests of these lengths together."""
@@ -65,9 +67,10 @@ class Steps:
         request = Request(name, tokens := [TOKEN] * prompt, SamplingParams(**next(self._samplings)), None)
         return Stream(NewRequestData.from_request(request, block_ids=blocks, prefill_token_ids=tokens))
 
-    def run(self, decoding: Sequence[Stream] = (), prompt: Stream | None = None, chunk: int = 0) -> None:
-        step, rows = SchedulerOutput.make_empty(), self._runner.decode_query_len
-        step.num_spec_tokens_to_schedule = drafts = self._worker.vllm_config.num_scheduled_spec_tokens
+    def run(self, decoding: Sequence[Stream] = (), prompt: Stream | None = None, chunk: int = 0, rows: int = 0) -> None:
+        """Each decoding stream has `rows` rows, or else the fewest that it may."""
+        step, rows = SchedulerOutput.make_empty(), rows or min(self.widths)
+        step.num_spec_tokens_to_schedule = drafts = rows - 1
         step.scheduled_spec_decode_tokens = {stream.data.req_id: [0] * drafts for stream in decoding if drafts}
         for stream, tokens in [(stream, rows) for stream in decoding] + ([(prompt, chunk)] if prompt else []):
             if stream.computed:
@@ -131,7 +134,7 @@ def _long_prompt(steps: Steps, runner: Any, longest: int, short: Sequence[int]) 
     config = runner.model_config.hf_text_config
     alone = [longest] * (config.candidate_topk_blocks * config.candidate_block_size // longest + 1)
     beside = range(min(runner.max_num_reqs - 1, MOST_STREAMS) + 1)
-    reply = runner.decode_query_len * len(beside) * (len(short) + 1)
+    reply = len(beside) * (min(steps.widths) * len(short) + sum(steps.widths))
     prompt = runner.decode_query_len + 1
     while True:
         length = sum(alone) + len(beside) * sum(short)
@@ -150,7 +153,9 @@ def _long_prompt(steps: Steps, runner: Any, longest: int, short: Sequence[int]) 
         if streams:
             steps.run(prompt=(stream := steps.request(prompt, reply)), chunk=prompt)
             decoding.append(stream)
-            steps.run(decoding)
+            for rows, most_streams in steps.widths.items():
+                if streams <= most_streams:
+                    steps.run(decoding, rows=rows)
         for chunk in short:
             steps.run(decoding, long, chunk)
     steps.run([long])

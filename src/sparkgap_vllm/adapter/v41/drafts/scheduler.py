@@ -3,13 +3,12 @@
 from collections import deque
 from typing import Any
 
-from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-
 from sparkgap_vllm.adapter.v41.drafts.options import WIDE_STEPS, DraftOptions
+from sparkgap_vllm.adapter.v41.full_steps import FullStepScheduler
 from sparkgap_vllm.errors import Refusal
 
 
-class Scheduler(AsyncScheduler):
+class Scheduler(FullStepScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if not self.scheduler_config.async_scheduling:
