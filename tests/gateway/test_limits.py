@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import gzip
 import json
 import resource
@@ -167,6 +168,20 @@ async def test_a_packed_body_is_unpacked_within_the_limit(rig, monkeypatch):
     assert rig.seen == [body, body]
     assert await status(gzip.compress(bytes(MIB)) * 1000) == 413
     assert [await status(b"plain"), await status(gzip.compress(body)[:-9]), await status(b"x", "br")] == [400, 400, 415]
+
+
+@with_rig()
+async def test_a_refused_request_leaves_nothing_large_for_the_garbage_collector(rig, monkeypatch):
+    monkeypatch.setattr(bodies, "BODY_LIMIT", 2 * MIB)
+    bomb = gzip.compress(bytes(3 * MIB))
+    gc.disable()
+    tracemalloc.start()
+    try:
+        assert [(await rig.post(bomb, **{"Content-Encoding": "gzip"}))[0] for _ in range(8)] == [413] * 8
+        assert tracemalloc.get_traced_memory()[0] < 3 * MIB
+    finally:
+        tracemalloc.stop()
+        gc.enable()
 
 
 @with_rig()

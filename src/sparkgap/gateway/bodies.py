@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import re
 import tempfile
 import zlib
@@ -28,6 +29,7 @@ MOST_WIDE = 32 * MIB
 EMOJI_LEADS = bytes(range(0xF0, 0xF5))  # in UTF-8, of any character past U+FFFF
 EMOJI_ESCAPE = re.compile(rb"\\u[dD][89abAB]")
 SILENT_S, SEND_S = 30, 600
+LIBC, M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = ctypes.CDLL(None), -1, -3
 BADLY_ENCODED = "The request's body is not encoded as its headers say."
 
 
@@ -35,6 +37,9 @@ class Bodies:
     """The room that all bodies share."""
 
     def __init__(self) -> None:
+        # Left to itself, malloc keeps freed blocks of up to 32 MiB, which would add up with the next body's.
+        LIBC.mallopt(M_MMAP_THRESHOLD, IN_MEMORY_EACH // 2)
+        LIBC.mallopt(M_TRIM_THRESHOLD, IN_MEMORY_EACH)
         self.folder = str(own_folder("state"))
         self.in_memory = 0
         self.by_caller: Counter[str | None] = Counter()
@@ -151,9 +156,11 @@ class Body:
         return values, wide + open_bytes * is_wide
 
     def close(self) -> None:
-        self._count(-self.size)
+        self._count(-(size := self.size))
         with contextlib.suppress(OSError):  # On a full disk it tries again to write what it could not.
             self._file.close()
+        if size > IN_MEMORY_EACH:
+            LIBC.malloc_trim(0)
 
 
 def serialize(body: Json) -> bytes:

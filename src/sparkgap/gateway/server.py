@@ -6,6 +6,7 @@ import errno
 import sys
 import traceback
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -126,7 +127,7 @@ async def _run(stages: list[Stage], context: RequestContext) -> web.StreamRespon
         context.status = response.status
         return response
     except ApiError as refusal:
-        error = refusal
+        error = replace(refusal)  # Its traceback would form a cycle with this frame, and keep the body's copies.
     except ConnectionError:
         raise
     except Exception as bug:  # noqa: BLE001
