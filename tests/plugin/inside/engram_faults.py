@@ -1,6 +1,7 @@
 """Faults planted in the reading of Engram's rows, and runs that show what the engine makes of them."""
 
 import contextlib
+import gc
 import os
 import threading
 import time
@@ -14,6 +15,8 @@ from sparkgap_vllm.adapter.v41 import staging
 from sparkgap_vllm.engram.reader import Reader
 
 read = Reader.read
+# Once the GPU has stopped, freeing a pinned tensor aborts the process. So errors are kept, and no garbage is collected.
+errors = []
 
 
 @contextlib.contextmanager
@@ -106,12 +109,14 @@ def ending(engine, fault):
     add_streams(engine, [4], 1000)  # a reply whose rows are not in the cache
     for _ in range(10):
         engine.step()
+    gc.disable()
     fault()
     steps = 0
     try:
         while engine.has_unfinished_requests():
             steps += bool(engine.step())
     except (RuntimeError, ValueError) as error:
+        errors.append(error)
         return str(error), steps
 
 
