@@ -12,11 +12,12 @@ from types import SimpleNamespace
 import pytest
 
 from sparkgap.cli.status import _text
+from sparkgap.cli.terminal import TerminalUi
 from sparkgap.cluster.node import HEAD, Node
 from sparkgap.config.request import Request
 from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import SparkgapError, Unreachable, UsageError
-from sparkgap.deploy import boot, systemd
+from sparkgap.deploy import boot, systemd, up
 from sparkgap.deploy.beside import fit_in
 from sparkgap.deploy.survey import survey_stock_sparks
 from sparkgap.gateway.admission import Admission, Usage
@@ -252,3 +253,11 @@ def test_memory_that_a_starting_neighbour_takes_is_blamed_on_no_prompt_and_is_no
     assert (route.admission.limit() == math.inf, monitor.least_held) == (
         (True, 60 * GIB) if doing else (False, 50 * GIB)
     )
+
+
+def test_a_command_does_not_wait_for_ever_for_a_supervisor_that_cannot_read_its_order(survey, monkeypatch):
+    monkeypatch.setattr(up, "ORDER_TAKEN_S", 0)
+    Deployment().write_state(State(phase="ready", order="earlier", supervisor=processes.identify(os.getpid())))
+    order = Deployment().place_order(make_plan(survey()), adopt=False)
+    with pytest.raises(SparkgapError, match="does not take this launch"):
+        asyncio.run(up._wait_until_ready(order, Deployment(), TerminalUi(), placed=True))

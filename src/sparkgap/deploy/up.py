@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import importlib
+import time
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 
@@ -27,6 +28,7 @@ from sparkgap.supervisor.standby import Standby
 
 # Nodes that could not start a launch just now can still get ready for one, though never beside a live server.
 WHEN_PREPARING: dict[str, Severity] = {"memory-available": "info", "cannot-listen": "info", "live-server": "error"}
+ORDER_TAKEN_S = 60  # A supervisor looks for one five times a second.
 
 
 @dataclass(frozen=True)
@@ -145,7 +147,7 @@ async def _wait_until_ready(order: Order, deployment: Deployment, ui: Ui, *, pla
     state = deployment.state()
     if state.order == order.id and state.phase == "ready" and not placed:
         return
-    follower, doing = Follower(deployment), ""
+    follower, doing, deadline = Follower(deployment), "", time.monotonic() + ORDER_TAKEN_S
     with ui.step(f"Start {order.plan.name}") as step:
         # The smoke test's HTTP client takes a quarter of a second to import, which costs nothing while the ranks start.
         importlib.import_module("sparkgap.deploy.target")
@@ -161,6 +163,9 @@ async def _wait_until_ready(order: Order, deployment: Deployment, ui: Ui, *, pla
                 raise SparkgapError("Another command replaced this launch.", fix="see `sparkgap status`.")
             if not alive or (ours and state.phase == "failed"):
                 raise why_not_ready(state, deployment)
+            if not ours and time.monotonic() > deadline:
+                cause = "The supervisor does not take this launch: it is frozen, or older than this sparkgap."
+                raise SparkgapError(cause, fix="run `sparkgap down`, then `sparkgap up`.")
             if state.doing != doing:
                 step.say(doing := state.doing)
             for line in list(follower.lines())[-1:]:
