@@ -55,6 +55,12 @@ def test_the_plugins_recipe_has_room_for_a_million_tokens_on_two_sparks(desk):
     assert planned / GIB == pytest.approx(111.4 + 1.5, abs=0.3)
 
 
+def test_longer_steps_are_planned_and_cost_the_longest_prompts(desk):
+    usual, longer = (plan_of_the_plugins_recipe(desk, f"step_tokens={size}").memory for size in (4096, 8192))
+    assert (longer.kv_bytes - usual.kv_bytes) / GIB == pytest.approx(0.23, abs=0.01)
+    assert longer.fits and usual.prompt_tokens is None and longer.prompt_tokens < longer.context
+
+
 def test_engrams_row_cache_is_planned(desk):
     none, some = (plan_of_the_plugins_recipe(desk, f"engram_cache_mib={size}").memory for size in (0, 512))
     assert some.workspace_bytes - none.workspace_bytes == GIB / 2
