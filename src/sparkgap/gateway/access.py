@@ -51,15 +51,15 @@ def _judge_if_changed(context: RequestContext) -> None:
 def _judge(context: RequestContext) -> Path | None:
     """Sets the caller by the keys and settings of this moment, or refuses. Returns the file of a named key."""
     offered = _offered_keys(context.request)
-    named = {key: keys.named_key_path(key) for key in offered if key.startswith(keys.NAMED_PREFIX)}
+    named = [key for key in offered if key.startswith(keys.NAMED_PREFIX)]
     try:
         owners = (context.key or (keys.stored_api_key() if offered else "")).encode()
         if owners and any(hmac.compare_digest(key.encode(errors="replace"), owners) for key in offered):
             context.caller = keys.OWNER
             return None
-        for path in named.values():
-            if name := keys.name_in(path):
-                context.caller = name
+        for key in named:
+            if found := _look_up(key, context.shared.named_keys):
+                context.caller, path = found
                 return path
     except OSError as error:  # Agents give up on a 401, and the key may well be right.
         raise ApiError(503, "keys_unreadable", f"The server cannot read its keys: {error.strerror}.") from error
@@ -70,6 +70,15 @@ def _judge(context: RequestContext) -> Path | None:
         raise ApiError(401, "invalid_api_key", why + WRONG_KEY)
     context.caller = keys.ANONYMOUS
     return None
+
+
+def _look_up(key: str, seen: dict[str, tuple[str, Path]]) -> tuple[str, Path] | None:
+    """Returns a valid key's name and file. The file is read once, and from then on only has to exist."""
+    if key not in seen or not os.path.exists(seen[key][1]):
+        seen.pop(key, None)
+        if name := keys.name_in(path := keys.named_key_path(key)):
+            seen[key] = name, path
+    return seen.get(key)
 
 
 def _offered_keys(request: web.Request) -> list[str]:

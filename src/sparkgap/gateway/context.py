@@ -49,6 +49,7 @@ class Shared:
     stopped_models: set[str] = field(default_factory=set)
     settings: CommonSettings = field(default_factory=CommonSettings)  # for the address and the key
     key: str = ""
+    named_keys: dict[str, tuple[str, Path]] = field(default_factory=dict)  # the valid ones that have been shown
     bodies: Bodies = field(default_factory=Bodies)
     connections: Connections = field(default_factory=Connections)
 

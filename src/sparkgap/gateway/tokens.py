@@ -36,20 +36,19 @@ class Prompt:
     @classmethod
     def _of(cls, pending: list[object]) -> "Prompt":
         prompt = cls()
-        while pending:
-            match item := pending.pop():
-                case str():
-                    prompt.texts.append(item)
-                    prompt.text_bytes += len(item) if item.isascii() else len(item.encode(errors="replace"))
-                case {"type": str(kind)} if kind in MEDIA:
-                    prompt.other_tokens += TOKENS_PER_IMAGE
-                case dict():
-                    pending += item.values()
-                    prompt.parts += 1
-                case list():
-                    pending += item
-                case int():
-                    prompt.other_tokens += 1
+        while pending:  # A `match` would be slower.
+            if isinstance(item := pending.pop(), str):
+                prompt.texts.append(item)
+                prompt.text_bytes += len(item) if item.isascii() else len(item.encode(errors="replace"))
+            elif isinstance(item, dict) and item.get("type") in MEDIA:
+                prompt.other_tokens += TOKENS_PER_IMAGE
+            elif isinstance(item, dict):
+                pending += item.values()
+                prompt.parts += 1
+            elif isinstance(item, list):
+                pending += item
+            elif isinstance(item, int):
+                prompt.other_tokens += 1
         return prompt
 
     @property

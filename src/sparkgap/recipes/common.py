@@ -127,6 +127,7 @@ class CommonSettings(Value):
         return self.waive.lower().replace(",", " ").split()
 
 
+@functools.lru_cache(maxsize=16)  # The gateway asks several times for each request.
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
