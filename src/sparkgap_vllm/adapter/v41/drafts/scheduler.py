@@ -18,7 +18,7 @@ class Scheduler(FullStepScheduler):
             )
         options = DraftOptions.of(self.vllm_config)
         self._options = options if options and options.copy_drafts else None
-        self._longest_drafts = deque[int](maxlen=WIDE_STEPS)
+        self._lengths = deque[dict[str, int]](maxlen=WIDE_STEPS)  # of each request's drafts, in the last steps
         if self._options:
             # With such a table, vLLM does not pad a prompt's last token to the widest step.
             self.dynamic_sd_lookup = [self.num_spec_tokens] * (self.scheduler_config.max_num_seqs + 1)
@@ -27,7 +27,8 @@ class Scheduler(FullStepScheduler):
         """vLLM has reserved the widest draft for each stream. All get the same share of it, as a CUDA graph needs."""
         if self._options:
             decoding = [request for request in self.running if request.spec_token_ids]
-            width = self._options.width_for(len(decoding), self._longest_drafts)
+            lengths = (step.get(request.request_id, 0) for step in self._lengths for request in decoding)
+            width = self._options.width_for(len(decoding), lengths)
             for request in decoding:
                 request.spec_token_ids = request.spec_token_ids[:width]
         return super().schedule(*args, **kwargs)
@@ -35,7 +36,7 @@ class Scheduler(FullStepScheduler):
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         verified = scheduler_output.scheduled_spec_decode_tokens
         lengths = zip(model_runner_output.req_ids, model_runner_output.num_drafted_tokens_per_req or (), strict=False)
-        self._longest_drafts.append(max((length for request, length in lengths if request in verified), default=0))
+        self._lengths.append({request: length for request, length in lengths if request in verified})
         return super().update_from_output(scheduler_output, model_runner_output)
 
     def make_spec_decoding_stats(

@@ -44,6 +44,7 @@ class Tally:
 
     def clear(self) -> None:
         self._counts.uva().zero_()
+        self._reported = time.monotonic()
 
     def add(self, batch: Any, num_sampled: torch.Tensor) -> None:
         """Call it after a step with drafts, and before the next ones are chosen."""
