@@ -32,7 +32,7 @@ def test_the_recipes_defaults_are_the_plugins_and_its_settings_reach_it():
         (spec,) = flags_of(plan_of("deepseek-v4.1-flash-vllm", *settings).ranks[1].argv)["--speculative-config"]
         return DraftOptions.parse(spec["speculator_options"], spec["num_speculative_tokens"])
 
-    assert options("confident_drafts=on", "copy_drafts=31", "markov_screen=on") == DraftOptions(block=5)
+    assert options() == DraftOptions(block=5)
     changed = options("drafts=3", "confident_drafts=off", "copy_drafts=0", "markov_screen=off", "draft_row_cost=1")
     assert changed == DraftOptions(
         block=3, confident_drafts=False, copy_drafts=0, markov_screen=False, draft_row_cost=1

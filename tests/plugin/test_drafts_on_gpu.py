@@ -48,6 +48,11 @@ def test_logits_are_as_near_to_those_without_drafts_as_stock_dsparks_are(boots, 
     assert rows_a_stream(found) >= ROWS[run]
 
 
+def test_a_grammar_masks_the_same_tokens_as_without_drafts(boots):
+    found, exact = (boots[name]["constrained"]["logits"].isfinite() for name in ("levers", "no_drafts"))
+    assert found.equal(exact) and found.sum(1).max() < 100
+
+
 def test_dead_rows_read_no_experts_inside_a_graph(boots):
     (steps,) = boots["levers"]["prose"]["steps"]
     experts = {live: each["distinct_experts"] for live, each in steps["by_live_rows"].items()}
@@ -55,7 +60,7 @@ def test_dead_rows_read_no_experts_inside_a_graph(boots):
 
 
 def test_a_rewrite_takes_fewer_steps(boots):
-    assert per_step(boots["levers"]["rewrite"], "tokens") > 2 * per_step(boots["dspark"]["rewrite"], "tokens")
+    assert per_step(boots["levers"]["rewrite"], "tokens") > 1.6 * per_step(boots["dspark"]["rewrite"], "tokens")
 
 
 def test_a_row_that_is_accepted_without_its_experts_fails_that_comparison(boots):

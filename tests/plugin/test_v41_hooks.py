@@ -11,8 +11,9 @@ from tests.bed import engines
 from tests.bed.head import CHECKOUT
 from tests.bed.vllm_source import Refused
 from tests.plugin.checkpoints import with_plugin
+from tests.plugin.draft_proofs import drafting
 from tests.plugin.one_gpu import FITTED_CACHES
-from tests.plugin.ranks import DSPARK, TABLES_ON_DEVICE, TOLERANCE, each_worker, error
+from tests.plugin.ranks import TABLES_ON_DEVICE, TOLERANCE, each_worker, error
 from tests.recipes.offline import plan_of
 
 pytestmark = pytest.mark.engine
@@ -47,18 +48,22 @@ def test_nothing_stays_rebound_for_the_next_model(ranks, models, exl3):
     assert ranks.one("loading:load", [models / "decoded", *TABLES_ON_DEVICE]) == ["DeepseekV4GroupedWoA", "Engram"]
 
 
-@pytest.mark.parametrize(("streams", "drafts"), [(1, 5), (4, 4), (4, 5), (7, 0)])
-def test_recipe_gets_a_cuda_graph_for_its_busiest_decode_step(ranks, tmp_path, streams, drafts):
+@pytest.mark.parametrize(
+    ("streams", "drafts", "copies", "most_streams"),
+    [(1, 5, 31, {6: 1, 16: 1, 32: 1}), (4, 4, 0, {5: 4}), (4, 5, 31, {6: 4, 16: 4, 32: 2}), (7, 0, 31, {1: 7})],
+)
+def test_recipe_gets_cuda_graphs_for_its_busiest_decode_steps(ranks, tmp_path, streams, drafts, copies, most_streams):
     files.write_description(tmp_path, SIX_LAYERS, Form.EXL3)
-    flags = plan_of("deepseek-v4.1-flash-vllm", f"parallel={streams}", f"drafts={drafts}").ranks[0].argv[3:]
-    sizes = ranks.processes[0].call("tests.plugin.inside.engine:graph_sizes", [tmp_path, *flags])
-    assert sizes == (streams, streams * (drafts + 1))
+    settings = f"parallel={streams}", f"drafts={drafts}", f"copy_drafts={copies}"
+    flags = plan_of("deepseek-v4.1-flash-vllm", *settings).ranks[0].argv[3:]
+    found = ranks.processes[0].call("tests.plugin.inside.engine:graph_sizes", [tmp_path, *flags])
+    assert found == most_streams
 
 
 def test_the_fitted_cache_holds_the_context_by_vllms_own_count(ranks, tmp_path):
     narrow = {name: TINY[name] for name in ("vocab_size", "hidden_size", "n_routed_experts", "dspark_noise_token_id")}
     files.write_description(tmp_path, FORTY_LAYERS | narrow, Form.DECODED)
-    argv = [tmp_path, "--load-format", "dummy", "--max-num-batched-tokens", "4096", *TABLES_ON_DEVICE, *DSPARK]
+    argv = [tmp_path, "--load-format", "dummy", "--max-num-batched-tokens", "4096", *TABLES_ON_DEVICE, *drafting()]
     found = ranks.one("cache:fitted", argv, cases=list(FITTED_CACHES))
     assert [size / 2**30 for size, _ in found] == pytest.approx(list(FITTED_CACHES.values()), abs=0.01)
     assert all(requests >= 1 for _, requests in found)

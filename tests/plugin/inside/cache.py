@@ -11,6 +11,8 @@ from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.gpu_worker import Worker
 
 from sparkgap_vllm.adapter.v41 import cache
+from sparkgap_vllm.adapter.v41.drafts.options import DraftOptions
+from sparkgap_vllm.adapter.v41.drafts.rings import Rings
 from tests.plugin.inside import engine
 
 
@@ -20,6 +22,8 @@ def fitted(argv, meeting, cases, **where):
     unprocessed = mock.patch.object(base_loader, "process_weights_after_loading")
     with unloaded, unprocessed, engine.worker(argv, meeting, device="meta", **where) as built:
         config = built.config
+        if (drafts := DraftOptions.of(config)) and drafts.copy_drafts:
+            Rings(built.model, drafts.copy_drafts + 1, config.scheduler_config.max_num_seqs, "meta")
         current_platform.update_block_size_for_backend(config)
         layers = get_kv_cache_layer_configs(config)
         worker = SimpleNamespace(vllm_config=config, get_kv_cache_layer_configs=layers.copy)

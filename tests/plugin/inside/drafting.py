@@ -24,7 +24,8 @@ from sparkgap_vllm.adapter.v41.drafts.speculator import Speculator
 from tests.plugin.inside import logits, standin_nccl
 
 FLAGS = ["--worker-extension-cls", "benchmarks.scripted.Scripted"]
-PROSE_TOKENS, FILE_TOKENS, EDIT_EVERY = 96, 360, 100
+PROSE_TOKENS, FILE_TOKENS, EDIT_EVERY = 96, 240, 80
+BEGUN = 24  # of a copy, at the end of its prompt
 KEPT_LOGITS = 4096  # of each row
 # What the one compressor of pairs made of a step's rows. One wrong pair would hardly move the logits.
 pooled = torch.zeros(8192, 512, device="cuda" if torch.cuda.is_available() else "cpu")
@@ -57,17 +58,17 @@ def edited(file):
 
 def rewrite(seed=0, before=0):
     file = logits.tokens(FILE_TOKENS, seed + 200)
-    return request([*file, *logits.tokens(before + 5, seed)], edited(file), "rewrite")
+    return request([*file, *logits.tokens(before + 5, seed), *file[:BEGUN]], edited(file)[BEGUN:], "rewrite")
 
 
 def constrained(tokenizer):
     """Its grammar and its penalties make each row's logits depend on the drafts before it."""
     draws = logits.tokens(FILE_TOKENS, 7)
     file = [tokenizer.convert_tokens_to_ids(chr(ord("an"[n % 2]) + draw % 13)) for n, draw in enumerate(draws)]
-    reply = [*file[:-10], *file[:10]]
+    reply = [*file[BEGUN:-6], *file[:6]]
     grammar = StructuredOutputsParams(regex="([a-m][n-z])*")
     sampling = {"temperature": 1, "frequency_penalty": 0.5, "structured_outputs": grammar, "detokenize": True}
-    return request([*file, *logits.tokens(5, 0)], reply, "code", **sampling)
+    return request([*file, *logits.tokens(5, 0), *file[:BEGUN]], reply, "code", **sampling)
 
 
 def serve(engine, requests):
@@ -124,11 +125,12 @@ def serve(engine, requests):
 
 
 def unscripted(engine):
-    """The model's own greedy reply and its logprobs. With three tokens to choose from, it soon repeats itself."""
-    (worker,) = engine.collective_rpc(lambda worker: worker)
-    sampling = {"temperature": 0, "max_tokens": FILE_TOKENS, "logprobs": 1, "allowed_token_ids": logits.tokens(3, 8)}
+    """The model's own greedy reply and its logprobs. It has two tokens to choose from, so some copies are right."""
+    (worker,), pair = engine.collective_rpc(lambda worker: worker), logits.tokens(2, 8)
+    prompt = 2 * [pair[draw % 2] for draw in logits.tokens(BEGUN, 9)]
+    sampling = SamplingParams(temperature=0, max_tokens=12, logprobs=1, allowed_token_ids=pair, detokenize=False)
     worker.start_steps()
-    engine.add_request("own", {"prompt_token_ids": logits.tokens(9, 8)}, SamplingParams(detokenize=False, **sampling))
+    engine.add_request("own", {"prompt_token_ids": prompt}, sampling)
     outputs = []
     while engine.has_unfinished_requests():
         outputs += engine.step()
@@ -202,6 +204,7 @@ RUNS = {
     "rewrite": lambda engine: serve(engine, [rewrite()]),
     "long": lambda engine: serve(engine, [rewrite(before=logits.LONG_PROMPT)]),
     "two": lambda engine: serve(engine, [rewrite(1), rewrite(2)]),
+    "three": lambda engine: serve(engine, [constrained(engine.get_tokenizer()), rewrite(), prose()]),
     "four": lambda engine: serve(engine, [rewrite(3), prose(4), rewrite(5), prose(6)]),
     "constrained": lambda engine: serve(engine, [constrained(engine.get_tokenizer())]),
     **{run.__name__: run for run in (unscripted, masks_differ, shared_ring, ranks_differ, own_confidences, raw_drafts)},

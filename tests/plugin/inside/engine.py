@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from vllm import distributed
 from vllm.config import set_current_vllm_config
+from vllm.config.compilation import decode_cudagraph_capture_max_tokens, decode_cudagraph_capture_shapes
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.model_loader import get_model
 from vllm.v1.worker.gpu.spec_decode.dspark.utils import load_dspark_model
@@ -60,8 +61,10 @@ def worker(argv, meeting, rank=0, ranks=1, gpu=standin_gpu.GB10, device=None):
 
 
 def graph_sizes(argv):
-    """The most requests in a decode graph, and the most tokens in any, for exactly these words."""
+    """For each count of rows a request, the most requests in a decode graph, for exactly these words."""
     namespace = serve_namespace(list(map(str, argv)))
     namespace.model = namespace.model_tag
-    graphs = AsyncEngineArgs.from_cli_args(namespace).create_engine_config().compilation_config
-    return max(graphs.decode_cudagraph_capture_request_sizes, default=0), graphs.max_cudagraph_capture_size
+    config = AsyncEngineArgs.from_cli_args(namespace).create_engine_config()
+    graphs, widths = config.compilation_config, config.get_decode_cudagraph_query_lens(config.uniform_decode_query_len)
+    sizes, most_tokens = graphs.decode_cudagraph_capture_request_sizes, decode_cudagraph_capture_max_tokens(graphs)
+    return {rows: requests for requests, rows in sorted(decode_cudagraph_capture_shapes(sizes, widths, most_tokens))}

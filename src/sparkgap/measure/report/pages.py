@@ -13,6 +13,7 @@ Row = dict[str, str | Line]
 TONES: dict[str, Tone] = {"pass": "good", "fail": "bad", "skip": "dim"}
 # Coarser than `compare`, which has the repeats of both runs to go by.
 NOTABLE_DROP = 0.9
+SHOWN_POSITIONS = 8  # Drafts that are copied from the context have up to 31.
 
 
 def page(runs: Sequence[AnyRun]) -> list[Block]:
@@ -111,7 +112,7 @@ def _speculation_row(row: DecodeResult) -> Row:
         "Step ms": f"{drafts.step_ms:.1f}",
         "Tokens a step": f"{drafts.tokens_per_step:.2f}",
         "Accepted": f"{drafts.acceptance:.0%}",
-        "By position": " ".join(f"{share:.0%}" for share in drafts.acceptance_by_position),
+        "By position": " ".join(f"{share:.0%}" for share in drafts.acceptance_by_position[:SHOWN_POSITIONS]),
     }
 
 
