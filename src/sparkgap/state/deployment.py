@@ -69,7 +69,9 @@ class Deployment:
         """Returns the deployment of that name. With none: the default one, unless it is stopped and another is not."""
         known = cls().all()
         if name is None:
-            return next((each for each in known if each.state().phase != "stopped"), known[0])
+            phases = {each: phase for each in known if (phase := each.state().phase) != "stopped"}
+            # A named one that has failed must not hide one that serves.
+            return min(phases, key=lambda each: each.is_named and phases[each] == "failed", default=known[0])
         if (deployment := cls.named(name)) not in known:
             fix = f"choose from {', '.join(each.name for each in known)}."
             raise SparkgapError(f"Nothing has been started with --name {name}.", fix=fix)

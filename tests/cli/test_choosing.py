@@ -1,0 +1,39 @@
+"""What the commands make of the deployments' stored states, with no server."""
+
+import pytest
+from typer.testing import CliRunner
+
+from sparkgap.cli import app
+from sparkgap.state.deployment import Deployment
+from sparkgap.state.records import State
+
+
+@pytest.fixture(autouse=True)
+def _home(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPARKGAP_HOME", str(tmp_path))
+
+
+def store(name, **state):
+    deployment = Deployment.named(name)
+    deployment.folder.mkdir(parents=True, exist_ok=True)
+    deployment.write_state(State(**state))
+    return deployment
+
+
+def run(*args):
+    return CliRunner().invoke(app, args, catch_exceptions=False).stdout
+
+
+@pytest.mark.parametrize(
+    ("phases", "chosen"),
+    [
+        ({"a": "failed", "b": "ready"}, "b"),
+        ({"a": "failed", "b": "stopped"}, "a"),
+        ({"default": "failed", "a": "ready"}, "default"),
+        ({"a": "stopped"}, "default"),
+    ],
+)
+def test_with_no_name_a_failed_deployment_does_not_hide_one_that_serves(phases, chosen):
+    for name, phase in phases.items():
+        store(name, phase=phase)
+    assert Deployment.find(None).name == chosen
