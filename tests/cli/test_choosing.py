@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 from sparkgap.cli import app
 from sparkgap.state.deployment import Deployment
-from sparkgap.state.records import State
+from sparkgap.state.records import Event, State
 
 
 @pytest.fixture(autouse=True)
@@ -37,3 +37,13 @@ def test_with_no_name_a_failed_deployment_does_not_hide_one_that_serves(phases, 
     for name, phase in phases.items():
         store(name, phase=phase)
     assert Deployment.find(None).name == chosen
+
+
+def test_explain_tells_of_a_kill_that_left_nothing_in_the_log():
+    deployment = store("default", events=[Event(time=0, message="head: rank 0 was killed by signal 9 (Killed).")])
+    for launch in map(deployment.launch, ["000001-first", "000002-second"]):
+        launch.folder.mkdir(parents=True)
+        (launch.folder / "plan.json").touch()
+    latest, oldest = run("explain"), run("explain", "--back=1")
+    assert "killed by signal 9" in latest and "killed by signal 9" in oldest
+    assert "--back 1" in latest and "--back" not in oldest

@@ -20,6 +20,7 @@ from sparkgap.state.logs import ESCAPES
 from sparkgap.supervisor import failures
 
 LONGEST_LINE = 4000
+SHOWN_EVENTS = 6
 OWN_PREFIX = re.compile(r"\d\d:\d\d:\d\d rank (\d{1,4}) \| ")  # as `sparkgap logs` prints a line
 
 
@@ -30,9 +31,19 @@ def explain(
     as_json: options.Json = False,
 ) -> None:
     """Find the error that came first in the logs, and say what is known of its cause and fix."""
-    found = scan(_lines(file)) if file else failures.explain_launch(earlier_launch(Deployment.find(name), back))
-    hint = "" if file else " `sparkgap status` has the supervisor's view; --back 1 reads the launch before."
+    if file:
+        found, hint = scan(_lines(file)), ""
+    else:
+        deployment = Deployment.find(name)
+        found, hint = failures.explain_launch(earlier_launch(deployment, back)), _beyond_the_log(deployment, back)
     options.answer(as_json, "\n\n".join(_paragraphs(found, hint)), **found.model_dump())
+
+
+def _beyond_the_log(deployment: Deployment, back: int) -> str:
+    """A rank that is killed, or hangs, writes nothing of it. Only the supervisor knows."""
+    earlier = f" --back {back + 1} reads the launch before." if back + 1 < len(deployment.launches()) else ""
+    events = [f"\n  {options.clock(each.time)}  {each.message}" for each in deployment.state().events[-SHOWN_EVENTS:]]
+    return earlier + ("\n\nWhat the supervisor saw last:" if events else "") + "".join(events)
 
 
 def _paragraphs(found: Explanation, hint: str) -> Iterator[str]:
