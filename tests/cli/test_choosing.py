@@ -47,3 +47,9 @@ def test_explain_tells_of_a_kill_that_left_nothing_in_the_log():
     latest, oldest = run("explain"), run("explain", "--back=1")
     assert "killed by signal 9" in latest and "killed by signal 9" in oldest
     assert "--back 1" in latest and "--back" not in oldest
+
+
+def test_requests_name_their_model_once_there_are_several():
+    assert "MODEL" not in run("requests")
+    store("embed")
+    assert run("requests").split()[-1] == "MODEL"

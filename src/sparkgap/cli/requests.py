@@ -35,14 +35,15 @@ def requests(
         last = ROWS_IN_A_TABLE
     if as_json and not follow:
         return options.print_json(requests=[vars(each) for each in log.requests(key, last=last).values()])
+    row = ROW + "  {}" if Deployment().others() else ROW  # With one model, its name would tell nothing.
     if not as_json:
-        options.say(ROW.format("TIME", "KEY", "ROUTE", "STATUS", "PROMPT", "CACHED", "REPLY", "FIRST TOKEN"))
+        options.say(row.format("TIME", "KEY", "ROUTE", "STATUS", "PROMPT", "CACHED", "REPLY", "FIRST TOKEN", "MODEL"))
     with contextlib.suppress(KeyboardInterrupt):
         for batch in _following(log, key, last) if follow else [list(log.requests(key, last=last).values())]:
             if as_json:
                 print(json.dumps({"requests": [vars(each) for each in batch]}), flush=True)
             elif batch:
-                options.say("\n".join(map(_row, batch)))
+                options.say("\n".join(row.format(*_cells(each)) for each in batch))
 
 
 def _following(log: RequestLog, key: str | None, last: int | None) -> Iterator[list[LoggedRequest]]:
@@ -59,9 +60,9 @@ def _following(log: RequestLog, key: str | None, last: int | None) -> Iterator[l
             yield list(new.values())
 
 
-def _row(request: LoggedRequest) -> str:
+def _cells(request: LoggedRequest) -> tuple[object, ...]:
     prompt, cached, reply = request.prompt_tokens, request.cached_tokens, request.completion_tokens
-    return ROW.format(
+    return (
         time.strftime("%b %d %H:%M:%S", time.localtime(request.time)),
         request.key,
         request.route,
@@ -70,4 +71,5 @@ def _row(request: LoggedRequest) -> str:
         f"{cached / prompt:.0%}" if prompt and cached is not None else "-",
         "-" if reply is None else f"{reply:,}",
         "-" if request.first_token_s is None else f"{request.first_token_s:.2f} s",
+        request.model,
     )
