@@ -106,6 +106,7 @@ def test_a_second_model_comes_is_killed_and_goes_and_the_first_drops_no_request(
         assert (listed(head), head.http("/health")[0], ask(head, "coder")) == (["chat", "coder"], 200, (200, "coder"))
 
         assert states(head.json("down", "--name=extra")) == {"default": ("chat", "ready")}
+        assert head.run("down", "--name=extra").stdout == "extra was not running. Still running: default.\n"
         assert ask(head, "coder") == (404, "That model has been stopped. This server has only the model chat.")
     assert (head.stored()["pids"], head.stored()["restarts"]) == ([first["ranks"][0]["pid"]], 0)
 

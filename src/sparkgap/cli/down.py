@@ -23,5 +23,7 @@ def down(
     changed = options.run(deploy.down(deployment, TerminalUi(), every=name is None, forget=forget, drain=not now))
     if as_json:
         options.print_json(**read_status(deployment).model_dump(), changed=changed)
+    elif others := ", ".join(each.name for each in deployment.others() if each.running_plan()):
+        options.say(f"{deployment.name} {'is stopped' if changed else 'was not running'}. Still running: {others}.")
     else:
         options.say("Stopped." if changed else "Nothing was running.")

@@ -70,7 +70,8 @@ async def stop(deployments: Sequence[Deployment], ui: Ui, *, drain: bool = True)
     ran = any(s.phase != "stopped" or s.failure or s.workers or s.supervisor_pid for s in before.values())
     served = {each: state for each, state in before.items() if state.supervisor_pid}
     drain_s = await _announce_drain(served, ui) if drain else 0
-    with ui.step("Stop every rank") if ran else contextlib.nullcontext():
+    some = len(deployments) == 1 and deployments[0].others_served()
+    with ui.step(f"Stop {deployments[0].name}" if some else "Stop every rank") if ran else contextlib.nullcontext():
         if served:
             await _end_supervision(served, drain, drain_s + STOP_LIMIT_S)
         left = [_finish(each, was_served=each in served) for each in deployments]
