@@ -1,6 +1,7 @@
 """`key`, and its commands for a key for each person."""
 
 import contextlib
+import shlex
 from dataclasses import asdict
 from typing import Annotated
 
@@ -60,6 +61,9 @@ def list_keys(as_json: options.Json = False) -> None:
 
 def _say_if_open() -> None:
     with contextlib.suppress(SparkgapError):
-        if (plan := Deployment.find(None).running_plan()) and not plan.common.needs_key:
-            fix = "`sparkgap restart --set api_key=on` makes it ask for one."
+        if (plan := (deployment := Deployment.find(None)).running_plan()) and not plan.common.needs_key:
+            settings = plan.request.overrides | {"api_key": "on"}
+            command = ["sparkgap", "up", plan.request.recipe, *(f"--set={n}={value}" for n, value in settings.items())]
+            command += ["--name", deployment.name] if deployment.is_named else []
+            fix = f"To ask for one, with no boot:\n  {shlex.join(command)}"
             typer.echo(f"The running server also answers clients that have no key. {fix}", err=True)

@@ -112,10 +112,11 @@ def _current_order(plan: Plan, deployment: Deployment) -> Order:
 def _confirm_dropped_settings(plan: Plan, running: Plan, ui: Ui) -> None:
     """Asks before a setting that was merely left out takes away the server's address or key. Raises on a no."""
     left_out = [name for name in running.request.overrides if name not in plan.request.overrides]
-    if dropped := ", ".join(name for name in left_out if running.settings.get(name) != plan.settings.get(name)):
-        cause = f"{running.name} is already running with another {dropped}."
-        if not ui.confirm(f"{cause} Change that?"):
-            raise SparkgapError(cause, fix="repeat its --set to keep it, or add --yes to drop it.")
+    if dropped := [name for name in left_out if running.settings.get(name) != plan.settings.get(name)]:
+        earlier = " ".join(f"--set {name}={running.request.overrides[name]}" for name in dropped)
+        cause = f"{running.name} runs with {earlier}, which this command leaves out."
+        if not ui.confirm(f"{cause} Drop that?"):
+            raise SparkgapError(cause, fix="repeat that to keep it, or add --yes to drop it.")
 
 
 def _confirm_replacing(plan: Plan, running: Plan, ui: Ui) -> None:
