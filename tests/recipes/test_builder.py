@@ -266,6 +266,7 @@ def test_a_name_is_a_model_only_if_it_is_no_recipe(tmp_path, monkeypatch):
         (tmp_path / folder).mkdir(parents=True)
     (tmp_path / "org/mine.toml").touch()
     models = {"org/Qwen3.5-4B": "org/Qwen3.5-4B", "org/m@v1": "org/m@v1", "https://huggingface.co/org/m": "org/m"}
+    models |= dict.fromkeys(["hf.co/org/m", "huggingface.co/org/m/", "https://hf.co/org/m"], "org/m")
     models |= {"org/here/": f"{tmp_path}/org/here", "./starter": f"{tmp_path}/starter"}
     recipes = dict.fromkeys(["starter", "strater", "org/mine", "org/gone.toml", "org/gone.YAML", "./gone", "/a/b"], "")
     assert {name: loading.model_named(name) for name in models | recipes} == models | recipes

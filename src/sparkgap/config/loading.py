@@ -17,7 +17,8 @@ from sparkgap.recipes.words import REVISION
 DEFAULT = "starter"
 FOREIGN = (".yaml", ".yml")
 # ORG/MODEL, perhaps with a revision, or the address of its page.
-HUB_MODEL = re.compile(rf"(?:https://huggingface\.co/)?(\w[\w.-]*/\w[\w.-]*(?:@{REVISION})?)/?", re.ASCII)
+HUB_PAGE = r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/"
+HUB_MODEL = re.compile(rf"(?:{HUB_PAGE})?(\w[\w.-]*/\w[\w.-]*(?:@{REVISION})?)/?", re.ASCII)
 
 
 def catalog_names() -> list[str]:
@@ -52,7 +53,8 @@ def load(source: str, faults: list[SparkgapError] | None = None) -> RecipeFile:
             raise SparkgapError(f"`{source}` is not in the catalog.", fix=f"for the file, write {source}.toml.")
         if path.suffix in (".toml", *FOREIGN) or "/" in source:
             raise SparkgapError(f"{source}: no such file.", fix="check the path, or see `sparkgap recipes`.")
-        raise SparkgapError(f"`{source}` is neither a catalog recipe nor a file.", fix=suggest(source, catalog_names()))
+        fix = f"{suggest(source, catalog_names())} Name a model on Hugging Face in full, as ORG/MODEL."
+        raise SparkgapError(f"`{source}` is neither a catalog recipe nor a file.", fix=fix)
     if path.suffix.lower() in FOREIGN:
         from sparkgap.config import foreign  # YAML is slow to import.
 
