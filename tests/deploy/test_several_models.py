@@ -111,6 +111,16 @@ def test_a_second_model_comes_is_killed_and_goes_and_the_first_drops_no_request(
     assert (head.stored()["pids"], head.stored()["restarts"]) == ([first["ranks"][0]["pid"]], 0)
 
 
+def test_a_model_keeps_the_key_that_it_took_from_the_gateway(head):
+    head.run("up", recipe_of(head, "coder"), "--name=extra", "--set=api_key=on")
+    head.run("up", chat := recipe_of(head, "chat"))
+    assert "also replaces chat" in head.run("up", recipe_of(head, "other"), "--set=api_key=off", status=1).stderr
+    head.run("down", "--name=extra")
+    assert head.json("restart")["needs_key"]
+    assert "would ask for no key" in head.run("up", recipe_of(head, "other"), status=1).stderr
+    assert not head.up(chat, api_key="auto")["needs_key"]
+
+
 @pytest.fixture
 def on_head(bed, cluster):
     with bed.on_head():

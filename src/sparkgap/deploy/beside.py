@@ -18,11 +18,23 @@ from sparkgap.state.deployment import Deployment, name_taken
 
 
 async def fit_in(spec: LaunchSpec, deployment: Deployment) -> LaunchSpec:
-    """Returns the spec as it can run here. Without a name and with nothing beside it, that is the spec itself."""
-    spec = replace(spec, settings=spec.settings | _joined_access(spec, deployment))
+    """Returns the spec as it can run here. If it has never had a name or a neighbour, that is the spec itself."""
+    spec = replace(spec, settings=spec.settings | _kept_key(spec, deployment) | _joined_access(spec, deployment))
     if deployment.is_named and 0 < spec.recipe.nodes - 1 < len(spec.common.worker_list):
         return replace(spec, settings=spec.settings | {"workers": ",".join(await _workers_by_room(spec, deployment))})
     return spec
+
+
+def _kept_key(spec: LaunchSpec, deployment: Deployment) -> dict[str, Scalar]:
+    """A launch that took `api_key=on` from a shared gateway keeps it, though the one that set it has stopped."""
+    last = deployment.last_plan()
+    if (
+        not last
+        or last.settings["api_key"] != "on"
+        or "api_key" in {*last.chosen, *spec.request.overrides, *spec.saved}
+    ):
+        return {}
+    return {"api_key": "on"} if last.request.recipe == spec.request.recipe else {}
 
 
 def _joined_access(spec: LaunchSpec, deployment: Deployment) -> dict[str, Scalar]:
@@ -100,5 +112,9 @@ def confirm_sharing(plan: Plan, deployment: Deployment, ui: Ui) -> None:
     access = deployment.gateway_access() if others else {}
     if changed := ", ".join(name for name, value in access.items() if plan.settings[name] != value):
         cause = f"This changes the gateway's {changed} for {', '.join(each.name for each in others)} too."
+        fix = "add --yes to agree."
+        if (running := deployment.running_plan()) and running.name != plan.name:
+            cause += f" It also replaces {running.name}."
+            fix = "add --yes to agree, or --name NAME to run this beside the others."
         if not ui.confirm(f"{cause} Go on?"):
-            raise SparkgapError(cause, fix="add --yes to agree.")
+            raise SparkgapError(cause, fix=fix)

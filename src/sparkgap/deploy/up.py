@@ -124,6 +124,8 @@ def _confirm_replacing(plan: Plan, running: Plan, ui: Ui) -> None:
     changed = [name for name, value in plan.settings.items() if running.settings.get(name) != value]
     other = f" with another {', '.join(changed)}" if changed else " as its recipe and model were earlier"
     cause = f"{running.name} is already running{other if running.name == plan.name else ''}."
+    if running.common.needs_key and not plan.common.needs_key:
+        cause += " In its place, this launch would ask for no key; --set api_key=on makes it ask."
     if not ui.confirm(f"{cause} Replace it?"):
         raise SparkgapError(cause, fix="add --yes to replace it, or --name NAME to run this beside it.")
 

@@ -58,12 +58,16 @@ class Plan(Value):
     node_bytes: int = 0  # what the memory plan expects the ranks to take of each node; 0 is unknown
     mods: list[Mod] = []
 
+    @property
+    def chosen(self) -> set[str]:
+        """The settings that the user or the recipe has given a value."""
+        return {*self.request.given, *self.request.environment, *self.saved, *self.recipe.settings}
+
     @cached_property
     def common(self) -> CommonSettings:
         """The common settings, with the engine's number of streams, and with `hold_s` only if someone set it."""
         values = dict(self.recipe.common(self.settings))
-        named = {*self.request.given, *self.request.environment, *self.saved, *self.recipe.settings}
-        if "hold_s" not in named and values["hold_s"] == common_settings()["hold_s"].default:
+        if "hold_s" not in self.chosen and values["hold_s"] == common_settings()["hold_s"].default:
             del values["hold_s"]
         options = Options(self.ranks[0].argv, self.ranks[0].env)
         values["max_requests"] = values["max_requests"] or options.streams()
