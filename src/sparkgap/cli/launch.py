@@ -57,12 +57,26 @@ def restart(
     if recipe is None and deployment.last_plan() is None:
         raise SparkgapError("Nothing has been started yet.", fix="run `sparkgap up`.")
     request = last_request(deployment, recipe, assignments).without(unset or [])
-    start(decide(request), deployment, yes, as_json, restart=True)
+    spec = decide(request)
+    if recipe and "api_key" not in {*request.overrides, *spec.saved, *(unset or [])}:
+        _confirm_losing_key(spec, deployment, yes, fix="add --set api_key=on to keep the key, or --yes to drop it.")
+    start(spec, deployment, yes, as_json, restart=True)
 
 
 def rollback(name: options.Name = None, yes: options.Yes = False, as_json: options.Json = False) -> None:
     """Return to the last launch that worked, with the recipe and settings that it had."""
-    start(rollback_spec(deployment := _to_change(name)), deployment, yes, as_json, restart=True)
+    spec = rollback_spec(deployment := _to_change(name))
+    _confirm_losing_key(spec, deployment, yes, fix="add --yes to agree, or choose settings with `sparkgap restart`.")
+    start(spec, deployment, yes, as_json, restart=True)
+
+
+def _confirm_losing_key(spec: LaunchSpec, deployment: Deployment, yes: bool, fix: str) -> None:
+    """Asks before an open gateway loses `api_key=on` in passing. Beside other models, `up` asks that itself."""
+    last = deployment.last_plan() if deployment.state().supervisor_pid and not deployment.others_served() else None
+    if last and last.settings["api_key"] == "on" and "api_key" in last.chosen and not spec.common.needs_key:
+        cause = "The server asks clients for a key, and the launch that replaces it would not."
+        if not TerminalUi(yes=yes).confirm(f"{cause} Go on?"):
+            raise SparkgapError(cause, fix=deployment.advice(fix))
 
 
 def _to_change(name: str | None) -> Deployment:
