@@ -61,6 +61,14 @@ def test_longer_steps_are_planned_and_cost_the_longest_prompts(desk):
     assert longer.fits and usual.prompt_tokens is None and longer.prompt_tokens < longer.context
 
 
+@pytest.mark.parametrize(("context", "mib"), [(2**18, 84), (2**20, 216)])  # An H200 took 82 MiB more at the first.
+def test_copy_drafts_are_planned(desk, context, mib):
+    settings = "copy_drafts=31", "copy_drafts=0", "draft_sampling=probabilistic"
+    on, off, sampled = (plan_of_the_plugins_recipe(desk, f"context={context}", each).memory for each in settings)
+    assert on.workspace_bytes - off.workspace_bytes == mib * 2**20 and sampled == off
+    assert on.weights_by_part["drafter"] and on.step_rows == 6
+
+
 def test_engrams_row_cache_is_planned(desk):
     none, some = (plan_of_the_plugins_recipe(desk, f"engram_cache_mib={size}").memory for size in (0, 512))
     assert some.workspace_bytes - none.workspace_bytes == GIB / 2

@@ -21,6 +21,8 @@ PLUGIN_STREAM_BYTES = 16 * 2**20
 PLUGIN_RANK_BYTES, PLUGIN_GROUP_BYTES = 900 * 2**20, 1500 * 2**20
 # That is with steps of 4,096 tokens. Each further token of a step adds this much.
 PLUGIN_STEP_TOKENS, PLUGIN_STEP_TOKEN_BYTES = 4096, 360 * 2**10
+# Copy drafts take a step from 24 rows to 64, each with a float for every token in the indexers, and keep four contexts.
+COPY_DRAFT_BYTES, COPY_DRAFT_TOKEN_BYTES = 40 * 2**20, 4 * (40 + 4)
 VLLM_BATCH_TOKENS = 8192
 # A server that cannot take a prompt this long does not fit, whatever the gateway turns away.
 SHORT_PROMPT_TOKENS = 32768
@@ -107,6 +109,12 @@ def _fits_cache(ctx: RecipeContext) -> bool:
 
 def _engram_cache_bytes(ctx: RecipeContext) -> int:
     return ctx.uses_plugin * positive(ctx.options.table("--model-loader-extra-config").get("engram_cache_mib")) * 2**20
+
+
+def _copies_drafts(ctx: RecipeContext) -> bool:
+    spec = ctx.options.table("--speculative-config")
+    is_off = isinstance(options := spec.get("speculator_options"), dict) and options.get("copy_drafts") == 0
+    return spec.get("method") == "sparkgap" and spec.get("draft_sample_method") != "probabilistic" and not is_off
 
 
 def _float_bits(ctx: RecipeContext) -> int:
@@ -210,6 +218,7 @@ def make_memory_plan(ctx: RecipeContext, choice: Choice | None = None) -> Memory
         workspace += PLUGIN_RANK_BYTES + PLUGIN_GROUP_BYTES * (choice.tensor_ranks > 1)
         step_tokens = ctx.options.count("batch_tokens") or VLLM_BATCH_TOKENS
         workspace += PLUGIN_STEP_TOKEN_BYTES * max(0, step_tokens - PLUGIN_STEP_TOKENS)
+        workspace += (COPY_DRAFT_BYTES + COPY_DRAFT_TOKEN_BYTES * choice.context) * _copies_drafts(ctx)
     workspace += _engram_cache_bytes(ctx) * choice.engram_on_disk
 
     floor = int(common.memguard_gib * GIB) // ranks_per_node(ctx)
