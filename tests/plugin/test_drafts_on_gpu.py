@@ -7,7 +7,7 @@ import pytest
 from sparkgap_vllm.synthetic import Form
 from tests.plugin.boots import Boots
 from tests.plugin.comparison import TOLERANCE
-from tests.plugin.draft_proofs import drafting, errors, per_step, rows_a_stream
+from tests.plugin.draft_proofs import Errors, drafting, errors, per_step, rows_a_stream
 from tests.plugin.ranks import DSPARK
 
 pytestmark = [pytest.mark.gpu, pytest.mark.engine, pytest.mark.timeout(3600)]
@@ -39,11 +39,17 @@ def boots(tmp_path_factory, plugin_metadata):
         yield boots
 
 
+def stock_noise(boots, run):
+    """vLLM picks kernels by a step's rows. Its own DSpark has as many as a wide step only with several streams."""
+    both = [errors(boots["dspark"][name], boots["no_drafts"][name]) for name in (run, "four")]
+    return Errors(*map(max, *both))
+
+
 @pytest.mark.parametrize("run", ROWS)
 def test_logits_are_as_near_to_those_without_drafts_as_stock_dsparks_are(boots, run):
-    found, stock, exact = (boots[name][run] for name in ("levers", "dspark", "no_drafts"))
-    ours, noise = errors(found, exact), errors(stock, exact)
-    assert ours.median <= max(1e-3, 1.5 * noise.median) and ours.ninth_decile <= max(1e-3, 1.5 * noise.ninth_decile)
+    found, exact = boots["levers"][run], boots["no_drafts"][run]
+    ours, noise = errors(found, exact), stock_noise(boots, run)
+    assert ours.median <= 1.25 * noise.median and ours.ninth_decile <= 1.25 * noise.ninth_decile
     assert errors(found, exact, "pairs").worst < WRONG_PAIR
     assert rows_a_stream(found) >= ROWS[run]
 
@@ -65,7 +71,7 @@ def test_a_rewrite_takes_fewer_steps(boots):
 
 def test_a_row_that_is_accepted_without_its_experts_fails_that_comparison(boots):
     exact = boots["no_drafts"]["prose"]
-    faulty, noise = errors(boots["levers"]["masks_differ"], exact), errors(boots["dspark"]["prose"], exact)
+    faulty, noise = errors(boots["levers"]["masks_differ"], exact), stock_noise(boots, "prose")
     assert faulty.ninth_decile > max(TOLERANCE, 3 * noise.ninth_decile)
 
 
