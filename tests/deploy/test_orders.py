@@ -36,8 +36,6 @@ def test_gateway_settings_change_with_no_boot_and_are_shown(head):
         sets = [f"--set={name}={value}" for name, value in (new | {"host": "127.0.0.2"}).items()]
         assert "already in use" in head.run("up", recipe, *sets, status=1).stderr
     assert not head.up(recipe, **new)["changed"]
-    for keyless in (["rollback"], ["restart", head.standin_recipe(name="other")]):
-        assert "asks clients for a key" in head.run(*keyless, status=1).stderr
     # That would drop the key unasked.
     assert "--set api_key=on" in head.run("up", recipe, "--set=served_name=second", status=1).stderr
 

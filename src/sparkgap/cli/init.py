@@ -20,6 +20,7 @@ from sparkgap.core.errors import SparkgapError
 from sparkgap.core.value import gib
 from sparkgap.deploy.survey import connect_to, read_cluster
 from sparkgap.node.facts import Facts
+from sparkgap.state import key_floor
 from sparkgap.state.deployment import Deployment
 
 
@@ -48,6 +49,8 @@ def init(
         error.detail = f"{error.detail}\n{_netplan_advice(hosts, facts, netplan.files(facts))}".strip()
         raise
     save(for_all := {name: resolved[name].value for name in [*parse_assignments(shared), "workers"]})
+    if "api_key" in for_all:
+        key_floor.write(Deployment().home, common.api_key)
     for recipe, values in [(dotenv.RECIPE, imported.own), *own.items()]:
         if values:
             save(values, recipe)

@@ -13,12 +13,13 @@ from sparkgap.cli.logs import log_line
 from sparkgap.cli.specs import decide, why_built
 from sparkgap.cli.status import assignments_text
 from sparkgap.cli.terminal import TerminalUi
+from sparkgap.config.request import Request
 from sparkgap.config.spec import LaunchSpec, new_request
 from sparkgap.core.errors import SparkgapError, UsageError
 from sparkgap.deploy import systemd
 from sparkgap.deploy import up as deploy
 from sparkgap.deploy.down import down
-from sparkgap.deploy.history import last_request, rollback_spec
+from sparkgap.deploy.history import keeping_key, last_request, rollback_spec
 from sparkgap.recipes.common import DEFAULT_NAME
 from sparkgap.state.deployment import Deployment
 from sparkgap.state.logs import Follower
@@ -58,25 +59,22 @@ def restart(
         raise SparkgapError("Nothing has been started yet.", fix="run `sparkgap up`.")
     request = last_request(deployment, recipe, assignments).without(unset or [])
     spec = decide(request)
-    if recipe and "api_key" not in {*request.overrides, *spec.saved, *(unset or [])}:
-        _confirm_losing_key(spec, deployment, yes, fix="add --set api_key=on to keep the key, or --yes to drop it.")
+    if "api_key" not in {*Request.of(request.recipe, assignments or []).overrides, *(unset or [])}:
+        spec = keeping_key(spec, deployment, TerminalUi())
     start(spec, deployment, yes, as_json, restart=True)
 
 
 def rollback(name: options.Name = None, yes: options.Yes = False, as_json: options.Json = False) -> None:
     """Return to the last launch that worked, with the recipe and settings that it had."""
     spec = rollback_spec(deployment := _to_change(name))
-    _confirm_losing_key(spec, deployment, yes, fix="add --yes to agree, or choose settings with `sparkgap restart`.")
-    start(spec, deployment, yes, as_json, restart=True)
+    start(keeping_key(spec, deployment, TerminalUi()), deployment, yes, as_json, restart=True)
 
 
-def _confirm_losing_key(spec: LaunchSpec, deployment: Deployment, yes: bool, fix: str) -> None:
-    """Asks before an open gateway loses `api_key=on` in passing. Beside other models, `up` asks that itself."""
-    last = deployment.last_plan() if deployment.state().supervisor_pid and not deployment.others_served() else None
-    if last and last.settings["api_key"] == "on" and "api_key" in last.chosen and not spec.common.needs_key:
-        cause = "The server asks clients for a key, and the launch that replaces it would not."
-        if not TerminalUi(yes=yes).confirm(f"{cause} Go on?"):
-            raise SparkgapError(cause, fix=deployment.advice(fix))
+def as_unit_starts(spec: LaunchSpec, deployment: Deployment) -> LaunchSpec:
+    """If this is the systemd unit's own command, its settings are those of the day that it was written."""
+    listed = systemd.listed().get(deployment.name)
+    is_units = listed and (listed.recipe, listed.given) == (spec.request.recipe, spec.request.given)
+    return keeping_key(spec, deployment, TerminalUi()) if is_units else spec
 
 
 def _to_change(name: str | None) -> Deployment:

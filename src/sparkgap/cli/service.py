@@ -12,8 +12,9 @@ from sparkgap.cli.terminal import TerminalUi
 from sparkgap.config.request import Request
 from sparkgap.core.errors import SparkgapError, Stopped
 from sparkgap.deploy import boot, systemd
-from sparkgap.deploy.history import last_request
+from sparkgap.deploy.history import keeping_key, last_request
 from sparkgap.deploy.up import up
+from sparkgap.state import key_floor
 from sparkgap.state.deployment import Deployment
 
 RETRY_S = 30
@@ -34,7 +35,9 @@ def install(
     requests = (systemd.listed() if recipe or name else {}) | running
     if recipe or name or assignments or not running:
         deployment = Deployment.named(name) if recipe else Deployment.find(name)
-        requests[deployment.name] = decide(last_request(deployment, recipe, assignments)).request
+        requests[deployment.name] = (spec := decide(last_request(deployment, recipe, assignments))).request
+        if "api_key" in Request.of(spec.name, assignments or []).overrides:
+            key_floor.write(deployment.home, spec.common.api_key)
     left = systemd.install(requests)
     text = f"Wrote {systemd.unit_path()}, which serves {' and '.join(each.recipe for each in requests.values())}."
     if left:
@@ -63,7 +66,7 @@ async def _start_all(requests: dict[str, Request]) -> None:
     while True:
         for name in list(waiting):
             try:
-                await up(await boot.spec_of(name, requests), Deployment(name=name), ui)
+                await up(keeping_key(await boot.spec_of(name, requests), home, ui), Deployment(name=name), ui)
                 waiting.remove(name)
                 if not home.any_supervised():
                     return  # `down` has come meanwhile.

@@ -39,7 +39,7 @@ def up(
         return
     from sparkgap.cli import launch  # A dry run is quicker without all that prepares and starts.
 
-    launch.start(spec, deployment, yes, as_json)
+    launch.start(launch.as_unit_starts(spec, deployment) if foreground else spec, deployment, yes, as_json)
     if foreground:
         options.run(launch.follow_until_stopped(deployment, every=name is None))
 

@@ -1,11 +1,15 @@
 """Turns earlier launches into new ones, for `restart`, `rollback` and `tune`."""
 
+from dataclasses import replace
+
 from sparkgap.config import loading
 from sparkgap.config.request import Request
 from sparkgap.config.spec import LaunchSpec, new_request
 from sparkgap.core.errors import SparkgapError
+from sparkgap.core.ui import Ui
 from sparkgap.plan.launch import Plan
 from sparkgap.recipes.recipe_file import RecipeFile
+from sparkgap.state import key_floor
 from sparkgap.state.deployment import Deployment
 
 
@@ -21,6 +25,16 @@ def spec_of(plan: Plan) -> LaunchSpec:
     """Returns the launch as it was, whatever has become of its recipe file and the saved settings."""
     recipe_file = RecipeFile.remembered(plan.name, plan.recipe, plan.mods)
     return LaunchSpec(plan.request, recipe_file, plan.settings, saved=plan.saved)
+
+
+def keeping_key(spec: LaunchSpec, deployment: Deployment, ui: Ui) -> LaunchSpec:
+    """Returns a stored launch with an `api_key` no weaker than the gateway's last, which another may have set since."""
+    floor, strength = key_floor.read(deployment.home), key_floor.WEAKEST_FIRST.index
+    if strength(own := spec.common.api_key) >= strength(floor):
+        return spec
+    ui.note(f"The gateway keeps api_key={floor}, as it last had. To change that, restart with --set api_key={own}.")
+    request = spec.request.without(["api_key"] if "api_key" in spec.request.overrides else [])
+    return replace(spec, request=request, settings=spec.settings | {"api_key": floor})
 
 
 def rollback_spec(deployment: Deployment) -> LaunchSpec:

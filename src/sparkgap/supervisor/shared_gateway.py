@@ -8,13 +8,16 @@ from sparkgap.gateway.server import Gateway
 from sparkgap.plan.launch import Plan
 from sparkgap.recipes.common import ACCESS_SETTINGS, DEFAULT_NAME
 from sparkgap.recipes.setting import Scalar
+from sparkgap.state import key_floor
 from sparkgap.state.deployment import Deployment
 from sparkgap.state.keys import client_key
+from sparkgap.supervisor.log import surviving
 from sparkgap.supervisor.reporter import Reporter
 
 
 class SharedGateway:
     def __init__(self, home: Path) -> None:
+        self._home = home
         self.routes: dict[str, Route] = {}
         self._reporters: dict[str, Reporter] = {}
         self._gateway = Gateway(self.routes)
@@ -36,6 +39,8 @@ class SharedGateway:
             if name == DEFAULT_NAME or len(self.routes) == 1 or not self._access:
                 await self._gateway.listen(plan.common, client_key(plan))
                 self._access = {setting: plan.settings[setting] for setting in ACCESS_SETTINGS}
+                with surviving("record the key setting"):
+                    key_floor.write(self._home, plan.common.api_key)
         self.routes[name].planned_name, self.routes[name].admission.settings = plan.served_name, plan.common
         for reporter in self._reporters.values():
             if reporter.state.access != self._access:
