@@ -5,10 +5,13 @@ from dataclasses import replace
 import pytest
 
 from sparkgap.checkpoint.contents import Contents, Group
+from sparkgap.checks.rules.preparation import job_rule
 from sparkgap.checks.run import check_recipe
 from sparkgap.deploy.beside import with_neighbours
+from sparkgap.plan.jobs import Job
 from sparkgap.plan.planner import make_plan
 from sparkgap.plan.survey import Neighbour
+from sparkgap.state.deployment import Deployment
 from tests.checks.cases import finding
 
 GIB = 2**30
@@ -59,3 +62,16 @@ def test_a_launch_keeps_off_the_ports_of_a_neighbour_that_has_not_bound_them(bes
     survey = beside(1).survey
     ours, theirs = make_plan(survey), survey.neighbours[0].plan
     assert len({ours.engine_port, ours.rendezvous_port, theirs.engine_port, theirs.rendezvous_port}) == 4
+
+
+def test_heavy_work_advises_stopping_by_name(beside):
+    survey = replace(beside(1, replaces=True).survey, deployment="embed")
+    (found,) = job_rule.run("vllm", survey, 0, [Job(0, "a step", runs_code=True)])
+    assert found.fix == "run `sparkgap down --name embed` and `sparkgap down --name chat` first."
+
+
+def test_check_with_only_a_name_checks_that_deployments_launch(desk):
+    plan = desk.case(desk.recipe(required_nodes=1, docker_image="org/a:1"), settings=["image=org/b:1"]).plan
+    Deployment(name="embed").place_order(plan, adopt=False)
+    answer = desk.check("--name=embed", "--sparks=1", status=0)
+    assert (answer["recipe"], "org/b:1" in str(answer["findings"])) == (plan.name, True)

@@ -35,7 +35,8 @@ def check(
     """Find what would stop a launch, before anything is downloaded or started."""
     if sparks and deep:
         raise UsageError("--deep measures real nodes, and --sparks contacts none.", fix="leave one of them out.")
-    request = new_request(recipe, assignments, sparks)
+    last = Deployment.find(name).last_plan() if name and not recipe else None
+    request = last.request.amended(assignments or []) if last else new_request(recipe, assignments, sparks)
     folder = site_packages and site_packages.absolute()
     report, found = options.run(deploy.check(request, Deployment.named(name), sparks, folder, deep))
     options.answer(as_json, as_text(request, report, found), **_fields(request, report, found))

@@ -80,8 +80,15 @@ def _live_server(survey: Survey, node: int, work: Sequence[Job]) -> Iterator[Fin
             message=f"{describe(node, surveyed.host)}: a server is running, "
             "and heavy work beside it can take its last memory.",
             evidence=f"Still to do: {'; '.join(job.summary for job in work)}.",
-            fix="run `sparkgap down` first.",
+            fix=f"run {_stop_commands(survey, node)} first.",
         )
+
+
+def _stop_commands(survey: Survey, node: int) -> str:
+    """Names what runs on this node, since a bare `down` stops every model."""
+    surveyed = survey.nodes[node]
+    names = [survey.deployment] * surveyed.facts.has_ranks + list(surveyed.facts.beside)
+    return " and ".join(f"`sparkgap down --name {name}`" for name in names) if survey.neighbours else "`sparkgap down`"
 
 
 @image_rule("image-label")
