@@ -75,3 +75,9 @@ def test_check_with_only_a_name_checks_that_deployments_launch(desk):
     Deployment(name="embed").place_order(plan, adopt=False)
     answer = desk.check("--name=embed", "--sparks=1", status=0)
     assert (answer["recipe"], "org/b:1" in str(answer["findings"])) == (plan.name, True)
+
+
+def test_the_case_of_a_name_does_not_count(home):
+    Deployment(name="Stored").folder.mkdir(parents=True)
+    names = [Deployment.named(name).name for name in ("Embed", "embed", "DEFAULT", "stored")]
+    assert (names, Deployment.find("STORED").name) == (["embed", "embed", "default", "Stored"], "Stored")

@@ -62,7 +62,11 @@ class Deployment:
         if name is not None and not NAME.fullmatch(name):
             fix = "use up to 40 letters, digits, dots, dashes and underscores, and begin with a letter or digit."
             raise UsageError(f"--name {name[:60]!r} is not a name.", fix=fix)
-        return cls(name=name or DEFAULT_NAME)
+        if name is None:
+            return cls()
+        # Case does not count. A folder that has capitals keeps them, since its path marks its ranks.
+        known = [each.name for each in cls().all() if each.name.lower() == name.lower()]
+        return cls(name=name if name in known else next(iter(known), name.lower()))
 
     @classmethod
     def find(cls, name: str | None) -> "Deployment":
