@@ -285,3 +285,9 @@ def test_no_configuration_or_value_ends_in_a_traceback(desk, config, flags):
     report = desk.judge(Contents(config=config, groups=groups, complete=True), *args)
     assert all(each.message and each.fix for each in report.findings)
     assert report.memory.weights_bytes_per_rank > 0
+
+
+@pytest.mark.parametrize("sparks", [2, 3])
+def test_a_dry_run_says_when_its_stock_sparks_share_a_switch(desk, sparks):
+    shown = desk.run("up", desk.recipe(required_nodes=sparks), "--dry-run", f"--sparks={sparks}", status=0)
+    assert ("share a switch" in shown) == (sparks == 3)

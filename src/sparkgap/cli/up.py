@@ -69,6 +69,9 @@ def _print_json(found: Assessment) -> None:
 
 def _print(found: Assessment) -> None:
     options.say(f"{found.plan.name} would serve at {found.plan.url}/v1. Nothing has been changed.")
+    if not found.nodes and found.survey.fabric.shape == "switch":
+        options.say("These stock Sparks share a switch. Cabled to each other, they get other NCCL variables:")
+        options.say("after `sparkgap init`, a dry run without --sparks shows those of your own cables.")
     if why := why_built(found.survey.recipe_file):
         options.say(f"\n{why}")
     for rank in found.plan.ranks:
