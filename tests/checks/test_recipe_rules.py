@@ -291,3 +291,9 @@ def test_no_configuration_or_value_ends_in_a_traceback(desk, config, flags):
 def test_a_dry_run_says_when_its_stock_sparks_share_a_switch(desk, sparks):
     shown = desk.run("up", desk.recipe(required_nodes=sparks), "--dry-run", f"--sparks={sparks}", status=0)
     assert ("share a switch" in shown) == (sparks == 3)
+
+
+def test_a_yaml_recipe_is_told_to_pin_its_own_key(desk):
+    for digest, fixes in (("", ["add its digest to `container`, as NAME:TAG@sha256:..."]), (f"@sha256:{'0' * 64}", [])):
+        (path := desk.folder / "a.yaml").write_text(f"model: a/b\ncontainer: o/i:1{digest}\ncommand: vllm serve a/b")
+        assert [each.fix for each in check_recipe(desk.case(path)).findings if each.id == "moving-tag"] == fixes

@@ -8,6 +8,7 @@ from sparkgap.checks.context import RecipeContext
 from sparkgap.checks.memory_plan import ranks_per_node
 from sparkgap.checks.rules.recipe.common import recipe_rule, refusal_severity
 from sparkgap.cluster.node import describe
+from sparkgap.config.loading import FOREIGN
 from sparkgap.core.finding import Finding
 from sparkgap.engines.options import QUANTITIES, Option, Options, Range
 from sparkgap.engines.vllm import Vllm
@@ -184,12 +185,13 @@ def image_limit(ctx: RecipeContext) -> Iterator[Finding]:
 def pins(ctx: RecipeContext) -> Iterator[Finding]:
     recipe, image = ctx.recipe, ctx.recipe.docker_image
     if image and "@" not in image and not image.startswith("sha256:"):
+        key = "container" if ctx.survey.recipe_file.file.path.suffix.lower() in FOREIGN else "docker_image"
         moves = MOVING_TAGS.fullmatch(image.rpartition("/")[2].partition(":")[2])
         yield Finding(
             id="moving-tag",
             severity="warning" if moves else "info",
             message=f"The image {image} {'changes' if moves else 'can change'} with no change to the recipe.",
-            fix="add its digest to `docker_image`, as NAME:TAG@sha256:...",
+            fix=f"add its digest to `{key}`, as NAME:TAG@sha256:...",
         )
     if recipe.model[:1] not in ("", "/") and not re.fullmatch(r"[0-9a-f]{7,40}", recipe.model_revision):
         commit = ctx.plan.revision if len(ctx.plan.revision) == 40 else "a commit id"
