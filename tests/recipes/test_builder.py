@@ -21,6 +21,7 @@ from sparkgap.deploy.builder.build import build
 from sparkgap.deploy.builder.knowledge import first_match, knowledge
 from sparkgap.deploy.builder.model import Model
 from sparkgap.deploy.survey import on_stock_sparks
+from sparkgap.node.partial import ModelFile
 from sparkgap.plan.planner import make_plan
 from tests.bed import vllm_source
 from tests.checks import inventory
@@ -290,3 +291,10 @@ def test_vllm_has_every_parser_and_reads_the_flags_as_meant(tmp_path):
     (tmp_path / "chat_template.jinja").touch()
     ranker = replace(ranker, source=str(tmp_path), checkpoint=Checkpoint(model=str(tmp_path)))
     assert parsed(ranker)["hf_overrides"] == first_match(knowledge().rankers, ranker).overrides
+
+
+@pytest.mark.parametrize("machine", [SPARK, LAPTOP])
+def test_a_chat_model_has_its_control_tokens_guarded_if_they_can_be_read(machine):
+    files = [ModelFile(name="tokenizer.json", size=1)]
+    model = replace(bare := llama(1), checkpoint=bare.checkpoint.model_copy(update={"files": files}))
+    assert [built(each, 1, machine=machine)[1].repairs for each in (model, bare)] == [["control_tokens"], []]

@@ -55,6 +55,7 @@ def on_vllm(model: Model) -> Draft:
         draft.reasons.append("It is an EXL3 pack, so sparkgap's plugin loads it.")
     if model.task == "chat":
         _add_parsers(draft, model)
+        _guard_control_tokens(draft, model)
     else:
         _add_pooling(draft, model)
     return draft
@@ -64,7 +65,7 @@ def on_processor(model: Model, dtype: str) -> Draft:
     """The starter's engine, or Infinity with the starter's settings."""
     draft = _draft(model, starter := (CATALOG / f"{loading.DEFAULT}.toml").read_text(), [1])
     document, engine = draft.document, "`transformers serve`"
-    del document["repairs"]  # Another model's template may look for its own tokens in a message, such as `</think>`.
+    del document["repairs"]
     if model.task != "chat":
         if model.generates and model.task == "ranking":
             cause = f"{model.source} is a language model that ranks, which sparkgap serves only on a GPU."
@@ -79,9 +80,17 @@ def on_processor(model: Model, dtype: str) -> Draft:
         del document["known_limits"]["images"]
     document["settings"]["dtype"]["default"] = dtype
     draft.reasons.append(f"Engine: {engine}, in {dtype}, since this machine has no GPU.")
-    if model.task == "chat" and not model.template:
-        _note_no_template(draft)
+    if model.task == "chat":
+        _guard_control_tokens(draft, model)
+        if not model.template:
+            _note_no_template(draft)
     return draft
+
+
+def _guard_control_tokens(draft: Draft, model: Model) -> None:
+    """The repair reads the tokens from tokenizer.json, and would fail the start of a model that has none."""
+    if any(file.name == "tokenizer.json" for file in model.checkpoint.files):
+        draft.document["repairs"] = ["control_tokens"]
 
 
 def _note_no_template(draft: Draft) -> None:
