@@ -4,6 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,24 +26,28 @@ FLAGS += ["--kernel-config", '{"enable_jit_warmup":false,"enable_cutedsl_warmup"
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory, plugin_metadata):
-    """What two engines recorded, one after the other."""
+    """What two engines recorded, one after the other. Their logs stay in the folder."""
     folder, recorded = tmp_path_factory.mktemp("prompts"), {}
     paths = [CHECKOUT / "src", CHECKOUT, plugin_metadata, *filter(None, [os.environ.get("PYTHONPATH")])]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
-    env["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
-    model = with_plugin(folder / "model", engram=folder / "engram", tail_skip=True, unpack_dense=True, bulk_load=True)
+    env |= {"PYTORCH_ALLOC_CONF": "expandable_segments:True", "PYTHONUNBUFFERED": "1"}
+    # These prompts take some 30 million reads of Engram's rows: minutes on a virtual disk.
+    engram = Path(tempfile.mkdtemp(dir="/dev/shm"))
+    model = with_plugin(folder / "model", engram=engram, tail_skip=True, unpack_dense=True, bulk_load=True)
     try:
-        write_engram(folder / "engram", SIX_LAYERS, "cuda")
+        write_engram(engram, SIX_LAYERS, "cuda")
         write_checkpoint(folder / "model", SIX_LAYERS, Form.EXL3, device="cuda")
         torch.cuda.empty_cache()
         for runs in ("before_restart", "after_restart,tail_skip"):
             argv = [sys.executable, "-m", "tests.plugin.inside.prompts", folder / "out.pt", runs, "--model", *model]
             argv += [*FLAGS, *with_disk_cache(folder / "kv", 1)]
-            done = subprocess.run(argv, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-            assert done.returncode == 0, done.stdout[-6000:]
+            with (log := folder / f"{runs}.log").open("w") as file:
+                done = subprocess.run(argv, env=env, stdout=file, stderr=file)
+            assert done.returncode == 0, f"{log} ends:\n{log.read_text()[-12_000:]}"
             recorded |= torch.load(folder / "out.pt")
     finally:
-        shutil.rmtree(folder)
+        for large in (engram, folder / "model", folder / "kv"):
+            shutil.rmtree(large, ignore_errors=True)
     return recorded
 
 

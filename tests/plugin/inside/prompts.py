@@ -3,6 +3,7 @@
 python -m tests.plugin.inside.prompts OUT RUN[,RUN...] --model FOLDER [engine flags]
 """
 
+import faulthandler
 import os
 import sys
 import time
@@ -22,6 +23,7 @@ from tests.plugin.inside import logits
 from tests.plugin.inside.logits import tokens
 
 REPLY, LONG_PROMPT = 4, 30_000
+BOOT_LIMIT_S, RUN_LIMIT_S = 420, 240  # Then the process prints every thread's stack, and fails.
 SHORT_PROMPT = 500  # Past 512 tokens the indexers choose, and their choice differs from run to run.
 
 
@@ -142,9 +144,12 @@ def after_restart(engine):
 
 
 if __name__ == "__main__":
+    faulthandler.dump_traceback_later(BOOT_LIMIT_S, exit=True)
     booted, _ = logits.boot(sys.argv[3:])
     recorded = {}
     for each in sys.argv[2].split(","):
+        print(f"running {each}", flush=True)
+        faulthandler.dump_traceback_later(RUN_LIMIT_S, exit=True)
         with torch.inference_mode():
             recorded[each] = globals()[each](booted)
         torch.save(recorded, sys.argv[1])
