@@ -6,6 +6,7 @@ import os
 import time
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import aiohttp
@@ -47,14 +48,8 @@ class Upstream:
         self.models: list[Json] = []  # as /v1/models lists them
         self.efforts, self.repairs = Efforts(efforts), Repairs()
         self._probes = GENERATING | POOLING
-        key = private.key_in(Path(private_file).parent) if private_file else ""
-        self.session = aiohttp.ClientSession(
-            url,
-            connector=_connector(private_file),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {}),
-        )
+        self._new_session = partial(_session, url, private_file)
+        self.session = self._new_session()
 
     @property
     def generates(self) -> bool:
@@ -105,8 +100,7 @@ class Upstream:
             if generates and path in POOLING:
                 break
             # After a 500, uvicorn drops the connection without saying so, and the next probe would be lost with it.
-            body, once = {"model": self.model, **question}, {"Connection": "close"}
-            async with self.session.post(path, json=body, headers=once) as reply:
+            async with self._new_session() as once, once.post(path, json={"model": self.model, **question}) as reply:
                 if reply.status in (429, 503):
                     reply.raise_for_status()
                 content = await reply.read()
@@ -145,6 +139,17 @@ class Upstream:
                     case {"count": int(count)} | {"input_tokens": int(count)}:
                         return count
         return None
+
+
+def _session(url: str, private_file: str | None) -> aiohttp.ClientSession:
+    key = private.key_in(Path(private_file).parent) if private_file else ""
+    return aiohttp.ClientSession(
+        url,
+        connector=_connector(private_file),
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {}),
+    )
 
 
 def _connector(private_file: str | None) -> aiohttp.BaseConnector:

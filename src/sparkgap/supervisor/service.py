@@ -188,9 +188,8 @@ class Service:
         began, token = time.monotonic(), asyncio.ensure_future(upstream.wait_for_a_token())
         try:
             while not (await asyncio.wait([token], timeout=RANK_POLL_S))[0]:
-                if time.monotonic() - began > (
-                    limit := self.plan.common.start_timeout_s
-                ):  # `up` may raise it meanwhile.
+                limit = self.plan.common.start_timeout_s  # `up` may raise it meanwhile.
+                if time.monotonic() - began > limit:
                     fix = "see `sparkgap logs`, or raise `start_timeout_s`."
                     raise failures.with_log(f"The engine gave no token in {limit:g} s.", group.launch, 0, fix)
             token.result()
