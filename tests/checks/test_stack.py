@@ -24,6 +24,7 @@ from tests.checks.launches import VISION, VISION_PARTS, contents, dspark, launch
 
 FLAGS = "host port served-model-name trust-remote-code tensor-parallel-size pipeline-parallel-size nnodes node-rank"
 FLAGS += " master-addr master-port distributed-executor-backend speculative-config hf-overrides moe-backend"
+FLAGS += " uds enable-prompt-tokens-details"
 MODEL = "vllm/models/deepseek_v4/model.py"
 WRAPPER = "class DeepseekV4ForConditionalGeneration(nn.Module, SupportsMultiModal{}):\n    vision = aligner = 1"
 ENGINE = {

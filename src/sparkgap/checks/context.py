@@ -65,7 +65,12 @@ class RecipeContext:
 
     @cached_property
     def options(self) -> Options:
-        return Options(self.plan.ranks[0].argv, self.plan.ranks[0].env)
+        """Without the flag that keeps the engine private: SGLang's is `--config`, which makes rules hold back."""
+        argv = list((rank := self.plan.ranks[0]).argv)
+        if rank.private_file:
+            at = argv.index(self.engine.private_flag)
+            del argv[at : at + 2]
+        return Options(argv, rank.env)
 
     @cached_property
     def shape(self) -> Shape:
