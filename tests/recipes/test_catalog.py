@@ -91,8 +91,8 @@ def test_the_four_spark_recipe_has_the_image_flags_and_variables_of_its_source(s
     assert [env.pop(f"DSV41_{name}") for name in (*suspects, "MXFP8_BACKEND")] == [ABSENT] * 4 + ["b12x"]
     folders = ("DSV41_PACKED_DIR", "STATE_PATH", "B12X_ROCE_CACHE_DIR", "B12X_COMPILE_CACHE_DIR")
     assert all(env.pop(name).startswith("/") for name in folders)
-    # Only the source's mod reads the first four. The last is sparkrun's, for vLLM.
-    dropped = dict.fromkeys(("EP_SIZE", "DATA_PARALLEL", "PIPELINE_PARALLEL", "CONTEXT_LENGTH", "OMP_NUM_THREADS"))
+    # Only the source's mod reads these.
+    dropped = dict.fromkeys(("EP_SIZE", "DATA_PARALLEL", "PIPELINE_PARALLEL", "CONTEXT_LENGTH"))
     defaults = {"SGLANG_DEFAULT_THINKING": "false", "SGLANG_DSV41_REASONING_EFFORT": "high"}
     assert env == dropped | defaults | RDMA | {"DSV41_MAX_NEW_TOKENS": "32768", "NCCL_CROSS_NIC": "1"}
 
