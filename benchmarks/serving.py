@@ -75,7 +75,7 @@ class Engine:
         prompts = [random.choices(range(1000, 100_000), k=prompt_tokens) for _ in range(streams)]
         self.probe("watch_gpu")
         self.complete(prompts, reply_tokens)
-        return float(self.probe("gpu_busy_ms"))
+        return float(sum(self.probe("kernels_ms").values()))
 
     def route_spread(self) -> dict[str, float]:
         self.probe("watch_routes")

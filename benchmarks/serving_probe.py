@@ -1,11 +1,13 @@
 """An extension of vLLM's worker for the benchmarks: how long the GPU works, and how the routers spread a prompt."""
 
 import statistics
+from collections import defaultdict
 from typing import Any
 
 import torch
 
 ROWS_TOGETHER = 4
+NAME_LENGTH = 110
 
 
 class Probe:
@@ -13,17 +15,17 @@ class Probe:
         self.kernel_trace = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
         self.kernel_trace.start()
 
-    def gpu_busy_ms(self: Any) -> float:
-        """Kernels that overlap count once."""
+    def kernels_ms(self: Any) -> dict[str, float]:
+        """By name. Time in which kernels overlap counts for the first, and waiting for Engram's rows is not work."""
         torch.cuda.synchronize()
         self.kernel_trace.stop()
         events = self.kernel_trace.profiler.kineto_results.events()  # `events()` takes minutes over so many
         kernels = (event for event in events if event.device_type().name == "CUDA")
-        busy_ns = reached = 0
-        for start, end in sorted((each.start_ns(), each.start_ns() + each.duration_ns()) for each in kernels):
-            busy_ns += max(0, end - max(start, reached))
-            reached = max(reached, end)
-        return busy_ns / 1e6
+        busy_ms, reached = defaultdict(float), 0
+        for start, length, name in sorted((each.start_ns(), each.duration_ns(), each.name()) for each in kernels):
+            busy_ms[name[:NAME_LENGTH]] += max(0, start + length - max(start, reached)) / 1e6
+            reached = max(reached, start + length)
+        return {name: ms for name, ms in busy_ms.items() if "engram_wait" not in name}
 
     def watch_routes(self: Any) -> None:
         """Only steps outside CUDA graphs are seen, such as a long prompt's."""

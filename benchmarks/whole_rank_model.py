@@ -9,12 +9,16 @@ points at the stored ones, so the checkpoint takes 11 GB and its headers still t
 
 import json
 import re
+import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+from triton.testing import do_bench
 
+from benchmarks import gb10
+from sparkgap_vllm.checkpoint.shards import checkpoint_in
 from sparkgap_vllm.exl3 import Codebook
 from sparkgap_vllm.synthetic import FORTY_LAYERS, Form, files, layout, write_engram
 from sparkgap_vllm.synthetic.sizes import Config
@@ -22,11 +26,23 @@ from sparkgap_vllm.synthetic.tensors import Lookup, Weight
 from tests.plugin.checkpoints import DTYPE_NAMES, write_sparse
 
 SHARE = FORTY_LAYERS | {"num_attention_heads": 32, "o_groups": 4, "moe_intermediate_size": 1152, "engram_n_heads": 4}
+# Tables of 2 GB each, so that a row which the cache has is one that the text repeats.
+SHARE |= {"engram_vocab_size": 600_000, "engram_num_embeddings": [7_300_000] * 2}
 # In real text each further row of a step brings about three new experts a layer, not six. So three experts get a bias
 # that makes every token choose them, which gives 6, 9, 15 and 21 distinct experts for 1, 2, 4 and 6 rows.
 COMMON_EXPERTS, COMMON_BIAS = 3, 100.0
 REPEATS = "repeats.json"  # for each block whose experts are holes, the block that has them
 EXPERT = re.compile(r"(\w+\.\d+)\.(ffn\.experts\..*)")
+
+
+def write_and_weigh(folder: Path, experts: int) -> tuple[gb10.Weights, gb10.Gpu]:
+    """Writes the model with the GPU's help, and returns what a projection must know of both."""
+    write(folder, SHARE | {"n_routed_experts": experts, "dspark_n_routed_experts": min(experts, 128)}, "cuda")
+    sizes = {name: stored.nbytes for name, stored in checkpoint_in(folder / "model").items()}
+    query = ["nvidia-smi", "--query-gpu=clocks.max.sm", "--format=csv,noheader,nounits", "--id=0"]
+    cycles = 1e3 * int(subprocess.check_output(query)) * torch.cuda.get_device_properties().multi_processor_count
+    block = torch.empty(2**30, dtype=torch.uint8, device="cuda")
+    return gb10.Weights.of(sizes), gb10.Gpu(cycles, 2 * block.nbytes / do_bench(block.clone))
 
 
 def write(folder: Path, config: Config, device: str) -> None:
