@@ -11,7 +11,7 @@ import pytest
 
 from tests.bed.head import Head, eventually
 
-pytestmark = pytest.mark.xdist_group("keys")
+pytestmark = pytest.mark.xdist_group("gateway")
 SECRET = "my private words"
 ASK = {"model": "served", "max_tokens": 9, "messages": [{"role": "user", "content": SECRET}]}
 ENDLESS = ASK | {"stream": True, "standin": {"chunks": 10**6, "gap_s": 0.02}}

@@ -14,7 +14,7 @@ from tests.bed.repaired import MODEL, seen_by, serve_repaired
 from tests.bed.tensorfold_server.model import CONTROL, CONTROL_TOKENS
 from tests.gateway.conversations import APIS, Turn, events_in
 
-pytestmark = pytest.mark.xdist_group("repairs")
+pytestmark = pytest.mark.xdist_group("gateway")
 each_api = pytest.mark.parametrize("api", APIS.values(), ids=list(APIS))
 few = settings(max_examples=25)
 

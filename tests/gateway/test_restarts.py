@@ -173,6 +173,7 @@ async def test_a_move_closes_idle_connections_lets_replies_end_and_can_fail_with
     assert (await idle.read(), await reply) == (b"", (200, WHOLE_STREAM))
 
 
+@pytest.mark.xdist_group("gateway")  # where the client is imported already
 def test_the_official_client_outlives_a_kill_before_its_first_token(head):
     import openai
 

@@ -70,6 +70,7 @@ def test_a_models_text_stays_text_in_the_terminal_and_in_markdown():
     assert not any(tag in html for tag in ("<script", "<em", "<a "))
 
 
+@pytest.mark.xdist_group("page")  # where Playwright is imported already
 def test_the_html_draws_its_plots_in_a_browser_and_fetches_nothing(tmp_path):
     from playwright.sync_api import sync_playwright
 
