@@ -84,12 +84,14 @@ def test_the_service_comes_back_by_itself_with_no_stray_process(pair, rank, faul
     engine_pids = {*before["pids"], *(child.pid for pid in before["pids"] for child in processes.descendants(pid))}
     if fault == "cut":
         with bed.link_cut(bed.hosts[rank]):
-            noticed = head.wait_for(phase="restarting", doing="Waiting for worker1", within_s=180)
+            noticed = head.wait_for(phase="restarting", doing="Waiting until the ranks can start", within_s=180)
+        assert "worker1" in noticed["failure"]["cause"]
     else:
         # Killing the rank's first process alone leaves its worker, which holds the memory, an orphan.
         (os.kill if fault == signal.SIGKILL else os.killpg)(before["pids"][rank], fault)
         noticed = head.wait_for(phase="restarting", within_s=120)
-    assert words in noticed["failure"]["cause"]
+    since = before["events"][-1]["time"]
+    assert any(words in event["message"] for event in noticed["events"] if event["time"] > since)
     head.wait_for(phase="ready", restarts=before["restarts"] + 1, within_s=BOOT_S)
     assert_it_answers(bed, head)
     assert len(engine_pids) >= 4

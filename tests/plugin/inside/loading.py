@@ -60,7 +60,9 @@ def tensors_used(argv, meeting):
 
     standins.install()
     unread = {"read": read, "read_columns": read}
-    with mock.patch.multiple(Stored, **unread), mock.patch.object(Storage, "load", place):
+    # On the meta device Engram's hash has no constants to give the reader.
+    no_reader = mock.patch("sparkgap_vllm.adapter.v41.staging.attach")
+    with mock.patch.multiple(Stored, **unread), mock.patch.object(Storage, "load", place), no_reader:
         load(argv, meeting, device="meta")
     assert not any(storage.unloaded for storage in storages)
     return used
