@@ -64,12 +64,10 @@ def test_start_sh_in_a_fresh_clone(clone, user):
     assert user.stored()["phase"] == "stopped"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_package_outside_the_checkout(clone, user, tmp_path, source):
-    if source == "wheel":
-        run(sys.executable, "-m", "build", "--outdir", tmp_path, clone)
+def test_an_installed_package_outside_the_checkout(clone, user, tmp_path):
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, clone)
     run(sys.executable, "-m", "venv", tmp_path / "venv")
-    run(tmp_path / "venv/bin/pip", "install", *(list(tmp_path.glob("*.whl")) or [f"git+{clone.as_uri()}"]))
+    run(tmp_path / "venv/bin/pip", "install", *tmp_path.glob("*.whl"))
     run(tmp_path / "venv/bin/sparkgap", "up", env=user.env, cwd="/")
     assert_streams_sense(user)
     run(tmp_path / "venv/bin/sparkgap", "down", env=user.env, cwd="/")

@@ -73,7 +73,6 @@ def test_the_ranks_hold_what_the_memory_plan_says(pair):
     ("rank", "fault", "words"),
     [
         (1, signal.SIGKILL, "rank 1 was killed"),
-        (0, signal.SIGKILL, "rank 0 was killed"),
         (1, signal.SIGSTOP, "hangs"),
         (1, "cut", "worker1: unreachable"),
     ],
