@@ -11,7 +11,7 @@ import pytest
 from aiohttp import web
 
 from sparkgap.config.request import Request
-from sparkgap.config.settings import save
+from sparkgap.config.saving import save
 from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import SparkgapError
 from sparkgap.deploy.survey import survey_stock_sparks

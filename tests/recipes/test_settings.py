@@ -3,6 +3,7 @@ import pytest
 from sparkgap.config import loading
 from sparkgap.config import settings as config
 from sparkgap.config.request import Request
+from sparkgap.config.saving import save
 from sparkgap.core.errors import SparkgapError, UsageError
 
 RECIPE = """engine = "vllm"
@@ -27,10 +28,10 @@ def resolve_settings(write):
 
 def test_each_source_overrides_the_weaker_ones(resolve_settings, monkeypatch):
     assert (resolve_settings()["context"], resolve_settings()["port"]) == (1, 9000)
-    config.save({"context": 2})
+    save({"context": 2})
     assert resolve_settings()["context"] == 2
-    config.save({"context": 3}, recipe="mine")
-    config.save({"context": 9}, recipe="another")
+    save({"context": 3}, recipe="mine")
+    save({"context": 9}, recipe="another")
     assert resolve_settings()["context"] == 3
     monkeypatch.setenv("SPARKGAP_CONTEXT", "4")
     assert resolve_settings()["context"] == 4
@@ -78,6 +79,6 @@ def test_a_misspelt_saved_setting_is_refused_with_its_line(resolve_settings, wri
 
 def test_saving_keeps_the_users_lines(resolve_settings, write):
     write("# mine\n[settings]\nport = 1234 # the firewall's\n", CONFIG)
-    config.save({"workers": "b"})
+    save({"workers": "b"})
     assert (resolve_settings()["port"], resolve_settings()["workers"]) == (1234, "b")
     assert all(kept in config.config_path().read_text() for kept in ("# mine", "# the firewall's", "format = 1"))

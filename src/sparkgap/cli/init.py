@@ -14,8 +14,9 @@ from sparkgap.cluster.node import HEAD, describe
 from sparkgap.config import loading
 from sparkgap.config.foreign import env_file as dotenv
 from sparkgap.config.request import Request, parse_assignments
+from sparkgap.config.saving import save_all
 from sparkgap.config.scope import describe_reach, sort_by_scope
-from sparkgap.config.settings import config_path, resolve_settings, save
+from sparkgap.config.settings import config_path, resolve_settings
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.value import gib
 from sparkgap.deploy.survey import connect_to, read_cluster
@@ -48,12 +49,11 @@ def init(
     except SparkgapError as error:
         error.detail = f"{error.detail}\n{_netplan_advice(hosts, facts, netplan.files(facts))}".strip()
         raise
-    save(for_all := {name: resolved[name].value for name in [*parse_assignments(shared), "workers"]})
+    for_all = {name: resolved[name].value for name in [*parse_assignments(shared), "workers"]}
+    by_recipe = own | {dotenv.RECIPE: imported.own | own.get(dotenv.RECIPE, {})}
+    save_all(dict([(None, for_all), *by_recipe.items()]))
     if "api_key" in for_all:
         key_floor.write(Deployment().home, common.api_key)
-    for recipe, values in [(dotenv.RECIPE, imported.own), *own.items()]:
-        if values:
-            save(values, recipe)
     findings = check_fabric(fabric, facts, stock_nccl=False)
     unset = fabric.shape == "tcp" and not common.fabric
     files = netplan.files(facts) if unset or any(each.id in CURED_BY_NETPLAN for each in findings) else []

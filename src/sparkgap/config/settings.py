@@ -11,7 +11,7 @@ from sparkgap.core.store import Format
 from sparkgap.core.text import nearest, suggest
 from sparkgap.core.tomlfile import TomlFile
 from sparkgap.core.value import Value
-from sparkgap.node.disk import own_folder, write_whole
+from sparkgap.node.disk import own_folder
 from sparkgap.recipes.recipe_file import RecipeFile
 from sparkgap.recipes.setting import Scalar, Setting
 from sparkgap.recipes.words import render
@@ -81,15 +81,3 @@ def _saved(recipe_file: RecipeFile, declared: Mapping[str, Setting]) -> Iterator
             yield name, _parse(declared, name, given, file.locate(["settings", name]))
     for name, given in config.recipes.get(recipe_file.name, {}).items():
         yield name, _parse(declared, name, given, file.locate(["recipes", recipe_file.name, name]))
-
-
-def save(values: Mapping[str, Scalar], recipe: str | None = None) -> None:
-    """Saves settings for every recipe or for one, keeping the file's other lines and comments."""
-    import tomlkit  # slow to import, and most commands only read
-
-    path = config_path()
-    document = tomlkit.parse(TomlFile.read(path, CONFIG).text if path.exists() else "")
-    document.setdefault("format", CONFIG.version)
-    parent = document.setdefault("recipes", tomlkit.table(is_super_table=True)) if recipe else document
-    parent.setdefault(recipe or "settings", tomlkit.table()).update(values)
-    write_whole(path.resolve(), tomlkit.dumps(document))

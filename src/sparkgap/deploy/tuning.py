@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from sparkgap.config.settings import config_path, save
+from sparkgap.config.saving import save
+from sparkgap.config.settings import config_path
 from sparkgap.core.errors import SparkgapError, UsageError
 from sparkgap.core.text import suggest
 from sparkgap.core.ui import Ui

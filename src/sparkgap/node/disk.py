@@ -9,13 +9,15 @@ from typing import Any
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
-def write_whole(path: Path, text: str, *, durable: bool = True) -> None:
-    """Replaces a file atomically, readable by its owner alone. If `durable`, a power cut leaves one whole version."""
+def write_whole(path: Path, text: str | bytes, *, durable: bool = True, mode: int = 0o600) -> None:
+    """Replaces a file atomically. If `durable`, a power cut leaves one whole version."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8") as file:
-            file.write(text)
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            file.write(text.encode() if isinstance(text, str) else text)
+            if mode != 0o600:
+                partial.chmod(mode)
             if durable:
                 file.flush()
                 os.fsync(file)
