@@ -25,7 +25,7 @@ from benchmarks import scripted_text
 from sparkgap_vllm.exl3 import Experts
 
 add_requests, sample, propose = GPUModelRunner.add_requests, GPUModelRunner.sample, DFlashSpeculator.propose
-prepare_capture, run_experts = DeepseekV41ModelState.prepare_dummy_inputs, Experts.__call__
+prepare_capture, run_experts = DeepseekV41ModelState.prepare_dummy_inputs, Experts.products
 # By streams, rows and layer, the tensor into which a CUDA graph writes its experts. Keeping it adds no kernel.
 routes: dict[tuple[int, int], dict[Experts, torch.Tensor]] = defaultdict(dict)
 
@@ -144,16 +144,16 @@ def noting_the_graph(model_state: Any, num_reqs: int, num_tokens: int) -> Any:
     return prepare_capture(model_state, num_reqs, num_tokens)
 
 
-def keeping_routes(experts: Experts, x: torch.Tensor, ids: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+def keeping_routes(experts: Experts, x: torch.Tensor, ids: torch.Tensor) -> Any:
     # Decode steps replay whole graphs. vLLM captures piecewise ones of the same sizes for prompts.
     is_capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
     if is_capturing and get_forward_context().cudagraph_runtime_mode != CUDAGraphMode.PIECEWISE:
         routes[state.capturing][experts] = ids
-    return run_experts(experts, x, ids, *args, **kwargs)
+    return run_experts(experts, x, ids)
 
 
 GPUModelRunner.add_requests, GPUModelRunner.sample = adding_scripts, recording_steps
-DFlashSpeculator.propose, Experts.__call__ = proposing_the_script, keeping_routes
+DFlashSpeculator.propose, Experts.products = proposing_the_script, keeping_routes
 DeepseekV41ModelState.prepare_dummy_inputs = noting_the_graph
 
 

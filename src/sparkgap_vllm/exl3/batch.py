@@ -27,6 +27,14 @@ class Products(NamedTuple):
     values: torch.Tensor
 
 
+class Rotated(NamedTuple):
+    """Activations that wait to be multiplied by a layer, and the room for the products."""
+
+    layer: Storage
+    activations: torch.Tensor
+    products: Products
+
+
 class Batch:
     """Rows on their way through a layer; for experts, `ids` says where each goes."""
 
@@ -48,29 +56,29 @@ class Batch:
         """`x` is [rows, inputs] or [rows, parts, inputs]."""
         kernel = kernels.rotate_inputs(self.arithmetic, layer.inputs, layer.parts)
         part_stride = x.stride(1) if x.dim() == 3 else 0
-        return self._multiply(layer, kernel, _pointer(x), INT.pack(x.stride(0)), INT.pack(part_stride))
+        return self.multiply(self.rotate(layer, kernel, pointer(x), INT.pack(x.stride(0)), INT.pack(part_stride)))
 
     def project_swiglu(self, layer: Storage, gate_up: Products, limit: float) -> Products:
         kernel = kernels.rotate_swiglu(self.arithmetic, layer.inputs)
-        return self._multiply(layer, kernel, gate_up.projection, FLOAT.pack(limit))
+        return self.multiply(self.rotate(layer, kernel, gate_up.projection, FLOAT.pack(limit)))
 
     def finish(self, products: Products, weights: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
         out = self._empty(dtype, self.rows, products.outputs)
         kernel = kernels.rotate_outputs(self.arithmetic, self.top_k, dtype == torch.float32)
         blocks = self.rows * divide_up(products.outputs // BLOCK, kernels.output_quads(self.arithmetic, self.top_k))
-        self.launch(kernel, blocks, products.projection, self.slots, _pointer(weights), _pointer(out))
+        self.launch(kernel, blocks, products.projection, self.slots, pointer(weights), pointer(out))
         return out
 
     def _sort_by_expert(self, ids: torch.Tensor, experts: int) -> None:
         self.positions = self._empty(torch.int32, self.slot_count)
         self.tiles = self._empty(torch.int32, self.slot_count // self.tile_rows + experts, 3)
         self.tile_count = self._empty(torch.int32, 1)
-        results = map(_pointer, (self.positions, self.tiles, self.tile_count))
+        results = map(pointer, (self.positions, self.tiles, self.tile_count))
         self.launch(kernels.sort_slots(experts, self.tile_rows), 1, self.slots, *results)
         self.slots = SLOTS.pack(ids.data_ptr(), self.positions.data_ptr(), self.slot_count, self.top_k, experts)
 
-    def _multiply(self, layer: Storage, rotation: jit.Kernel, *source: bytes) -> Products:
-        """`rotation` makes the activations from its `source`. They go at the end: a gigabyte in a long prefill."""
+    def rotate(self, layer: Storage, rotation: jit.Kernel, *source: bytes, blocks: int = 0) -> Rotated:
+        """`rotation` makes the activations from its `source`. Let them go soon: a long prefill's take a gigabyte."""
         activations = self._empty(torch.int16, layer.parts, self.slot_count, layer.inputs)
         scales = self._empty(torch.int64, self.slot_count, layer.parts)
         values = self._empty(torch.int32 if self.decodes else torch.float16, self.slot_count, layer.outputs)
@@ -78,10 +86,14 @@ class Batch:
         projection = PROJECTION.pack(*map(torch.Tensor.data_ptr, tensors), layer.inputs, layer.outputs, layer.parts)
         # A thread block for each part of each slot, or more if those would be slow to clear the products.
         clearing = min(values.nbytes // (32 * rotation.threads), jit.multiprocessors(self.device))
-        self.launch(rotation, max(self.slot_count * layer.parts, clearing), *source, projection, self.slots)
+        self.launch(rotation, max(self.slot_count * layer.parts, blocks, clearing), *source, projection, self.slots)
+        return Rotated(layer, activations, Products(projection, layer.outputs, scales, values))
+
+    def multiply(self, rotated: Rotated) -> Products:
+        layer, _, products = rotated
         for trellis in layer.trellises:
-            (self._decode if self.decodes else self._prefill)(layer, trellis, projection)
-        return Products(projection, layer.outputs, scales, values)
+            (self._decode if self.decodes else self._prefill)(layer, trellis, products.projection)
+        return products
 
     def _decode(self, layer: Storage, trellis: Trellis, projection: bytes) -> None:
         kernel = kernels.decode(trellis.bits, layer.codebook, self.rows, self.ids is not None)
@@ -118,5 +130,5 @@ def _address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def _pointer(tensor: torch.Tensor | None) -> bytes:
+def pointer(tensor: torch.Tensor | None) -> bytes:
     return POINTER.pack(_address(tensor))

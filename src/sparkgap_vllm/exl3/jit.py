@@ -171,7 +171,9 @@ def _function(kernel: Kernel, device: torch.device) -> Any:
 
 @cache
 def _toolchain(folder: Path) -> str:
-    sources = b"".join(path.read_bytes() for path in sorted([*folder.glob("*.cuh"), *folder.glob("*.h")]))
+    """A header in another folder may include those of `SOURCES`."""
+    paths = {*SOURCES.glob("*.cuh"), *folder.glob("*.cuh"), *folder.glob("*.h")}
+    sources = b"".join(path.read_bytes() for path in sorted(paths))
     _, major, minor = nvrtc.nvrtcVersion()
     return f"{major}.{minor} {hashlib.sha256(sources).hexdigest()}"
 

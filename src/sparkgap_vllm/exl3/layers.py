@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 
 from sparkgap_vllm.exl3 import unpacked
-from sparkgap_vllm.exl3.batch import Batch
+from sparkgap_vllm.exl3.batch import Batch, Products
 from sparkgap_vllm.exl3.format import Matrix, Spec
 from sparkgap_vllm.exl3.storage import Storage
 
@@ -23,15 +23,15 @@ class Linear:
     """
 
     def __init__(self, parts: Sequence[Spec], device: torch.device | str = "cuda", *, unpacks: bool = True) -> None:
-        self._storage, self.unpacks = Storage([parts], torch.device(device)), unpacks
+        self.storage, self.unpacks = Storage([parts], torch.device(device)), unpacks
 
     def load(self, part: int, matrix: Matrix) -> None:
         """Copies the matrix in, from any device, and keeps no reference to it."""
-        self._storage.load(0, part, matrix)
+        self.storage.load(0, part, matrix)
 
     def __call__(self, x: torch.Tensor, out_dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
         """`x` is [rows, inputs] for parts that share their input, or [rows, parts, inputs]. Gives [rows, outputs]."""
-        layer = self._storage
+        layer = self.storage
         x = _activations(x, layer, out_dtype)
         if not (rows := x.shape[0]):
             return x.new_empty(0, layer.outputs, dtype=out_dtype)
@@ -86,9 +86,13 @@ class Experts:
             return x.new_zeros(len(x), self._down.outputs, dtype=out_dtype)
         ids, weights = expert_ids.int().contiguous(), expert_weights.float().contiguous()
         with torch.cuda.device(x.get_device()):
-            batch = Batch(self._gate_up, len(x), ids)
-            down = batch.project_swiglu(self._down, batch.project(self._gate_up, x), self._swiglu_limit)
-            return batch.finish(down, weights, out_dtype)
+            batch, products = self.products(x, ids)
+            return batch.finish(products, weights, out_dtype)
+
+    def products(self, x: torch.Tensor, ids: torch.Tensor) -> tuple[Batch, Products]:
+        """All of a call but its checks and its last kernel, for a caller that has a last kernel of its own."""
+        batch = Batch(self._gate_up, len(x), ids)
+        return batch, batch.project_swiglu(self._down, batch.project(self._gate_up, x), self._swiglu_limit)
 
 
 def _activations(x: torch.Tensor, layer: Storage, out_dtype: torch.dtype) -> torch.Tensor:

@@ -64,7 +64,7 @@ def after_long_prompt(engine, model):
 def with_reversed_indexers(engine, model):
     queries = [module for name, module in model.named_modules() if name.endswith("indexer.wq_b")]
     with contextlib.ExitStack() as restored:
-        for scales in (layer.quant_method.linear._storage.svh for layer in queries):
+        for scales in (layer.quant_method.linear.storage.svh for layer in queries):
             restored.callback(scales.neg_().neg_)
         return after_long_prompt(engine, model)
 
@@ -102,7 +102,7 @@ def with_changed_hash_arguments(engine, model):
 
 def swap_wo_a_slices(model):
     for layer in model.language_model.model.layers:
-        storage = layer.attn.wo_a.quant_method.linear._storage
+        storage = layer.attn.wo_a.quant_method.linear.storage
         for tensor in (storage.suh, storage.svh, storage.trellises[0].panels):
             slices = tensor.view(storage.parts, -1)
             slices[:2] = slices[:2].flip(0)

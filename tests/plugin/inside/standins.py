@@ -27,9 +27,9 @@ def store_and_keep(storage, expert, part, matrix):
 
 
 def exl3_linear(linear, x):
-    x = layers._activations(x, linear._storage, torch.bfloat16)
-    parts = x.unbind(1) if x.dim() == 3 else [x] * linear._storage.parts
-    return torch.cat([x.double() @ weight(linear._storage.kept[0, n]) for n, x in enumerate(parts)], 1).bfloat16()
+    x = layers._activations(x, linear.storage, torch.bfloat16)
+    parts = x.unbind(1) if x.dim() == 3 else [x] * linear.storage.parts
+    return torch.cat([x.double() @ weight(linear.storage.kept[0, n]) for n, x in enumerate(parts)], 1).bfloat16()
 
 
 def exl3_experts(experts, x, ids, weights):
