@@ -38,6 +38,10 @@ class Rank(Value):
     local_folders: list[str] = []  # what a network filesystem would make too slow
     private_file: str | None = None  # the engine's socket or key; without one, its port is open to the head's accounts
 
+    @property
+    def options(self) -> Options:
+        return Options(self.argv, self.env)
+
 
 class Plan(Value):
     name: str
@@ -69,8 +73,7 @@ class Plan(Value):
         values = dict(self.recipe.common(self.settings))
         if "hold_s" not in self.chosen and values["hold_s"] == common_settings()["hold_s"].default:
             del values["hold_s"]
-        options = Options(self.ranks[0].argv, self.ranks[0].env)
-        values["max_requests"] = values["max_requests"] or options.streams()
+        values["max_requests"] = values["max_requests"] or self.ranks[0].options.streams()
         return CommonSettings(**values)
 
     def with_settings(self, settings: dict[str, Scalar]) -> "Plan":

@@ -7,7 +7,6 @@ from pydantic import ConfigDict
 
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.value import Value
-from sparkgap.engines.options import Options
 from sparkgap.plan.launch import Plan
 from sparkgap.recipes.common import DEFAULT_NAME
 from sparkgap.state.deployment import Deployment
@@ -167,6 +166,6 @@ def serving(deployment: Deployment) -> tuple[Plan, Status]:
 def usable_context(plan: Plan, status: Status, otherwise: int = 0) -> int | None:
     """Returns the longest prompt that the engine, or else the recipe, allows and that fits in memory, if known."""
     context, prompt_limit = (status.context, status.prompt_limit) if isinstance(status, LiveStatus) else (None, None)
-    flagged = Options(plan.ranks[0].argv, plan.ranks[0].env).count("context")
+    flagged = plan.ranks[0].options.count("context")
     limits = [context or plan.settings.get("context") or flagged or otherwise, prompt_limit]
     return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)

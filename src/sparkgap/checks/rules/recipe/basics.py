@@ -10,7 +10,7 @@ from sparkgap.checks.rules.recipe.common import recipe_rule, refusal_severity
 from sparkgap.cluster.node import describe
 from sparkgap.config.loading import FOREIGN
 from sparkgap.core.finding import Finding
-from sparkgap.engines.options import QUANTITIES, Option, Options, Range
+from sparkgap.engines.options import QUANTITIES, Option, Range
 from sparkgap.engines.vllm import Vllm
 
 MOVING_TAGS = re.compile(r"(latest|nightly|main|master|dev|edge|stable)(-[a-z][\w.-]*)?|")
@@ -86,7 +86,7 @@ def values_agree(ctx: RecipeContext) -> Iterator[Finding]:
     """A value may be a key, a flag and a variable at once, and on several ranks."""
     keys = {"tensor_ranks": Option("tensor_parallel_size", str(ctx.recipe.tensor_ranks))}
     keys["nodes"] = Option("required_nodes", str(ctx.recipe.nodes))
-    ranks = [Options(rank.argv, rank.env) for rank in ctx.plan.ranks]
+    ranks = [rank.options for rank in ctx.plan.ranks]
     for name in QUANTITIES:
         given = [each for options in ranks for each in options.find_all(name)]
         given += [keys[name]] if name in keys and ctx.engine.splits_weights else []

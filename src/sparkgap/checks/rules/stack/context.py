@@ -106,7 +106,7 @@ class StackContext:
 
     @cached_property
     def options(self) -> Options:
-        return Options(self.plan.ranks[0].argv, self.plan.ranks[0].env)
+        return self.plan.ranks[0].options
 
     @property
     def is_altered(self) -> bool:
