@@ -23,3 +23,11 @@ def test_the_help_and_the_manual_list_every_command():
 def test_a_misspelt_command_gets_a_suggestion():
     result = CliRunner().invoke(app, ["statsu"])
     assert (result.exit_code, "Did you mean 'status'" in result.output) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("typed", "hint"), [("stop", "'down'"), ("key rm bob", "'remove'"), ("up --port 9000", "--set port=VALUE")]
+)
+def test_another_tools_word_gets_a_hint(typed, hint):
+    result = CliRunner().invoke(app, typed.split(), env={"COLUMNS": "200"})
+    assert (result.exit_code, hint in result.output) == (2, True), result.output

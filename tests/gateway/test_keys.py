@@ -90,7 +90,9 @@ def test_removing_a_key_ends_its_stream_and_no_other(server):
     carol = server.json("key", "add", "carol")["key"]
     with open_stream(server, carol) as hers, open_stream(server, server.keys["owner"]) as owners:
         said = server.run("key", "remove", "carol").stderr
-        assert "also answers clients that have no key" in said and "sparkgap up " in said and "api_key=on" in said
+        assert (
+            "also answers clients that have no key" in said and "sparkgap config apply" in said and "api_key=on" in said
+        )
         assert b"has been removed" in hers.read()
         assert server.http(CHAT, ASK, showing(carol))[0] == 401
         eventually(lambda: server.get("/status.json")["requests"]["running"] == 1)

@@ -9,13 +9,14 @@ from typing import Any
 
 import typer
 
+from sparkgap.cli.completion import rejoin_bash_words
 from sparkgap.cli.help import Command, Group
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.text import printable
 
 # For each panel of the help, its commands and their modules. Only the module of the command that runs is imported.
 PANELS = {
-    "Set up": {"init": "init", "recipes": "recipes", "check": "check", "prepare": "launch"},
+    "Set up": {"init": "init", "config": "config", "recipes": "recipes", "check": "check", "prepare": "launch"},
     "Run": {"up": "up", "down": "down", "restart": "launch", "rollback": "launch", "service": "service"},
     "Use": {"status": "status", "logs": "logs", "explain": "explain", "report": "report", "chat": "chat"}
     | {"connect": "connect", "key": "keys", "requests": "requests"},
@@ -25,16 +26,25 @@ COMMANDS = {name: (panel, module) for panel, commands in PANELS.items() for name
 
 
 class _LazyGroup(Group):
+    _names_only = False
+
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.commands = dict.fromkeys(COMMANDS, self)  # Typer lists these names, and suggests one for a misspelling.
 
+    def shell_complete(self, ctx: Any, incomplete: str) -> list[Any]:
+        """Offers the commands without their help, for which each would have to be imported."""
+        self._names_only = True
+        return super().shell_complete(ctx, incomplete)
+
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         if cmd_name not in COMMANDS:
             return None
+        if self._names_only:
+            return Command(cmd_name)
         panel, module = COMMANDS[cmd_name]
         found = getattr(importlib.import_module(f"sparkgap.cli.{module}"), cmd_name)
-        holder = typer.Typer(rich_markup_mode="markdown")
+        holder = typer.Typer(add_completion=False, rich_markup_mode="markdown")
         if isinstance(found, typer.Typer):
             holder.add_typer(found, name=cmd_name, rich_help_panel=panel)
         else:
@@ -46,7 +56,6 @@ app = typer.Typer(
     cls=_LazyGroup,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
-    add_completion=False,
     rich_markup_mode="markdown",
 )
 
@@ -62,6 +71,7 @@ def _root(version: bool = typer.Option(False, "--version", help="Print the versi
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a character of the user's text.
+    rejoin_bash_words()
     try:
         app(prog_name="sparkgap")
     except SparkgapError as error:

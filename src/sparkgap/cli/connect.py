@@ -96,7 +96,9 @@ def _model_config(plan: Plan) -> dict[str, Any]:
 
 
 def connect(
-    client: Annotated[str | None, typer.Argument(help=", ".join(CLIENTS), show_default=False)] = None,
+    client: Annotated[
+        str | None, typer.Argument(help=", ".join(CLIENTS), show_default=False, autocompletion=lambda: [*CLIENTS])
+    ] = None,
     name: options.Name = None,
     as_json: options.Json = False,
 ) -> None:

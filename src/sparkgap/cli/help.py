@@ -1,8 +1,10 @@
-"""Typer's commands, with help that shows no Python type: a switch takes no value, and a number is N."""
+"""Typer's commands, with help that shows no Python type, and with hints for the words of other tools."""
 
 from typing import Any
 
 from typer.core import TyperCommand, TyperGroup
+
+MEANT = {"stop": "down", "start": "up", "serve": "up", "ps": "status", "rm": "remove", "delete": "remove", "ls": "list"}
 
 
 def _plain(params: list[Any]) -> list[Any]:
@@ -18,7 +20,24 @@ class Command(TyperCommand):
     def get_params(self, ctx: Any) -> list[Any]:
         return _plain(super().get_params(ctx))
 
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        known = {option for param in self.get_params(ctx) for option in param.opts}
+        unknown = [
+            word.partition("=")[0] for word in args if word.startswith("--") and word.partition("=")[0] not in known
+        ]
+        if unknown and "--set" in known and not ctx.resilient_parsing:
+            from sparkgap.recipes.common import common_settings
+
+            if (name := unknown[0][2:].replace("-", "_")) in (*common_settings(), "context", "parallel"):
+                ctx.fail(f"No such option: {unknown[0]}. It is a setting: write --set {name}=VALUE.")
+        return super().parse_args(ctx, args)
+
 
 class Group(TyperGroup):
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if args[0] not in self.commands and MEANT.get(args[0]) in self.commands and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {args[0]!r}. Did you mean {MEANT[args[0]]!r}?")
+        return super().resolve_command(ctx, args)
+
     def get_params(self, ctx: Any) -> list[Any]:
         return _plain(super().get_params(ctx))

@@ -1,7 +1,6 @@
 """`key`, and its commands for a key for each person."""
 
 import contextlib
-import shlex
 from dataclasses import asdict
 from typing import Annotated
 
@@ -62,8 +61,7 @@ def list_keys(as_json: options.Json = False) -> None:
 def _say_if_open() -> None:
     with contextlib.suppress(SparkgapError):
         if (plan := (deployment := Deployment.find(None)).running_plan()) and not plan.common.needs_key:
-            settings = plan.request.overrides | {"api_key": "on"}
-            command = ["sparkgap", "up", plan.request.recipe, *(f"--set={n}={value}" for n, value in settings.items())]
-            command += ["--name", deployment.name] if deployment.is_named else []
-            fix = f"To ask for one, with no boot:\n  {shlex.join(command)}"
+            apply = "sparkgap config apply" + " --unset api_key" * ("api_key" in plan.request.overrides)
+            apply += f" --name {deployment.name}" * deployment.is_named
+            fix = f"To ask for one, with no boot:\n  sparkgap config set api_key=on && {apply}"
             typer.echo(f"The running server also answers clients that have no key. {fix}", err=True)

@@ -2,10 +2,7 @@
 
 import asyncio
 import shlex
-from collections.abc import Awaitable
-from typing import Annotated
-
-import typer
+from collections.abc import Awaitable, Sequence
 
 from sparkgap.cli import options
 from sparkgap.cli.connect import Access
@@ -46,27 +43,30 @@ def prepare(
 def restart(
     recipe: options.Recipe = None,
     assignments: options.Set = None,
-    unset: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Drop an earlier --set; may be repeated")
-    ] = None,
+    unset: options.Unset = None,
     name: options.Name = None,
     yes: options.Yes = False,
     as_json: options.Json = False,
 ) -> None:
     """Start the last launch again, or another. If a check fails, the running server is left alone."""
-    deployment = Deployment.named(name) if recipe else _to_change(name)
+    deployment = Deployment.named(name) if recipe else to_change(name)
     if recipe is None and deployment.last_plan() is None:
         raise SparkgapError("Nothing has been started yet.", fix="run `sparkgap up`.")
-    request = last_request(deployment, recipe, assignments).without(unset or [])
-    spec = decide(request)
-    if "api_key" not in {*Request.of(request.recipe, assignments or []).overrides, *(unset or [])}:
-        spec = keeping_key(spec, deployment, TerminalUi())
-    start(spec, deployment, yes, as_json, restart=True)
+    start(amended_spec(deployment, recipe, assignments, unset or []), deployment, yes, as_json, restart=True)
+
+
+def amended_spec(
+    deployment: Deployment, recipe: str | None, assignments: list[str] | None, unset: list[str]
+) -> LaunchSpec:
+    """The last launch with these changes, and with its recipe and the saved settings as they are now."""
+    spec = decide(last_request(deployment, recipe, assignments).without(unset))
+    chosen = {*Request.of(spec.request.recipe, assignments or []).overrides, *unset}
+    return spec if "api_key" in chosen else keeping_key(spec, deployment, TerminalUi())
 
 
 def rollback(name: options.Name = None, yes: options.Yes = False, as_json: options.Json = False) -> None:
     """Return to the last launch that worked, with the recipe and settings that it had."""
-    spec = rollback_spec(deployment := _to_change(name))
+    spec = rollback_spec(deployment := to_change(name))
     start(keeping_key(spec, deployment, TerminalUi()), deployment, yes, as_json, restart=True)
 
 
@@ -77,7 +77,7 @@ def as_unit_starts(spec: LaunchSpec, deployment: Deployment) -> LaunchSpec:
     return keeping_key(spec, deployment, TerminalUi()) if is_units else spec
 
 
-def _to_change(name: str | None) -> Deployment:
+def to_change(name: str | None) -> Deployment:
     """With no name that is the default deployment, never a guess among the others."""
     deployment = Deployment.find(name or DEFAULT_NAME)
     if not (name or deployment.last_plan()) and (others := deployment.others()):
@@ -85,13 +85,21 @@ def _to_change(name: str | None) -> Deployment:
     return deployment
 
 
-def start(spec: LaunchSpec, deployment: Deployment, yes: bool, as_json: bool, *, restart: bool = False) -> None:
+def start(
+    spec: LaunchSpec,
+    deployment: Deployment,
+    yes: bool,
+    as_json: bool,
+    *,
+    restart: bool = False,
+    dropped: Sequence[str] = (),
+) -> None:
     """Runs `up`, and prints how to reach the server."""
     ui, was_ready = TerminalUi(yes=yes), deployment.state().phase == "ready"
     if why := why_built(spec.recipe_file):
         ui.note(why)
     try:
-        outcome = options.run(deploy.up(spec, deployment, ui, restart=restart), INTERRUPTED)
+        outcome = options.run(deploy.up(spec, deployment, ui, restart=restart, dropped=dropped), INTERRUPTED)
     except SparkgapError as error:
         if was_ready and deployment.state().phase == "failed":
             error.fix += " `sparkgap rollback` returns to the launch that ran before."
@@ -103,7 +111,7 @@ def start(spec: LaunchSpec, deployment: Deployment, yes: bool, as_json: bool, *,
     if restart and status.overrides:
         unset = deployment.advice("`sparkgap restart --unset NAME` drops one.")
         ui.note(f"Set for this launch: {assignments_text(status.overrides)}. {unset}")
-    if about_unit := systemd.follow(deployment.name, spec.request, change=restart):
+    if about_unit := systemd.follow(deployment.name, spec.request, change=restart or bool(dropped)):
         ui.note(about_unit)
     access = Access.of(plan, status)
     key = "$(sparkgap key)" if plan.common.needs_key else access.key

@@ -11,17 +11,38 @@ from typing import Annotated, Any, TypeVar
 import typer
 from pydantic_core import to_jsonable_python
 
+from sparkgap.cli import completion
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.text import printable
 
 T = TypeVar("T")
 
 Recipe = Annotated[
-    str | None, typer.Argument(help="A catalog name, a file, ORG/MODEL or a model's folder", show_default=False)
+    str | None,
+    typer.Argument(
+        help="A catalog name, a file, ORG/MODEL or a model's folder",
+        show_default=False,
+        autocompletion=completion.recipes,
+    ),
 ]
-Set = Annotated[list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Change a setting; may be repeated")]
+Set = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="NAME=VALUE", help="Change a setting; may be repeated", autocompletion=completion.assignments
+    ),
+]
+Unset = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="Drop an earlier --set; may be repeated", autocompletion=completion.overrides),
+]
 Name = Annotated[
-    str | None, typer.Option("--name", metavar="NAME", help="Which deployment, where several models run at once")
+    str | None,
+    typer.Option(
+        "--name",
+        metavar="NAME",
+        help="Which deployment, where several models run at once",
+        autocompletion=completion.deployments,
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Answer every question with yes")]

@@ -125,7 +125,7 @@ def _named(nodes: Sequence[Facts], setting: str) -> Link:
         raise SparkgapError(
             f"The `fabric` setting names {setting}, and not every node has an address on that subnet.",
             detail=link.listing(nodes),
-            fix="correct it, or empty it with `sparkgap init --set fabric=` to have the link found at every start.",
+            fix="correct it, or run `sparkgap config unset fabric` to have the link found at every start.",
         )
     return max(inside, key=lambda each: any(end.address.ip in addresses for end in each))
 

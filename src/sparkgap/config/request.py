@@ -43,8 +43,12 @@ class Request(Value):
     def overrides(self) -> dict[str, str]:
         """The settings that were given either way, to show. A value that may be a secret is hidden."""
         values = self.environment | self.given
-        hidden = [name for name in values if name != "api_key" and SECRET.search(name.upper())]
+        hidden = [name for name in values if name != "api_key" and is_secret_setting(name)]
         return values | dict.fromkeys(hidden, "(hidden)")
+
+
+def is_secret_setting(name: str) -> bool:
+    return bool(SECRET.search(name.upper()))
 
 
 def parse_assignments(assignments: list[str]) -> dict[str, str]:

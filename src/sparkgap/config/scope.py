@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from sparkgap.config import loading
 from sparkgap.config.request import Request, parse_assignments
-from sparkgap.config.settings import config_path, resolve_settings, saved_config
+from sparkgap.config.settings import resolve_settings, saved_config
 from sparkgap.config.spec import default_recipe
 from sparkgap.core.errors import SparkgapError
 from sparkgap.recipes.common import common_settings
@@ -55,9 +55,9 @@ def describe_reach(shared: Mapping[str, Scalar], own: ByRecipe) -> str:
         f"`{name}` is saved for {', '.join(recipe for recipe in own if name in own[recipe])}."
         for name in dict.fromkeys(name for values in own.values() for name in values)
     ]
-    lines += [f"For another recipe file NAME.toml, put it under [recipes.NAME] in {config_path()}."] * bool(lines)
+    lines += ["For another recipe file: sparkgap config set NAME=VALUE --recipe FILE"] * bool(lines)
     lines += [
-        f"Warning: {recipe} keeps its own {name}={render(values[name])}, from [recipes.{recipe}] in {config_path()}."
+        f"Warning: {recipe} keeps its own {name}={render(values[name])}, which `sparkgap config` lists."
         for recipe, values in saved_config().recipes.items()
         for name in shared
         if values.get(name, shared[name]) != shared[name]

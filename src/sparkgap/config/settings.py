@@ -1,11 +1,12 @@
 """The saved configuration, and the order in which it, the environment and the command line decide a setting."""
 
+import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from sparkgap.config import loading
-from sparkgap.config.request import PREFIX, Request
+from sparkgap.config.request import PREFIX, Request, is_secret_setting
 from sparkgap.core.errors import SparkgapError, UsageError
 from sparkgap.core.store import Format
 from sparkgap.core.text import nearest, suggest
@@ -45,21 +46,22 @@ def resolve_settings(recipe_file: RecipeFile, request: Request) -> dict[str, Res
         origin = PREFIX + name.upper()
         # A variable may be meant for another recipe, so only one that looks like a slip is refused.
         if name in declared or (nearest(name, declared, 0.75) and name not in _catalog_settings()):
-            resolved[name] = ResolvedSetting(_parse(declared, name, text, origin), origin)
+            resolved[name] = ResolvedSetting(parse_setting(declared, name, text, origin), origin)
     for name, text in request.given.items():
-        resolved[name] = ResolvedSetting(_parse(declared, name, text, "--set"), "--set")
+        resolved[name] = ResolvedSetting(parse_setting(declared, name, text, "--set", UsageError), "--set")
     return resolved
 
 
-def _parse(declared: Mapping[str, Setting], name: str, given: Scalar, origin: str) -> Scalar:
-    refusal = UsageError if origin == "--set" else SparkgapError
+def parse_setting(
+    declared: Mapping[str, Setting], name: str, given: Scalar, origin: str, refusal: type[SparkgapError] = SparkgapError
+) -> Scalar:
     if name not in declared:
         raise refusal(f"{origin}: unknown setting `{name}`.", fix=suggest(name, declared))
     try:
         return declared[name].parse(given)
     except ValueError as error:
         # Someone may take `api_key` for the place to put a key.
-        shown = "that" if name == "api_key" else repr(render(given)[:80])
+        shown = "that" if is_secret_setting(name) else repr(render(given)[:80])
         raise refusal(f"{origin}: `{name}` cannot be {shown}.", fix=f"{error}.") from error
 
 
@@ -76,8 +78,14 @@ def _saved(recipe_file: RecipeFile, declared: Mapping[str, Setting]) -> Iterator
         return
     file = TomlFile.read(config_path(), CONFIG)
     config = file.validate(Config)
-    for name, given in config.settings.items():
-        if name in declared or name not in _catalog_settings():
-            yield name, _parse(declared, name, given, file.locate(["settings", name]))
-    for name, given in config.recipes.get(recipe_file.name, {}).items():
-        yield name, _parse(declared, name, given, file.locate(["recipes", recipe_file.name, name]))
+    shared = [name for name in config.settings if name in declared or name not in _catalog_settings()]
+    own = config.recipes.get(recipe_file.name, {})
+    for keys, given, which in [
+        *((["settings", name], config.settings[name], []) for name in shared),
+        *((["recipes", recipe_file.name, name], own[name], ["--recipe", recipe_file.name]) for name in own),
+    ]:
+        try:
+            yield keys[-1], parse_setting(declared, keys[-1], given, "")
+        except SparkgapError as error:
+            remove = shlex.join(["sparkgap", "config", "unset", keys[-1], *which])
+            raise SparkgapError(file.locate(keys) + error.cause, fix=f"{error.fix} `{remove}` removes it.") from error

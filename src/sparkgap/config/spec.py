@@ -39,7 +39,7 @@ class LaunchSpec:
         resolved = resolve_settings(recipe_file, request)
         settings = {name: each.value for name, each in resolved.items()}
         saved = tuple(name for name, each in resolved.items() if each.origin == "saved")
-        recipe_file = replace(recipe_file, recipe=_with_swaps(recipe_file.recipe, recipe_file.recipe.common(settings)))
+        recipe_file = replace(recipe_file, recipe=with_swaps(recipe_file.recipe, recipe_file.recipe.common(settings)))
         if recipe_file.mods:
             from sparkgap.config.foreign.mods import with_found_mods  # YAML is slow to import.
 
@@ -111,11 +111,14 @@ def count_workers(request: Request) -> int:
     return len(str(resolved["workers"].value).replace(",", " ").split())
 
 
-def _with_swaps(recipe: Recipe, common: CommonSettings) -> Recipe:
+def with_swaps(recipe: Recipe, common: CommonSettings) -> Recipe:
     """Puts the user's own image or model, from the settings, in place of the recipe's."""
     changes: dict[str, object] = {}
     if common.image and common.dockerfile:
-        raise SparkgapError("Both `image` and `dockerfile` are set.", fix="empty one of them, as in --set image=")
+        raise SparkgapError(
+            "Both `image` and `dockerfile` are set.",
+            fix="empty one of them, as in --set image=",
+        )
     image = image_name(Path(common.dockerfile)) if common.dockerfile else common.image
     if image and image != recipe.docker_image:
         changes |= {"docker_image": image, "image_labels": {}, "requirements": []}

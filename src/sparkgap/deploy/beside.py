@@ -19,10 +19,14 @@ from sparkgap.state.deployment import Deployment, name_taken
 
 async def fit_in(spec: LaunchSpec, deployment: Deployment) -> LaunchSpec:
     """Returns the spec as it can run here. If it has never had a name or a neighbour, that is the spec itself."""
-    spec = replace(spec, settings=spec.settings | _kept_key(spec, deployment) | _joined_access(spec, deployment))
+    spec = with_shared_access(spec, deployment)
     if deployment.is_named and 0 < spec.recipe.nodes - 1 < len(spec.common.worker_list):
         return replace(spec, settings=spec.settings | {"workers": ",".join(await _workers_by_room(spec, deployment))})
     return spec
+
+
+def with_shared_access(spec: LaunchSpec, deployment: Deployment) -> LaunchSpec:
+    return replace(spec, settings=spec.settings | _kept_key(spec, deployment) | _joined_access(spec, deployment))
 
 
 def _kept_key(spec: LaunchSpec, deployment: Deployment) -> dict[str, Scalar]:
@@ -45,8 +49,8 @@ def _joined_access(spec: LaunchSpec, deployment: Deployment) -> dict[str, Scalar
     resolved = resolve_settings(spec.recipe_file, spec.request)
     asked = [name for name in access if name in spec.request.overrides]
     if not (others and deployment.is_named):
-        # This launch may change them: by a saved value too, or by dropping an earlier --set.
-        dropped = own.request.overrides if own else {}
+        # This launch may change them: by a saved value too, or by dropping an earlier --set or saved value.
+        dropped = {*own.request.overrides, *own.saved} if own else set()
         asked += [name for name in access if name in dropped or resolved[name].origin != "default"]
     elif other := next((name for name in asked if spec.settings[name] != access[name]), None):
         raise SparkgapError(

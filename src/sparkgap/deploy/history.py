@@ -29,10 +29,16 @@ def spec_of(plan: Plan) -> LaunchSpec:
 
 def keeping_key(spec: LaunchSpec, deployment: Deployment, ui: Ui) -> LaunchSpec:
     """Returns a stored launch with an `api_key` no weaker than the gateway's last, which another may have set since."""
+    kept = with_key_floor(spec, deployment)
+    if (floor := kept.common.api_key) != (own := spec.common.api_key):
+        ui.note(f"The gateway keeps api_key={floor}, as it last had. To change that, restart with --set api_key={own}.")
+    return kept
+
+
+def with_key_floor(spec: LaunchSpec, deployment: Deployment) -> LaunchSpec:
     floor, strength = key_floor.read(deployment.home), key_floor.WEAKEST_FIRST.index
-    if strength(own := spec.common.api_key) >= strength(floor):
+    if strength(spec.common.api_key) >= strength(floor):
         return spec
-    ui.note(f"The gateway keeps api_key={floor}, as it last had. To change that, restart with --set api_key={own}.")
     request = spec.request.without(["api_key"] if "api_key" in spec.request.overrides else [])
     return replace(spec, request=request, settings=spec.settings | {"api_key": floor})
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import importlib
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping
 from dataclasses import dataclass
 
 from sparkgap.config.spec import LaunchSpec
@@ -37,8 +37,13 @@ class Outcome:
     warnings: list[str]
 
 
-async def up(spec: LaunchSpec, deployment: Deployment, ui: Ui, *, restart: bool = False) -> Outcome:
-    """Checks, prepares and starts a launch, and returns once it has generated a token."""
+async def up(
+    spec: LaunchSpec, deployment: Deployment, ui: Ui, *, restart: bool = False, dropped: Collection[str] = ()
+) -> Outcome:
+    """Checks, prepares and starts a launch, and returns once it has generated a token.
+
+    `dropped` names the settings of the running launch that the user has asked to leave out.
+    """
     order, changed, boots = None, False, False
     try:
         async with (
@@ -49,7 +54,7 @@ async def up(spec: LaunchSpec, deployment: Deployment, ui: Ui, *, restart: bool 
             require_fit_supervisor(deployment)
             confirm_sharing(found.plan, deployment, ui)
             running, adopt = deployment.running_plan(), not restart and _can_adopt(found, deployment)
-            changed = restart or not running or not running.is_same_launch(found.plan)
+            changed = restart or bool(dropped) or not running or not running.is_same_launch(found.plan)
             if boots := changed and not (running and adopt):
                 if running and not restart:
                     _confirm_replacing(found.plan, running, ui)
@@ -57,7 +62,7 @@ async def up(spec: LaunchSpec, deployment: Deployment, ui: Ui, *, restart: bool 
                 await prepare_nodes(found, ui)
                 await stop_unfit_supervisor(deployment, ui)
             elif running and changed:
-                _confirm_dropped_settings(found.plan, running, ui)
+                _confirm_dropped_settings(found.plan, running, ui, dropped)
             order = supervisor.submit(found.plan, adopt=adopt) if changed else _current_order(found.plan, deployment)
         await _wait_until_ready(order, deployment, ui, placed=changed)  # With the lock free, `down` can end the wait.
     except asyncio.CancelledError:
@@ -109,9 +114,9 @@ def _current_order(plan: Plan, deployment: Deployment) -> Order:
     return deployment.order() or Order(id=deployment.state().order, plan=plan)
 
 
-def _confirm_dropped_settings(plan: Plan, running: Plan, ui: Ui) -> None:
+def _confirm_dropped_settings(plan: Plan, running: Plan, ui: Ui, meant: Collection[str]) -> None:
     """Asks before a setting that was merely left out takes away the server's address or key. Raises on a no."""
-    left_out = [name for name in running.request.overrides if name not in plan.request.overrides]
+    left_out = [name for name in running.request.overrides if name not in {*plan.request.overrides, *meant}]
     if dropped := [name for name in left_out if running.settings.get(name) != plan.settings.get(name)]:
         earlier = " ".join(f"--set {name}={running.request.overrides[name]}" for name in dropped)
         cause = f"{running.name} runs with {earlier}, which this command leaves out."

@@ -79,7 +79,7 @@ def _context(survey: Survey, rank: int, engine_port: int, rendezvous_port: int) 
     return RankContext(
         rank=rank,
         model_folder=str(values[MODEL]),
-        served_name=survey.common.served_name or _default_served_name(survey.recipe, args),
+        served_name=survey.common.served_name or default_served_name(survey.recipe, args),
         address=address,
         interface=ports.interface.name,
         head_address=head,
@@ -117,7 +117,7 @@ def _folders_read(survey: Survey, rank: Rank) -> list[str]:
     return [survey.folder(name, rank.rank, rank.rank) for name in survey.with_linked(rank.reads, rank.rank, rank.rank)]
 
 
-def _default_served_name(recipe: Recipe, args: list[str]) -> str:
+def default_served_name(recipe: Recipe, args: list[str]) -> str:
     by_model = Path(recipe.model).name if recipe.model.startswith("/") else recipe.model
     default = "" if ENGINES[recipe.engine].runs_any_program else by_model
     return next(iter(flag_values(args, "--served-model-name")), default)
