@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from sparkgap.cli.agents import PROGRAMS, invocation
 from sparkgap.cli.connect import Access
 from tests.bed.head import CHECKOUT
 
@@ -75,3 +76,11 @@ def test_what_the_engine_does_not_say_is_read_from_the_model(head):
         ran = head.run("connect", "--json")
         access = json.loads(ran.stdout)
         assert (access["context"], access["images"], "guess" in ran.stderr) == (context, images, config == "[")
+
+
+@pytest.mark.parametrize("client", PROGRAMS)
+def test_an_agent_that_is_started_gets_the_key_in_a_variable_and_not_in_argv(client):
+    arguments, variables = invocation(client, ACCESS.configuration(client))
+    assert ACCESS.key in "".join(variables.values()) and ACCESS.key not in "".join(arguments)
+    if client == "codex":
+        assert tomllib.loads("\n".join(arguments[1::2])) == tomllib.loads(ACCESS.configuration(client))

@@ -23,6 +23,12 @@ PANELS = {
     "Measure": {"verify": "measure", "bench": "measure", "results": "results", "compare": "results", "tune": "tune"},
 }
 COMMANDS = {name: (panel, module) for panel, commands in PANELS.items() for name, module in commands.items()}
+ANY_WORDS = {"ignore_unknown_options": True, "allow_extra_args": True}
+
+
+def _needs_linux() -> None:
+    """Does not run on this system."""
+    raise SparkgapError("This command does not run on Windows.", fix="run it on the head, over SSH.")
 
 
 class _LazyGroup(Group):
@@ -43,12 +49,22 @@ class _LazyGroup(Group):
         if self._names_only:
             return Command(cmd_name)
         panel, module = COMMANDS[cmd_name]
-        found = getattr(importlib.import_module(f"sparkgap.cli.{module}"), cmd_name)
+        try:
+            found = getattr(importlib.import_module(f"sparkgap.cli.{module}"), cmd_name)
+        except ModuleNotFoundError as error:
+            if error.name not in ("fcntl", "resource"):  # what Windows lacks
+                raise
+            found = _needs_linux
         holder = typer.Typer(add_completion=False, rich_markup_mode="markdown")
         if isinstance(found, typer.Typer):
             holder.add_typer(found, name=cmd_name, rich_help_panel=panel)
         else:
-            holder.command(cmd_name, cls=Command, rich_help_panel=panel)(found)
+            holder.command(
+                cmd_name,
+                cls=Command,
+                rich_help_panel=panel,
+                context_settings=ANY_WORDS if found is _needs_linux else None,
+            )(found)
         return typer.main.get_group(holder).commands[cmd_name]
 
 

@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
-from sparkgap.cli import options
+from sparkgap.cli import options, remote
 from sparkgap.core.errors import SparkgapError, UsageError
 from sparkgap.core.text import decode, printable
 from sparkgap.measure.client import Json, open_client, user
 from sparkgap.measure.reply import Reply, ServerError
-from sparkgap.measure.target import Target
+from sparkgap.measure.target import Target, key_from_environment
 from sparkgap.state.deployment import Deployment
 from sparkgap.state.keys import client_key
 from sparkgap.state.status import serving
@@ -27,17 +27,25 @@ def chat(
     prompt: Annotated[str | None, typer.Argument(help="One question; without it, standard input or a dialogue")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest reply")] = None,
     name: options.Name = None,
+    url: options.Url = None,
+    model: options.Model = None,
+    key_env: options.KeyEnv = None,
 ) -> None:
     """Talk to the running model. Its thinking goes to standard error."""
-    plan, now = serving(Deployment.find(name))
-    target = Target(f"{plan.url}/v1", client_key(plan))
-    body = {"model": now.model, "stream": True} | ({"max_tokens": max_tokens} if max_tokens else {})
+    if url is None:
+        plan, now = serving(Deployment.find(name))
+        key = client_key(plan) if key_env is None else key_from_environment(key_env)
+        target, model = Target(f"{plan.url}/v1", key), model or now.model
+    else:
+        found = remote.status_if_sparkgap(target := remote.target(url, key_env, model), name)
+        model = (found and found.model) or remote.listed_model(target)[0]
+    body = {"model": model, "stream": True} | ({"max_tokens": max_tokens} if max_tokens else {})
 
     def ask(messages: list[Json]) -> str:
         return options.run(_answer(target, body | {"messages": messages}))
 
     if prompt is None and sys.stdin.isatty():
-        options.say(f"Talking to {now.model}. Ctrl-C stops a reply; Ctrl-D leaves.")
+        options.say(f"Talking to {model}. Ctrl-C stops a reply; Ctrl-D leaves.")
         _dialogue(ask)
         return
     if not (text := _piped() if prompt is None else prompt).strip():

@@ -1,32 +1,29 @@
-"""`connect` and `key`: what a client needs to use the server."""
+"""`connect`: what a client needs to use the server."""
 
 import json
-import re
 import shlex
 import socket
 import tomllib
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from string import Template
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from sparkgap.checkpoint.shape import Shape
 from sparkgap.cli import options
-from sparkgap.core.errors import UsageError
-from sparkgap.core.text import suggest
+from sparkgap.cli.agents import PROGRAMS, run_agent
+from sparkgap.core.errors import SparkgapError, UsageError
+from sparkgap.core.text import printable, suggest
 from sparkgap.plan.launch import Plan
 from sparkgap.state.deployment import Deployment
-from sparkgap.state.keys import api_key, client_key
-from sparkgap.state.status import Status, serving, usable_context
+from sparkgap.state.keys import client_key
+from sparkgap.state.status import Abilities, Status, abilities_of, context_within, serving
 
 ASSUMED_CONTEXT = 131_072
 SHORTEST_TIMEOUT_S = 1800
 RETRIES = 20  # A try that is not streamed waits 40 s for a restart.
-# Models name their vision tower in many ways, so only a configuration with none of these words is surely text-only.
-IMAGE_WORDS = re.compile(r"vision|visual|image|img_", re.IGNORECASE)
 CLIENTS: dict[str, str] = tomllib.loads(Path(__file__).with_name("clients.toml").read_text())
 QUOTE: dict[str, Callable[[str], str]] = {
     "sh": shlex.quote,
@@ -50,18 +47,35 @@ class Access:
 
     @classmethod
     def of(cls, plan: Plan, status: Status) -> "Access":
-        common, recipe, config = plan.common, plan.recipe, _model_config(plan)
+        common, able = plan.common, abilities_of(plan)
         url = f"http://{socket.gethostname()}:{common.port}" if common.host in ("0.0.0.0", "::") else plan.url
-        if not (context := usable_context(plan, status, otherwise=Shape(config).context)):
+        return cls._of(
+            url, client_key(plan), status.model or plan.served_name, context_within(status, able.context), able
+        )
+
+    @classmethod
+    def at(cls, url: str, key_env: str | None, model: str | None, name: str | None) -> "Access":
+        """Asks the server at `url`. One that is not sparkgap's tells only its model and context."""
+        from sparkgap.cli import remote  # Its HTTP client is slow to import.
+
+        status = remote.status_if_sparkgap(server := remote.target(url, key_env, model), name)
+        able = status.abilities if status else Abilities()
+        model, context = (
+            (status.model, context_within(status, able.context))
+            if status and status.model
+            else remote.listed_model(server)
+        )
+        return cls._of(server.url.removesuffix("/v1"), server.key, model, context, able)
+
+    @classmethod
+    def _of(cls, url: str, key: str, model: str, context: int | None, able: Abilities) -> "Access":
+        if not context:
             context = ASSUMED_CONTEXT
             typer.echo(f"Neither the engine nor the model gives a context length; {context} is a guess.", err=True)
         # As long as the supervisor would wait for a full prompt's prefill.
-        timeout_s = max(SHORTEST_TIMEOUT_S, round(context / common.prefill_tok_s))
-        key = client_key(plan) or "unused"
-        images = "images" in recipe.features or not config or bool(IMAGE_WORDS.search(json.dumps(config)))
-        efforts = tuple(recipe.reasoning_efforts)
-        thinks = "thinking" in recipe.features or bool(efforts)
-        return cls(url, key, status.model or plan.served_name, context, timeout_s, images, thinks, efforts)
+        timeout_s = max(SHORTEST_TIMEOUT_S, round(context / able.prefill_tok_s))
+        model = " ".join(printable(model).split("\n"))  # It may stand in a comment that a shell reads.
+        return cls(url, key or "unused", model, context, timeout_s, able.images, able.thinks, able.reasoning_efforts)
 
     def configuration(self, client: str) -> str:
         """Fills in the client's text from clients.toml."""
@@ -85,34 +99,40 @@ class Access:
         return Template(CLIENTS[client]).substitute(values | quoted)
 
 
-def _model_config(plan: Plan) -> dict[str, Any]:
-    """The served model's config.json. Empty if it has none that can be read."""
-    folder = plan.ranks[0].model_folder
-    try:
-        config = json.loads(Path(folder, "config.json").read_bytes()) if folder else {}
-    except (OSError, ValueError, RecursionError):
-        return {}
-    return config if isinstance(config, dict) else {}
-
-
 def connect(
     client: Annotated[
         str | None, typer.Argument(help=", ".join(CLIENTS), show_default=False, autocompletion=lambda: [*CLIENTS])
     ] = None,
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- ARGUMENTS]", help="For the agent of --run", show_default=False)
+    ] = None,
+    run: Annotated[bool, typer.Option("--run", help=f"Start {', '.join(PROGRAMS)} with it, and write no file")] = False,
     name: options.Name = None,
+    url: options.Url = None,
+    model: options.Model = None,
+    key_env: options.KeyEnv = None,
     as_json: options.Json = False,
 ) -> None:
-    """Print ready configuration for a client or a coding agent."""
+    """Print ready configuration for a client or a coding agent, or start the agent with it."""
     if client and client not in CLIENTS:
         raise UsageError(f"Unknown client `{client}`.", fix=suggest(client, CLIENTS))
-    plan, status = serving(Deployment.find(name))
-    access = Access.of(plan, status)
+    if run and (client not in PROGRAMS or as_json):
+        raise UsageError("--run starts a coding agent.", fix=f"name one of {', '.join(PROGRAMS)}, with no --json.")
+    if arguments and not run:
+        raise UsageError("`connect` takes one client.", fix="to start it with these arguments, add --run.")
+    access = Access.at(url, key_env, model, name) if url is not None else _local(name, model, key_env)
     text = access.configuration(client or "cline")
+    if client and run:
+        run_agent(client, text, arguments or [])
     hint = "" if client else f"\n\nFor one client's own format: sparkgap connect {' | '.join(CLIENTS)}"
     options.answer(as_json, text + hint, **asdict(access) | {"url": f"{access.url}/v1"}, configuration=text)
 
 
-def key(as_json: options.Json = False) -> None:
-    """Print the API key."""
-    stored = api_key()
-    options.answer(as_json, stored, key=stored)
+def _local(name: str | None, model: str | None, key_env: str | None) -> Access:
+    from sparkgap.measure.target import key_from_environment
+
+    by_model = {each.state().model: each for each in Deployment().all() if model and each.running_plan()}
+    if model and model not in by_model:
+        raise SparkgapError(f"No model {model} is being served.", fix="`sparkgap status` lists what runs.")
+    access = Access.of(*serving(by_model[model] if model else Deployment.find(name)))
+    return access if key_env is None else replace(access, key=key_from_environment(key_env))

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import signal
+import sys
 import time
 from collections.abc import Coroutine
 from pathlib import Path
@@ -92,7 +93,7 @@ def run(work: Coroutine[Any, Any, T], if_interrupted: str = "Interrupted.") -> T
 
     async def interruptible() -> T:
         task = asyncio.ensure_future(work)
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, signal.SIGTERM) if sys.platform != "win32" else ():  # Its loop has no handlers.
             asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
         return await task
 

@@ -1,5 +1,6 @@
 """`status`."""
 
+import asyncio
 import contextlib
 import shlex
 import sys
@@ -10,7 +11,7 @@ import typer
 
 from sparkgap.cli import options
 from sparkgap.cli.options import clock, table
-from sparkgap.core.errors import UsageError
+from sparkgap.core.errors import SparkgapError, UsageError
 from sparkgap.core.text import printable
 from sparkgap.core.value import gib
 from sparkgap.recipes.common import DEFAULT_NAME, is_loopback
@@ -21,19 +22,37 @@ from sparkgap.state.status import LiveStatus, RankReport, Status, read_status
 def status(
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date until Ctrl-C")] = False,
     name: options.Name = None,
+    url: options.Url = None,
+    key_env: options.KeyEnv = None,
     as_json: options.Json = False,
 ) -> None:
     """Show the state, each node's memory, live rates and recent events."""
     if watch and as_json:
         raise UsageError("--json prints one object, so it cannot watch.", fix="poll the gateway's /status.json.")
+    if key_env is not None and url is None:
+        raise UsageError("--key-env is the key for --url.", fix="add --url, or leave it out on the head.")
+
+    def read() -> Status:
+        if url is None:
+            return read_status(Deployment.find(name))
+        from sparkgap.cli import remote  # Its HTTP client is slow to import.
+
+        return remote.status(remote.target(url, key_env), name)
+
     if as_json:
-        options.print_json(**read_status(Deployment.find(name)).model_dump())
+        options.print_json(**read().model_dump())
     elif not watch:
-        options.say(_text(read_status(Deployment.find(name))))
+        options.say(_text(read()))
     else:
+        answered = False
         with contextlib.suppress(KeyboardInterrupt):
             while True:
-                text = printable(_text(read_status(Deployment.find(name))))
+                try:
+                    text, answered = printable(_text(read())), True
+                except SparkgapError as error:
+                    if not (url and answered) or isinstance(error.__context__, asyncio.CancelledError):
+                        raise
+                    text = printable(str(error))  # The head may be back in a moment.
                 print(f"\x1b[H\x1b[2J{text}" if sys.stdout.isatty() else f"{text}\n", flush=True)
                 time.sleep(1)
 

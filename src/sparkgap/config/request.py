@@ -4,7 +4,7 @@ import os
 
 from sparkgap.core.errors import UsageError
 from sparkgap.core.value import Value
-from sparkgap.node.runs import SECRET
+from sparkgap.node.values import SECRET
 
 PREFIX = "SPARKGAP_"
 

@@ -101,6 +101,7 @@ def entries(known: Sequence[RecipeFile], only: RecipeFile | None = None) -> list
 def _of_recipe(recipe_file: RecipeFile, running: Mapping[Deployment, Plan]) -> Iterator[Entry]:
     declared, here = recipe_file.recipe.all_settings, Request.of(recipe_file.name, [])
     in_file = resolve_settings(recipe_file, Request(recipe=recipe_file.name))
+    own: list[tuple[str | None, Request]]
     own = [(each.name, plan.request) for each, plan in running.items() if plan.name == recipe_file.name]
     for deployment, request in own or [(None, here)]:
         for name, setting in declared.items():

@@ -13,7 +13,7 @@ from sparkgap.gateway.apis.base import ApiError, Json
 from sparkgap.gateway.meter import Meter
 from sparkgap.gateway.upstream import Upstream
 from sparkgap.recipes.common import DEFAULT_NAME
-from sparkgap.state.status import LiveStatus, RequestCounts, Status
+from sparkgap.state.status import Abilities, LiveStatus, RequestCounts, Status
 
 DEFAULT_ROUTE = DEFAULT_NAME
 COUNTS_AT_ONCE = 2
@@ -75,6 +75,7 @@ class Route:
         self.meter, self.traffic = Meter(), Traffic()
         self.upstream: Upstream | None = None
         self.planned_name = ""  # the served name of the launch that is ordered, if it is known before the engine tells
+        self.abilities = Abilities()
         self.models: list[Json] = []  # the last engine's own list, which a new served name changes in place
         self.counting = asyncio.Semaphore(COUNTS_AT_ONCE)
         # Called with the engine's error, a 5xx body or an event, and the body of the request that got it.
@@ -144,5 +145,6 @@ class Route:
             rates=self.meter.rates(),
             requests=RequestCounts(running=max(0, len(self.traffic.active) - waiting), waiting=waiting + self._held),
             context=self.upstream.models[0].get("max_model_len") if self.upstream else None,
+            abilities=self.abilities,
             prompt_limit=int(limit) if math.isfinite(limit) else None,
         )

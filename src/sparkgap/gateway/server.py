@@ -24,6 +24,7 @@ from sparkgap.gateway.routing import listed_models, main_route, not_found
 from sparkgap.gateway.stages import STAGES, Stage
 from sparkgap.recipes.common import CommonSettings
 from sparkgap.state.deployment import Deployment
+from sparkgap.state.keys import OWNER
 from sparkgap.state.request_log import RequestLog
 
 BUG = "The gateway failed on this request. Its owner finds the details in supervisor.log."
@@ -102,6 +103,8 @@ class Gateway:
     async def _status(self, context: RequestContext) -> web.StreamResponse:
         every = [route.status().summary for route in self._routes.values()]
         status = context.named_route().live_status().model_copy(update={"deployments": every})
+        if context.caller != OWNER:  # The page does not show them, and they can hold paths and logins.
+            status = status.model_copy(update={"overrides": {}})
         return web.json_response(status.model_dump(), headers={"Cache-Control": "no-store"})
 
     async def _models(self, context: RequestContext) -> web.StreamResponse:

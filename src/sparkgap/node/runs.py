@@ -4,7 +4,6 @@ import contextlib
 import functools
 import json
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -17,21 +16,15 @@ from sparkgap.node import containers, guard, neighbours, private, processes
 from sparkgap.node.calls import CallError, call
 from sparkgap.node.disk import own_folder, read_json, read_text, write_whole
 from sparkgap.node.logfile import Log
+from sparkgap.node.values import SECRET, Container
 
 MARK = "_SPARKGAP_RUN"
 ENV_FILE = "rank.env"
 CONTAINER_CACHE, KV_FOLDER = "containers", "kv-cache"
 KEEPER = "import sys; sys.path.insert(0, sys.argv[1]); from sparkgap.node.keeper import main; main()"
-SECRET = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_ID)?$|^SSH_AUTH_SOCK$")
 # These hold all of any program's memory but the GPU's, be it private, shared, locked or the kernel's on its behalf.
 LISTED_MEMORY = ("MemFree", "Active", "Inactive", "Unevictable", "Hugetlb", "Slab", "PageTables", "KernelStack")
 COMPILERS = {"nvcc", "cicc", "ptxas", "cudafe++", "cc1", "cc1plus", "clang", "clang++", "ninja"}
-
-
-@dataclass(frozen=True)
-class Container:
-    runtime: str
-    name: str
 
 
 @dataclass(frozen=True)

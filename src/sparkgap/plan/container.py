@@ -3,7 +3,8 @@
 from sparkgap.core.errors import SparkgapError
 from sparkgap.node.env_file import fits_env_file
 from sparkgap.node.facts import Facts
-from sparkgap.node.runs import CONTAINER_CACHE, ENV_FILE, SECRET, Container
+from sparkgap.node.runs import CONTAINER_CACHE, ENV_FILE
+from sparkgap.node.values import SECRET, Container
 from sparkgap.plan.survey import Survey
 
 # By default these lie outside the one folder that outlasts a container.

@@ -7,7 +7,7 @@ from sparkgap.core.value import Value
 from sparkgap.engines import ENGINES
 from sparkgap.engines.base import ENGINE_HOST
 from sparkgap.engines.options import Options
-from sparkgap.node.runs import Container
+from sparkgap.node.values import Container
 from sparkgap.recipes.common import CommonSettings, common_settings
 from sparkgap.recipes.mod import Mod
 from sparkgap.recipes.recipe import Recipe, Repair

@@ -8,8 +8,9 @@ from sparkgap.core.errors import SparkgapError
 from sparkgap.engines import ENGINES
 from sparkgap.engines.base import ENGINE_HOST, OwnedFlags, RankContext, flag_values
 from sparkgap.node import private
-from sparkgap.node.runs import Container, container_name
+from sparkgap.node.runs import container_name
 from sparkgap.node.software import environment_folder
+from sparkgap.node.values import Container
 from sparkgap.plan.container import CONTAINER_ENV, run_command
 from sparkgap.plan.derived import digest, resolve_overlay, source_key
 from sparkgap.plan.launch import Gid, Plan, Rank

@@ -2,17 +2,24 @@
 
 import contextlib
 import http.client
+import json
+import re
+from pathlib import Path
+from typing import Any
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
+from sparkgap.checkpoint.shape import Shape
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.value import Value
 from sparkgap.plan.launch import Plan
-from sparkgap.recipes.common import DEFAULT_NAME
+from sparkgap.recipes.common import DEFAULT_NAME, CommonSettings
 from sparkgap.state.deployment import Deployment
 from sparkgap.state.keys import client_key
 from sparkgap.state.records import Event, Failure, Phase, State
 
+# Models name their vision tower in many ways, so only a configuration with none of these words is surely text-only.
+IMAGE_WORDS = re.compile(r"vision|visual|image|img_", re.IGNORECASE)
 ORPHANED = Failure(
     cause="The supervisor is gone, and the gateway with it. Ranks that still run keep their memory guards.",
     fix="`sparkgap up` takes them over or starts them again; `sparkgap down` stops them.",
@@ -87,6 +94,16 @@ class RequestCounts(_Reported):
     waiting: int
 
 
+class Abilities(_Reported):
+    """What a client's configuration needs to know of the model."""
+
+    context: int | None = None  # as the recipe or the model gives it
+    prefill_tok_s: float = Field(default=CommonSettings().prefill_tok_s, ge=0.1)
+    images: bool = True  # unless the model is known to take none
+    thinks: bool = False
+    reasoning_efforts: tuple[str, ...] = ()
+
+
 class LiveStatus(Status):
     """With what only the gateway knows."""
 
@@ -94,6 +111,7 @@ class LiveStatus(Status):
     requests: RequestCounts
     context: int | None
     prompt_limit: int | None
+    abilities: Abilities = Abilities()
 
 
 def stored_status(state: State, plan: Plan | None, name: str = DEFAULT_NAME) -> Status:
@@ -163,9 +181,37 @@ def serving(deployment: Deployment) -> tuple[Plan, Status]:
     return _behind_gateway(plan, deployment.state()), status
 
 
-def usable_context(plan: Plan, status: Status, otherwise: int = 0) -> int | None:
+def usable_context(plan: Plan, status: Status) -> int | None:
     """Returns the longest prompt that the engine, or else the recipe, allows and that fits in memory, if known."""
+    return context_within(status, _planned_context(plan))
+
+
+def context_within(status: Status, planned: int | None) -> int | None:
     context, prompt_limit = (status.context, status.prompt_limit) if isinstance(status, LiveStatus) else (None, None)
-    flagged = plan.ranks[0].options.count("context")
-    limits = [context or plan.settings.get("context") or flagged or otherwise, prompt_limit]
-    return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
+    return min((limit for limit in (context or planned, prompt_limit) if limit and limit > 0), default=None)
+
+
+def _planned_context(plan: Plan) -> int | None:
+    planned = plan.settings.get("context") or plan.ranks[0].options.count("context")
+    return planned if isinstance(planned, int) else None
+
+
+def abilities_of(plan: Plan) -> Abilities:
+    recipe, config = plan.recipe, _model_config(plan)
+    return Abilities(
+        context=_planned_context(plan) or Shape(config).context or None,
+        prefill_tok_s=plan.common.prefill_tok_s,
+        images="images" in recipe.features or not config or bool(IMAGE_WORDS.search(json.dumps(config))),
+        thinks="thinking" in recipe.features or bool(recipe.reasoning_efforts),
+        reasoning_efforts=tuple(recipe.reasoning_efforts),
+    )
+
+
+def _model_config(plan: Plan) -> dict[str, Any]:
+    """The served model's config.json. Empty if it has none that can be read."""
+    folder = plan.ranks[0].model_folder
+    try:
+        config = json.loads(Path(folder, "config.json").read_bytes()) if folder else {}
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return config if isinstance(config, dict) else {}

@@ -11,6 +11,7 @@ from sparkgap.recipes.setting import Scalar
 from sparkgap.state import key_floor
 from sparkgap.state.deployment import Deployment
 from sparkgap.state.keys import client_key
+from sparkgap.state.status import abilities_of
 from sparkgap.supervisor.log import surviving
 from sparkgap.supervisor.reporter import Reporter
 
@@ -42,6 +43,8 @@ class SharedGateway:
                 with surviving("record the key setting"):
                     key_floor.write(self._home, plan.common.api_key)
         self.routes[name].planned_name, self.routes[name].admission.settings = plan.served_name, plan.common
+        with surviving("read the model's configuration"):
+            self.routes[name].abilities = abilities_of(plan)
         for reporter in self._reporters.values():
             if reporter.state.access != self._access:
                 reporter.update(access=self._access)
