@@ -34,6 +34,7 @@ def catches(pid, number):
 def test_up_serves_and_down_leaves_nothing_but_the_logs(head):
     head.warm = None  # Here each command starts as a user's does.
     head.env |= {"HF_TOKEN": "hf_secret", "OPENAI_API_KEY": "sk-secret", "CUDA_VISIBLE_DEVICES": "0"}
+    head.env["SSL_CERT_FILE"] = "/my/roots.pem"
     recipe = head.standin_recipe("--straggler", env={"WHERE": "{engine_host} {rank}/{nodes}"})
     assert f"export OPENAI_BASE_URL={head.url}/v1" in head.run("up", recipe).stdout
     status = head.json("status")
@@ -56,7 +57,7 @@ def test_up_serves_and_down_leaves_nothing_but_the_logs(head):
     log = head.run("logs").stdout
     env = json.loads(re.search(r"env (.*)", log)[1])
     assert (env["WHERE"], env["CUDA_VISIBLE_DEVICES"], env["HF_HUB_OFFLINE"]) == ("127.0.0.1 0/1", "0", "1")
-    assert "secret" not in log
+    assert ("secret" in log, env["SSL_CERT_FILE"]) == (False, "/my/roots.pem")
     assert not any(map(is_running, [*processes_of(status), int(re.search(r"straggler (\d+)", log)[1])]))
     assert head.json("down").items() >= {"state": "stopped", "changed": False, "ranks": []}.items()
 
