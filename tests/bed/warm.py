@@ -1,30 +1,35 @@
 """Runs the `sparkgap` command in a fork of a process that has already imported it.
 
 Imports are three quarters of what a short command costs. Each command still has a process, a session and an
-environment of its own, and the supervisor, the node program and the hub's client start as they always do.
+environment of its own. So have the supervisor, the hub's client and the head's node program, which it forks in turn,
+unless its environment has a variable that steers Python. Keepers, ranks and all on a worker start as they always do.
 """
 
+import contextlib
 import ctypes
+import functools
 import gc
 import importlib
 import json
 import os
 import pkgutil
+import runpy
 import signal
 import socket
 import subprocess
 import sys
 import traceback
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import sparkgap
 from sparkgap.__main__ import main
+from sparkgap.cluster import node
 from sparkgap.core.value import Value
 
-# These run only in processes of their own. The hub's library reads the environment as it is imported.
-APART = ("sparkgap.checkpoint.hub_api", "sparkgap.node.", "sparkgap.gateway.")
-APART += ("sparkgap.supervisor.supervisor", "sparkgap.supervisor.__main__", "sparkgap.supervisor.watchdog")
+FORKED = ("sparkgap.supervisor", "sparkgap.checkpoint.hub_client")
+STEER_PYTHON = ("PYTHONPATH", "PYTHONPROFILEIMPORTTIME")
 
 
 class Warm:
@@ -63,33 +68,84 @@ def _enter(pid):
             assert libc.setns(namespace.fileno(), 0) == 0
 
 
-def _command(argv, env, beside, cwd):
+def _run_as_a_program(start):
+    """Does around `start` what the interpreter would, and returns the exit status."""
+    # The old streams remember what kind of file they were.
+    sys.stdin = os.fdopen(0, closefd=False)
+    sys.stdout = os.fdopen(1, "w", closefd=False)
+    sys.stderr = os.fdopen(2, "w", buffering=1, errors="backslashreplace", closefd=False)
+    status = 0
     try:
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        os.setsid()
-        if beside:
-            _enter(beside)
-        os.chdir(cwd)
-        os.environ.clear()
-        os.environ.update(env)
-        sys.argv = argv
-        main()
+        start()
     except SystemExit as ending:
-        return ending.code or 0
+        status = ending.code or 0
     except BaseException:  # noqa: BLE001 - as the interpreter would
         traceback.print_exc()
-        return 1
-    return 0
+        status = 1
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    return status
+
+
+class _ForkingPopen(subprocess.Popen):
+    def __init__(self, argv, **options):
+        if start := _entry_point(list(argv)):
+            options["preexec_fn"] = functools.partial(_instead_of_exec, argv[0], start)
+        super().__init__(argv, **options)
+
+
+def _entry_point(argv):
+    if argv == [node.HEAD_PYTHON, *node.PYTHON_FLAGS]:
+        return functools.partial(exec, node.BOOTSTRAP, {})
+    if argv[:3] == [sys.executable, "-P", "-m"] and argv[3] in FORKED:
+        return functools.partial(_run_module, argv[3:])
+
+
+def _run_module(argv):
+    sys.argv = argv
+    importlib.reload(sys.modules["huggingface_hub.constants"])  # It reads the environment as it is imported.
+    warnings.filterwarnings("ignore", ".*found in sys.modules")
+    runpy.run_module(argv[0], run_name="__main__")
+
+
+def _instead_of_exec(python, start):
+    """Popen has set up the streams and the session. It goes on once its own pipe is closed here, as `exec` would."""
+    gc.freeze()  # or the parent's garbage would close descriptors that are by then in use again
+    gc.enable()
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_IGN)
+    os.closerange(3, 2**31 - 1)
+    sys.executable = python
+    os._exit(_run_as_a_program(start))
+
+
+def _command(argv, env, beside, cwd):
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    os.setsid()
+    if beside:
+        _enter(beside)
+    os.chdir(cwd)
+    if all(env.get(name) == os.environ.get(name) for name in STEER_PYTHON):
+        subprocess.Popen = _ForkingPopen
+    os.environ.clear()
+    os.environ.update(env)
+    sys.argv = argv
+    main()
 
 
 def _preload():
     gc.disable()
     for module in pkgutil.walk_packages(sparkgap.__path__, "sparkgap."):
-        if not module.name.startswith(APART):
-            importlib.import_module(module.name)
+        importlib.import_module(module.name)
     importlib.import_module("filelock")
     for kind in Value.__subclasses__():
         kind.model_rebuild()
+    node._program()
     gc.freeze()
     gc.enable()
 
@@ -105,12 +161,7 @@ def _serve():
             for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (out, 1), (err, 2)):
                 os.dup2(source, target)
                 os.close(source)
-            # The old ones remember what kind of file they were.
-            sys.stdout = os.fdopen(1, "w", closefd=False)
-            sys.stderr = os.fdopen(2, "w", buffering=1, errors="backslashreplace", closefd=False)
-            code = _command(**json.loads(job))
-            sys.stdout.flush()
-            sys.stderr.flush()
+            code = _run_as_a_program(functools.partial(_command, **json.loads(job)))
             os.write(status, str(code).encode())
             os._exit(0)
         for pipe in (status, out, err):
