@@ -17,18 +17,23 @@ FITTED_CACHES = {
 }
 
 
-def recipe_for_one_gpu(model, engram, *flags):
-    """Its flags and variables stay. The container, the second node and the downloads go.
-
-    `engram` has the tables. They are repacked into the folder `repacked` beside it.
-    """
+def recipe_outside_its_image():
+    """Its flags and variables stay. The container and the second node go."""
     recipe = tomllib.loads((CHECKOUT / "src/sparkgap/recipes/catalog/deepseek-v4.1-flash-vllm.toml").read_text())
-    for key in ("required_nodes", "model_revision", "docker_image", "image_gb", "inputs", "steps"):
+    for key in ("required_nodes", "docker_image", "image_gb"):
         del recipe[key]
     recipe["settings"] |= {"host": "127.0.0.1", "served_name": "m", "min_avail_gib": 1}
     recipe["settings"]["rdma"]["default"] = False
     del recipe["settings"]["fast_start"]["env"]["PYTHONPYCACHEPREFIX"]  # a folder of the container
     recipe["env"]["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")]))
+    return recipe
+
+
+def recipe_for_one_gpu(model, engram, *flags):
+    """With no downloads. `engram` has the tables. They are repacked into the folder `repacked` beside it."""
+    recipe = recipe_outside_its_image()
+    for key in ("model_revision", "inputs", "steps"):
+        del recipe[key]
     list(repack(repacked := engram.with_name("repacked"), engram, model))
     for key, folder in (("args", repacked), ("args_if_off", engram)):
         recipe["settings"]["engram_repack"][key] = [f"--model-loader-extra-config.engram={folder}"]

@@ -8,15 +8,22 @@ import typer
 
 from sparkgap.checks.memory_plan import SPARK_BANDWIDTH, MemoryPlan
 from sparkgap.checks.report import CheckReport
+from sparkgap.checks.rules import failures
 from sparkgap.cli import options
 from sparkgap.cli.specs import why_built
+from sparkgap.cli.terminal import TerminalUi
 from sparkgap.config.request import Request
 from sparkgap.config.spec import new_request
 from sparkgap.core.errors import UsageError
+from sparkgap.core.finding import Finding
 from sparkgap.core.value import gib
 from sparkgap.deploy import check as deploy
 from sparkgap.deploy.assess import Assessment
+from sparkgap.deploy.rehearsal.offer import as_error, offer_to_save
+from sparkgap.deploy.rehearsal.outcome import Rehearsal
 from sparkgap.state.deployment import Deployment
+
+NOTHING_TO_REHEARSE = (failures.RECIPE_INVALID, failures.MODEL_UNAVAILABLE, failures.NO_PLAN)
 
 
 def check(
@@ -29,19 +36,45 @@ def check(
         typer.Option(exists=True, file_okay=False, metavar="DIR", help="Probe the engine in this folder instead"),
     ] = None,
     deep: Annotated[bool, typer.Option("--deep", help="Also measure the link, a collective and the disks")] = False,
+    rehearse: Annotated[
+        bool, typer.Option("--rehearse", help="Also start a small model with random weights, and try it")
+    ] = False,
     yes: options.Yes = False,
     as_json: options.Json = False,
 ) -> None:
     """Find what would stop a launch, before anything is downloaded or started."""
-    if sparks and deep:
-        raise UsageError("--deep measures real nodes, and --sparks contacts none.", fix="leave one of them out.")
+    if sparks and (deep or rehearse):
+        cause = f"{'--deep measures' if deep else '--rehearse needs'} real nodes, and --sparks contacts none."
+        raise UsageError(cause, fix="leave one of them out.")
     last = Deployment.find(name).last_plan() if name and not recipe else None
     request = last.request.amended(assignments or []) if last else new_request(recipe, assignments, sparks)
     folder = site_packages and site_packages.absolute()
     report, found = options.run(deploy.check(request, Deployment.named(name), sparks, folder, deep))
-    options.answer(as_json, as_text(request, report, found), **_fields(request, report, found))
+    done = None
+    if rehearse:
+        done, report = _rehearse(found, report, Deployment.named(name), TerminalUi(yes=yes))
+    fields = _fields(request, report, found) | {"rehearsal": done and done.as_json()}
+    options.answer(as_json, as_text(request, report, found, done), **fields)
     if report.errors:
         raise typer.Exit(1)
+
+
+def _rehearse(
+    found: Assessment | None, report: CheckReport, deployment: Deployment, ui: TerminalUi
+) -> tuple[Rehearsal, CheckReport]:
+    """Returns the rehearsal, and the report with its failure, unless the user has saved the cure."""
+    from sparkgap.deploy.rehearsal.run import rehearse  # slow to import
+
+    if (
+        not (found and found.nodes)
+        or found.survey.unlisted
+        or any(each.id in NOTHING_TO_REHEARSE for each in report.errors)
+    ):
+        return Rehearsal("skip", "It needs every node, the model's files and a launch that can be planned."), report
+    done = options.run(rehearse(spec := found.survey.with_settings({}), deployment, ui))
+    if done.failure and not offer_to_save(done, spec, ui):
+        report += CheckReport([Finding.of(failures.REHEARSAL_FAILED, as_error(done, spec))])
+    return done, report
 
 
 def _fields(request: Request, report: CheckReport, found: Assessment | None) -> dict[str, Any]:
@@ -57,13 +90,14 @@ def _fields(request: Request, report: CheckReport, found: Assessment | None) -> 
     }
 
 
-def as_text(request: Request, report: CheckReport, found: Assessment | None) -> str:
+def as_text(request: Request, report: CheckReport, found: Assessment | None, done: Rehearsal | None = None) -> str:
     blocks = [request.recipe]
     if found:
         where = ", ".join(found.plan.hosts) if found.nodes else _counted(len(found.plan.ranks), "stock Spark")
         blocks = [f"{found.plan.name} on {where}", why_built(found.survey.recipe_file)]
     if report.memory:
         blocks += [_memory_table(report.memory), _speed(report.memory)]
+    blocks.append(done.as_text() if done else "")
     blocks += [f"{finding.severity} {finding.id}: {finding.as_error()}" for finding in report.findings]
     blocks.append("\n".join(f"waived {finding.id}: {finding.message}" for finding in report.waived))
     blocks.append("\n".join(f"Not checked: {reason}" for reason in report.unchecked))

@@ -12,7 +12,7 @@ import typer
 from sparkgap.checks.explain import Explanation
 from sparkgap.checks.explain import explain as scan
 from sparkgap.cli import options
-from sparkgap.cli.logs import Back, earlier_launch
+from sparkgap.cli.logs import Back, OfRehearsal, earlier_launch, whose_logs
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.text import decode
 from sparkgap.state.deployment import Deployment
@@ -28,13 +28,14 @@ def explain(
     file: Annotated[Path | None, typer.Argument(help="Any log file; default: the latest launch's logs")] = None,
     back: Back = 0,
     name: options.Name = None,
+    rehearsal: OfRehearsal = False,
     as_json: options.Json = False,
 ) -> None:
     """Find the error that came first in the logs, and say what is known of its cause and fix."""
     if file:
         found, hint = scan(_lines(file)), ""
     else:
-        deployment = Deployment.find(name)
+        deployment = whose_logs(name, rehearsal)
         found, hint = failures.explain_launch(earlier_launch(deployment, back)), _beyond_the_log(deployment, back)
     options.answer(as_json, "\n\n".join(_paragraphs(found, hint)), **found.model_dump())
 

@@ -93,13 +93,15 @@ def start(
     *,
     restart: bool = False,
     dropped: Sequence[str] = (),
+    rehearse: deploy.Rehearse = "no",
 ) -> None:
     """Runs `up`, and prints how to reach the server."""
     ui, was_ready = TerminalUi(yes=yes), deployment.state().phase == "ready"
     if why := why_built(spec.recipe_file):
         ui.note(why)
     try:
-        outcome = options.run(deploy.up(spec, deployment, ui, restart=restart, dropped=dropped), INTERRUPTED)
+        work = deploy.up(spec, deployment, ui, restart=restart, dropped=dropped, rehearse=rehearse)
+        outcome = options.run(work, INTERRUPTED)
     except SparkgapError as error:
         if was_ready and deployment.state().phase == "failed":
             error.fix += " `sparkgap rollback` returns to the launch that ran before."

@@ -13,6 +13,7 @@ from sparkgap.state.deployment import Deployment, Launch
 from sparkgap.state.logs import Follower, Line, Reader
 
 Back = Annotated[int, typer.Option(min=0, help="The launch N before the latest")]
+OfRehearsal = Annotated[bool, typer.Option("--rehearsal", help="Those of the latest rehearsal")]
 
 
 def logs(
@@ -20,9 +21,10 @@ def logs(
     rank: Annotated[int | None, typer.Option(min=0, help="Only this rank")] = None,
     back: Back = 0,
     name: Name = None,
+    rehearsal: OfRehearsal = False,
 ) -> None:
     """Print the ranks' logs, merged by time."""
-    launch = earlier_launch(deployment := Deployment.find(name), back)
+    launch = earlier_launch(deployment := whose_logs(name, rehearsal), back)
     if rank is not None and (plan := launch.plan()) and rank >= len(plan.ranks):
         raise UsageError(f"That launch has no rank {rank}.", fix=f"use --rank 0 to {len(plan.ranks) - 1}.")
     reader = Reader(launch, rank)
@@ -35,6 +37,12 @@ def logs(
             time.sleep(0.2)
             for line in follower.lines():
                 print(log_line(line))
+
+
+def whose_logs(name: str | None, rehearsal: bool) -> Deployment:
+    if rehearsal and not Deployment().rehearsal.launches():
+        raise SparkgapError("No rehearsal has started an engine yet.", fix="run `sparkgap check --rehearse`.")
+    return Deployment().rehearsal if rehearsal else Deployment.find(name)
 
 
 def log_line(line: Line) -> str:

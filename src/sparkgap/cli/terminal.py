@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import typer
 
+from sparkgap.core.errors import Skipped
 from sparkgap.core.text import printable
 from sparkgap.core.ui import ProgressTask
 
@@ -70,8 +71,8 @@ class TerminalUi:
                 self.note(f"...  {title}")
                 yield plain
             outcome = "ok  "
-        except Exception:
-            outcome = "FAIL"
+        except Exception as error:
+            outcome = "skip" if isinstance(error, Skipped) else "FAIL"
             raise
         finally:
             self.note(f"{outcome} {plain}")

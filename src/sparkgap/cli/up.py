@@ -12,7 +12,9 @@ from sparkgap.config.spec import LaunchSpec, new_request
 from sparkgap.core.errors import UsageError
 from sparkgap.deploy.assess import Assessment, assess
 from sparkgap.deploy.beside import fit_in
+from sparkgap.deploy.rehearsal.offer import first_download_bytes
 from sparkgap.deploy.survey import connect_to, hosts_to_contact
+from sparkgap.node.processes import run_by_systemd
 from sparkgap.plan.launch import Rank
 from sparkgap.state.deployment import Deployment
 
@@ -24,6 +26,12 @@ def up(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show every rank's command and change nothing")] = False,
     sparks: Annotated[int | None, typer.Option(min=1, help="Dry run for this many Sparks; contacts no node")] = None,
     foreground: Annotated[bool, typer.Option("--foreground", help="Stay, show the logs, and stop on Ctrl-C")] = False,
+    rehearse: Annotated[
+        bool | None,
+        typer.Option(
+            help="Try a small model first; default: ask, before a first download over 50 GB", show_default=False
+        ),
+    ] = None,
     yes: options.Yes = False,
     as_json: options.Json = False,
 ) -> None:
@@ -32,6 +40,8 @@ def up(
         raise UsageError("--sparks contacts no node, so it cannot start anything.", fix="add --dry-run.")
     if foreground and (dry_run or as_json):
         raise UsageError("--foreground prints a running server's logs.", fix="leave out --dry-run and --json.")
+    if rehearse and dry_run:
+        raise UsageError("--rehearse starts a small model, and a dry run starts nothing.", fix="leave one of them out.")
     deployment = Deployment.named(name)
     spec = decide(new_request(recipe, assignments, sparks), sparks, dry=dry_run)
     if dry_run:
@@ -39,7 +49,10 @@ def up(
         return
     from sparkgap.cli import launch  # A dry run is quicker without all that prepares and starts.
 
-    launch.start(launch.as_unit_starts(spec, deployment) if foreground else spec, deployment, yes, as_json)
+    spec = launch.as_unit_starts(spec, deployment) if foreground else spec
+    # At a boot nobody would see what a rehearsal finds, and the unit's --yes would save its fallbacks.
+    offers = rehearse is None and not run_by_systemd()
+    launch.start(spec, deployment, yes, as_json, rehearse="yes" if rehearse else "offer" if offers else "no")
     if foreground:
         options.run(launch.follow_until_stopped(deployment, every=name is None))
 
@@ -81,6 +94,8 @@ def _print(found: Assessment) -> None:
         if rank.container:
             options.say("# the variables reach the container through its --env-file")
         options.say(_as_shell_command(rank))
+    if first_download_bytes(found):
+        options.say("\nBefore the download, a real run offers a rehearsal with a small model.")
     for reason in found.report.unchecked:
         options.say(f"\nNot checked: {reason}")
     for finding in found.report.findings:

@@ -1,7 +1,7 @@
 """Decides what is to be launched, before any worker has been asked: which recipe, and with what settings."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -45,6 +45,12 @@ class LaunchSpec:
 
             recipe_file = with_found_mods(recipe_file, settings)
         return LaunchSpec(request.model_copy(update={"recipe": recipe_file.source}), recipe_file, settings, saved=saved)
+
+    def with_settings(self, values: Mapping[str, Scalar]) -> "LaunchSpec":
+        """Returns the same request with other values for some settings."""
+        settings = self.settings | {name: self.recipe.all_settings[name].parse(values[name]) for name in values}
+        recipe_file = replace(self.recipe_file, recipe=_with_swaps(self.recipe, self.recipe.common(settings)))
+        return LaunchSpec(self.request, recipe_file, settings, saved=self.saved)
 
     def with_recipe_keys(self, **keys: object) -> Self:
         return replace(self, recipe_file=replace(self.recipe_file, recipe=self.recipe.model_copy(update=keys)))

@@ -9,6 +9,7 @@ from sparkgap.core.tomlfile import KeyPath
 from sparkgap.engines import ENGINES
 from sparkgap.recipes import claims
 from sparkgap.recipes.common import reserved_settings
+from sparkgap.recipes.fallback import COMMON_FALLBACKS
 from sparkgap.recipes.placeholders import BUILT_IN_NAMES, PLACEHOLDER, RESERVED_NAMES
 from sparkgap.recipes.preparation import MODEL, OVERLAID, PLUGIN
 from sparkgap.recipes.recipe_file import RecipeFile
@@ -23,6 +24,7 @@ def validate(recipe_file: RecipeFile) -> Iterator[SparkgapError]:
     for key, cause, fix in ENGINES[recipe_file.recipe.engine].validate(recipe_file.recipe):
         yield recipe_file.file.error([key], cause, fix)
     _check_settings(recipe_file)
+    _check_fallbacks(recipe_file)
     _check_folders(recipe_file)
     _check_templates(recipe_file)
     yield from _wrong_claims(recipe_file)
@@ -49,6 +51,19 @@ def _check_settings(recipe_file: RecipeFile) -> None:
             raise recipe_file.file.error(["settings", name], f"`{name}` has the wrong default.", f"{error}.") from error
         if name == "api_key" and setting.tune:
             raise recipe_file.file.error(["settings", name], "`api_key` cannot be tuned.", "remove its `tune`.")
+
+
+def _check_fallbacks(recipe_file: RecipeFile) -> None:
+    recipe, error = recipe_file.recipe, recipe_file.file.error
+    allowed = [*recipe.own_settings, *COMMON_FALLBACKS]
+    for index, fallback in enumerate(recipe.fallbacks):
+        for name, value in fallback.settings.items():
+            if name not in allowed:
+                raise error(["fallbacks", index], f"a fallback cannot change `{name}`.", suggest(name, allowed))
+            try:
+                recipe.all_settings[name].parse(value)
+            except ValueError as wrong:
+                raise error(["fallbacks", index], f"this fallback's `{name}` is wrong.", f"{wrong}.") from wrong
 
 
 def _check_folders(recipe_file: RecipeFile) -> None:

@@ -3,6 +3,7 @@
 SparkgapError      the work failed; exit status 1
   UsageError       the command line was wrong; exit status 2
   Stopped          `down` ended the launch that a command was waiting for
+  Skipped          a step cannot be tried here, which is no fault
   Damaged          a stored file cannot be made sense of
   HubUnreachable   the model hub did not answer
   Gated            the model hub wants a model's terms accepted
@@ -30,6 +31,10 @@ class UsageError(SparkgapError):
 
 
 class Stopped(SparkgapError):
+    pass
+
+
+class Skipped(SparkgapError):
     pass
 
 

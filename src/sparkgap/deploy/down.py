@@ -25,6 +25,8 @@ async def down(deployment: Deployment, ui: Ui, *, every: bool, forget: bool = Fa
 
     `forget` gives up on nodes that do not answer. With `drain`, live requests get `drain_s` to finish.
     """
+    # First, since the command that rehearses holds the lock.
+    rehearsed = every and await stop_rehearsal(deployment.rehearsal, ui, forget=forget)
     running = deployment.any_supervised() if every else deployment.state()
     if (pid := running and running.supervisor_pid) and not drain:
         # Another `down` may hold the lock while it waits for requests.
@@ -35,7 +37,7 @@ async def down(deployment: Deployment, ui: Ui, *, every: bool, forget: bool = Fa
     async with lock(deployment, ui):
         chosen = deployment.all() if every else [deployment]
         try:
-            return await stop(chosen, ui, drain=drain) or bool(pid)
+            return await stop(chosen, ui, drain=drain) or bool(pid) or rehearsed
         except SparkgapError as error:
             if not (forget and (unfinished := [each for each in chosen if each.state().workers])):
                 raise
@@ -43,6 +45,15 @@ async def down(deployment: Deployment, ui: Ui, *, every: bool, forget: bool = Fa
             for each in unfinished:
                 each.write_state(each.state(), workers=[], failure=None)
             return True
+
+
+async def stop_rehearsal(stage: Deployment, ui: Ui, *, forget: bool = False) -> bool:
+    """Returns whether one ran. A node that does not answer is told of, and holds up nothing else."""
+    try:
+        return stage.is_rehearsal and await down(stage, ui, every=False, forget=forget, drain=False)
+    except SparkgapError as error:
+        ui.note(f"Warning: {error}")
+        return True
 
 
 def require_fit_supervisor(deployment: Deployment) -> None:
@@ -71,7 +82,8 @@ async def stop(deployments: Sequence[Deployment], ui: Ui, *, drain: bool = True)
     served = {each: state for each, state in before.items() if state.supervisor_pid}
     drain_s = await _announce_drain(served, ui) if drain else 0
     some = len(deployments) == 1 and deployments[0].others_served()
-    with ui.step(f"Stop {deployments[0].name}" if some else "Stop every rank") if ran else contextlib.nullcontext():
+    what = "the small model" if deployments[0].is_rehearsal else deployments[0].name if some else "every rank"
+    with ui.step(f"Stop {what}") if ran else contextlib.nullcontext():
         if served:
             await _end_supervision(served, drain, drain_s + STOP_LIMIT_S)
         left = [_finish(each, was_served=each in served) for each in deployments]

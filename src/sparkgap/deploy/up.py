@@ -6,6 +6,7 @@ import importlib
 import time
 from collections.abc import AsyncIterator, Collection, Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import SparkgapError, Stopped
@@ -15,6 +16,7 @@ from sparkgap.deploy.assess import Assessment, assess
 from sparkgap.deploy.beside import confirm_sharing, fit_in
 from sparkgap.deploy.down import require_fit_supervisor, stop, stop_unfit_supervisor
 from sparkgap.deploy.prepare.run import confirm_jobs, prepare_nodes
+from sparkgap.deploy.rehearsal.offer import before_download
 from sparkgap.deploy.survey import connect_to
 from sparkgap.node import runs
 from sparkgap.plan.gateway_only import can_keep_ranks
@@ -29,6 +31,7 @@ from sparkgap.supervisor.standby import Standby
 # Nodes that could not start a launch just now can still get ready for one, though never beside a live server.
 WHEN_PREPARING: dict[str, Severity] = {"memory-available": "info", "cannot-listen": "info", "live-server": "error"}
 ORDER_TAKEN_S = 60  # A supervisor looks for one five times a second.
+Rehearse = Literal["yes", "no", "offer"]  # The offer is made before a large first download.
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,13 @@ class Outcome:
 
 
 async def up(
-    spec: LaunchSpec, deployment: Deployment, ui: Ui, *, restart: bool = False, dropped: Collection[str] = ()
+    spec: LaunchSpec,
+    deployment: Deployment,
+    ui: Ui,
+    *,
+    restart: bool = False,
+    dropped: Collection[str] = (),
+    rehearse: Rehearse = "no",
 ) -> Outcome:
     """Checks, prepares and starts a launch, and returns once it has generated a token.
 
@@ -59,12 +68,14 @@ async def up(
                 if running and not restart:
                     _confirm_replacing(found.plan, running, ui)
                 confirm_jobs(found, ui, unattended=not spec.recipe_file.is_ours)
+                if rehearse != "no":
+                    found = await before_download(found, deployment, ui, asked=rehearse == "yes")
                 await prepare_nodes(found, ui)
                 await stop_unfit_supervisor(deployment, ui)
             elif running and changed:
                 _confirm_dropped_settings(found.plan, running, ui, dropped)
             order = supervisor.submit(found.plan, adopt=adopt) if changed else _current_order(found.plan, deployment)
-        await _wait_until_ready(order, deployment, ui, placed=changed)  # With the lock free, `down` can end the wait.
+        await wait_until_ready(order, deployment, ui, placed=changed)  # With the lock free, `down` can end the wait.
     except asyncio.CancelledError:
         if order and boots:
             await _abandon(order, deployment, ui)
@@ -137,7 +148,7 @@ def _confirm_replacing(plan: Plan, running: Plan, ui: Ui) -> None:
 
 async def _smoke_test(deployment: Deployment, ui: Ui) -> list[str]:
     """Asks a few trivial questions, and returns warnings about the answers."""
-    from sparkgap.deploy.target import smoke_warnings  # `_wait_until_ready` has loaded it.
+    from sparkgap.deploy.target import smoke_warnings  # `wait_until_ready` has loaded it.
 
     try:
         with ui.step("Check its first answers"):
@@ -147,7 +158,7 @@ async def _smoke_test(deployment: Deployment, ui: Ui) -> list[str]:
         raise
 
 
-async def _wait_until_ready(order: Order, deployment: Deployment, ui: Ui, *, placed: bool) -> None:
+async def wait_until_ready(order: Order, deployment: Deployment, ui: Ui, *, placed: bool) -> None:
     """Shows the start's progress. Raises if it fails, or if another command stops or replaces it.
 
     `placed` says that the order is this command's own, and so is any refusal of it.

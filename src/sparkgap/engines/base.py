@@ -50,6 +50,11 @@ class Engine:
     default_memory_fraction = 0.0  # of the GPU's memory, which it fills with weights and KV cache
     long_context_variable = ""  # allows a context longer than the model's
     repairs: tuple[Repair, ...] = ()  # for a recipe that has no such key
+    # A rehearsal's flags, in place of the recipe's. One with no value is only left out.
+    dummy_weights: dict[str, str] = {}  # With none, the engine cannot rehearse.
+    small_share: dict[str, str] = {}  # of the GPU's memory
+    small_pool: dict[str, str] = {}
+    graphs_captured = ""  # a pattern for the line of its log that says so
 
     def __init_subclass__(cls, name: str) -> None:
         cls.name, ENGINES[name] = name, cls()

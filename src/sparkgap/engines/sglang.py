@@ -34,6 +34,9 @@ class Sglang(Engine, name="sglang"):
     splits_experts_evenly = True
     refuses_bad_values = True
     long_context_variable = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
+    dummy_weights = {"--load-format": "dummy", "--model-loader-extra-config": ""}
+    small_pool = {"--max-total-tokens": str(2**17)}
+    graphs_captured = r"Capture .*(?i:cuda graph) end"
 
     def arguments(self, recipe: Recipe, context: RankContext) -> list[str]:
         owned: OwnedFlags = {("--model-path", "--model"): (context.model_folder, "the key `model`")}

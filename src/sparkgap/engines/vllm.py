@@ -36,6 +36,11 @@ class Vllm(Engine, name="vllm"):
     refuses_unknown_tensors = True
     default_memory_fraction = 0.92
     long_context_variable = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
+    dummy_weights = {"--load-format": "dummy", "--model-loader-extra-config": ""}
+    # With a pool of a fixed size, the share is only what must be free at the start.
+    small_share = {"--gpu-memory-utilization": "0.05", "--gpu-memory-utilization-gb": ""}
+    small_pool = {"--kv-cache-memory-bytes": str(4 * 2**30), "--kv-cache-memory": ""}
+    graphs_captured = "Graph capturing finished"
 
     def validate(self, recipe: Recipe) -> Iterator[RecipeFault]:
         yield from super().validate(recipe)

@@ -8,6 +8,7 @@ import traceback
 from collections import Counter
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import cast
 
 from aiohttp import web
@@ -31,8 +32,8 @@ BUG = "The gateway failed on this request. Its owner finds the details in superv
 
 
 class Gateway:
-    def __init__(self, routes: dict[str, Route]) -> None:
-        log = RequestLog(Deployment().folder)
+    def __init__(self, routes: dict[str, Route], home: Path | None = None) -> None:
+        log = RequestLog(home or Deployment().folder)
         self._routes, self._shared = routes, Shared(routes)
         self.stopped_models = self._shared.stopped_models
         self._status_counts: Counter[int] = Counter()

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from sparkgap.node import inside
+from sparkgap.node import inside, programs
 from sparkgap.node.calls import call
 from sparkgap.node.stack_scan import interpreter
 
@@ -119,6 +119,13 @@ def send(source: str, address: str, port: int, seconds: float) -> Measurement:
     except OSError as error:
         return Measurement(why_not=error.strerror or "no answer")
     return Measurement()
+
+
+@call(timeout_s=150)
+def gpus_in_image(runtime: str, image: str, options: list[str]) -> tuple[bool, str]:
+    """Whether a container gets the GPUs, and their names or the error. NVIDIA's runtime puts nvidia-smi into it."""
+    start = [runtime, "run", "--rm", "--pull", "never", "--network", "none", *options, "--entrypoint", "nvidia-smi"]
+    return programs.run(*start, image, "--query-gpu=name", "--format=csv,noheader", timeout_s=120)
 
 
 @call(timeout_s=COLLECTIVE_S + 120)

@@ -102,3 +102,8 @@ def kill_all(members: Callable[[], list[Process]], timeout_s: float) -> list[Pro
 def largest(count: int) -> list[str]:
     ranked = sorted(everything(), key=lambda process: -process.resident_bytes)[:count]
     return [f"{process.name} (pid {process.pid}, {process.resident_bytes / 2**30:.1f} GiB)" for process in ranked]
+
+
+def run_by_systemd() -> bool:
+    """Whether this very process is a unit's command. Its children inherit the variable."""
+    return os.environ.get("SYSTEMD_EXEC_PID") == str(os.getpid())

@@ -35,7 +35,7 @@ def run(step: StepSpec, fingerprint: str) -> None:
             derived.link_or_copy(source, names or list(every), partial)
         try:
             for argv in step.run:
-                _in_container(step, argv, partial)
+                (_in_container if step.image else _on_host)(step, argv, partial)
         finally:
             files.evict(step.reads)
         made = [str(path.relative_to(partial)) for path in partial.rglob("*")]
@@ -46,6 +46,16 @@ def run(step: StepSpec, fingerprint: str) -> None:
             )
 
 
+def _failure(step: StepSpec, argv: list[str]) -> CallError:
+    return CallError(f"the step `{step.title}` failed in {argv[0]}.", fix="mend what it reports, and try again.")
+
+
+def _on_host(step: StepSpec, argv: list[str], partial: Path) -> None:
+    """Only for a step of sparkgap's own, where the engine has no image."""
+    variables = [f"{name}={value}" for name, value in step.env.items()]
+    programs.follow(["env", f"--chdir={partial}", *variables, *argv], _failure(step, argv))
+
+
 def _in_container(step: StepSpec, argv: list[str], partial: Path) -> None:
     runtime, folder, name = step.runtime, step.folder, f"sparkgap-step-{Path(step.folder).name}"
     command = [runtime, "run", "--rm", "--name", name, "--pull", "never", "--network", "none", "--workdir", folder]
@@ -53,7 +63,7 @@ def _in_container(step: StepSpec, argv: list[str], partial: Path) -> None:
     command += ["--user", f"{os.getuid()}:{os.getgid()}"] if runtime == "docker" else []
     for volume in (*(f"{each}:{each}:ro" for each in step.mounts), f"{partial}:{folder}"):
         command += ["--volume", volume]
-    failure = CallError(f"the step `{step.title}` failed in {argv[0]}.", fix="mend what it reports, and try again.")
+    failure = _failure(step, argv)
     if programs.run(runtime, "container", "inspect", name)[0]:  # left over from a power cut
         containers.remove(runtime, name)
     try:

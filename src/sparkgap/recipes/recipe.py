@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictInt
 from sparkgap.core.store import Format
 from sparkgap.core.value import Value
 from sparkgap.recipes.common import CommonSettings, common_settings
+from sparkgap.recipes.fallback import Fallback
 from sparkgap.recipes.preparation import Input, Step
 from sparkgap.recipes.setting import Scalar, Setting
 from sparkgap.recipes.words import FOLDER, HUB_ID, IMAGE, REVISION, Word, as_word, matching
@@ -73,6 +74,7 @@ class Recipe(Value):
     args: list[Word] = []
     env: dict[str, Word] = {}
     settings: dict[str, Setting] = {}
+    fallbacks: Annotated[list[Fallback], Field(max_length=20)] = []
 
     reasoning_efforts: list[Effort] = []
     repairs: list[Repair] | None = None  # None: the engine's own
@@ -125,7 +127,8 @@ class Recipe(Value):
 
     def as_written(self) -> dict[str, object]:
         """Returns the keys that differ from their defaults, so that a digest of them outlasts a new key."""
-        return self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+        no_part_of_a_launch = {"fallbacks"}
+        return self.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=no_part_of_a_launch)
 
 
 RECIPE = Format("a recipe", Recipe.model_validate)

@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from sparkgap.core.errors import Damaged, SparkgapError, UsageError
-from sparkgap.node.disk import NO_ROOM, overwrite_json, own_folder
+from sparkgap.node import processes
+from sparkgap.node.disk import NO_ROOM, overwrite_json, own_folder, read_text, write_whole
 from sparkgap.node.logfile import Log
 from sparkgap.plan.launch import Plan
 from sparkgap.recipes.common import ACCESS_SETTINGS, DEFAULT_NAME
@@ -26,6 +27,7 @@ from sparkgap.state import marks
 from sparkgap.state.records import HISTORY, ORDER, PLAN, STATE, Failure, History, Order, State
 
 KEPT_LAUNCHES = 10
+REHEARSAL, TETHER = "rehearsal", "tether"
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,39}")
 NAMED_COMMAND = re.compile(r"`sparkgap (?:logs|explain|restart|rollback|status)\b(?![^`]*--name)")
 StopRequest = Literal["now", "drain"]
@@ -108,11 +110,22 @@ class Deployment:
         return self.name != DEFAULT_NAME
 
     @property
+    def rehearsal(self) -> "Deployment":
+        """What serves a rehearsal's small model. It has a home of its own, and so its own supervisor and gateway."""
+        return Deployment(self.home / REHEARSAL)
+
+    @property
+    def is_rehearsal(self) -> bool:
+        return (self.home / TETHER).exists()
+
+    @property
     def folder(self) -> Path:
         return self.home / "named" / self.name if self.is_named else self.home
 
     def advice(self, text: str) -> str:
         """Makes the commands that a message suggests apply to this deployment."""
+        if self.is_rehearsal:
+            return re.sub(r"`sparkgap (logs|explain)\b", r"\g<0> --rehearsal", text)
         return NAMED_COMMAND.sub(rf"\g<0> --name {self.name}", text) if self.is_named else text
 
     @cached_property
@@ -167,7 +180,13 @@ class Deployment:
         """Tells the supervisor to stop this deployment alone. The file is empty, so that a full disk takes it."""
         (self.folder / f"stop-{request}").touch(0o600)
 
+    def end_with_this_process(self) -> None:
+        """Has the supervisor stop the ranks once this process is gone, even if it was killed."""
+        write_whole(self.home / TETHER, processes.identify(os.getpid()))
+
     def stop_request(self) -> StopRequest | None:
+        if (tether := read_text(self.home / TETHER)) and not processes.alive(tether):
+            return "now"
         return next((each for each in get_args(StopRequest) if os.path.exists(self.folder / f"stop-{each}")), None)
 
     def last_plan(self) -> Plan | None:

@@ -21,7 +21,7 @@ class SharedGateway:
         self._home = home
         self.routes: dict[str, Route] = {}
         self._reporters: dict[str, Reporter] = {}
-        self._gateway = Gateway(self.routes)
+        self._gateway = Gateway(self.routes, home)
         self._gateway.stopped_models.update(each.state().model for each in Deployment(home).all())
         self._access: dict[str, Scalar] = {}
         self._moving = asyncio.Lock()

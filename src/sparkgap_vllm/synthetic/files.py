@@ -27,6 +27,12 @@ def write_checkpoint(
 ) -> None:
     """The EXL3 form lacks the Engram tables, as the real packs do."""
     write_description(folder, config, form, codebook)
+    write_weights(folder, config, form, codebook, device)
+
+
+def write_weights(
+    folder: Path, config: Config, form: Form, codebook: Codebook = Codebook.MUL1, device: str = "cpu"
+) -> None:
     weight_map: dict[str, str] = {}
     size = 0
     for file, weights in shards(config, form).items():

@@ -26,7 +26,7 @@ def weights(config: Config) -> Iterator[Weight]:
     yield _norm("norm", c.hidden_size)
     yield Projection("head", c.hidden_size, c.vocab_size, 6, BF16)
     yield from _drafter(c)
-    yield from _vision(SimpleNamespace(**VISION), c.hidden_size)
+    yield from _vision(SimpleNamespace(**config.get("vision", VISION)), c.hidden_size)
 
 
 def _norm(name: str, width: int) -> Plain:

@@ -74,7 +74,7 @@ async def _link_speeds(survey: Survey, plan: Plan, nodes: Sequence[Node]) -> lis
     cables = [(nodes[a], nodes[b]) for a, b in survey.fabric.links]
     for pair in cables if survey.fabric.is_switchless else pairwise(nodes):
         for ends in _links([survey.nodes[node.rank].facts for node in pair]):
-            outcomes.append(await _link(pair, ends))
+            outcomes.append(await link_speed(pair, ends))
     return outcomes
 
 
@@ -86,7 +86,7 @@ def _links(pair: Sequence[Facts]) -> list[list[Interface]]:
         return []  # The rules about the fabric say so.
 
 
-async def _link(pair: tuple[Node, Node], ends: Sequence[Interface]) -> Finding:
+async def link_speed(pair: tuple[Node, Node], ends: Sequence[Interface]) -> Finding:
     addresses = [str(end.address.ip) for end in ends]
     way = f"{pair[0].name} and {pair[1].name}, over {ends[0].name}"
     rates = []
@@ -108,10 +108,14 @@ async def _collective(survey: Survey, plan: Plan, nodes: Sequence[Node]) -> list
         return []
     if not all(surveyed.facts.engine_present for surveyed in survey.nodes):
         return ["a collective: not every node has the engine yet; `sparkgap prepare` gives it to them."]
-    ends = [end.interface for end in survey.fabric.ports_by_rank]
-    group = {"world": len(nodes), "head": str(ends[0].address.ip), "port": plan.rendezvous_port, "wait_s": MEET_S}
-    answers = await gather_or_cancel(_take_part(node, plan.ranks[node.rank], ends[node.rank], group) for node in nodes)
+    answers = await all_reduce(survey, plan, nodes, plan.rendezvous_port)
     return list(collective_outcomes(survey, [node.name for node in nodes], answers))
+
+
+async def all_reduce(survey: Survey, plan: Plan, nodes: Sequence[Node], port: int) -> list[Measurement]:
+    ends = [end.interface for end in survey.fabric.ports_by_rank]
+    group = {"world": len(nodes), "head": str(ends[0].address.ip), "port": port, "wait_s": MEET_S}
+    return await gather_or_cancel(_take_part(node, plan.ranks[node.rank], ends[node.rank], group) for node in nodes)
 
 
 async def _take_part(node: Node, rank: Rank, end: Interface, group: Mapping[str, object]) -> Measurement:

@@ -14,6 +14,7 @@ TOO_FEW_NODES = declare("too-few-nodes", waiver_helps=False)
 NODE_UNREACHABLE = declare("node-unreachable", waiver_helps=False)
 MODEL_UNAVAILABLE = declare("model-unavailable", waiver_helps=False)
 NO_PLAN = declare("no-plan", waiver_helps=False)
+REHEARSAL_FAILED = declare("rehearsal-failed", waiver_helps=False)
 ENGRAM_RELEASE = declare("engram-release")  # from the builder of recipes
 
 listing_rule = RuleSet[[Survey]]()  # Only `check` runs these; `up` has stopped by then.

@@ -1,7 +1,6 @@
 """Asks the user about a recipe's mods, and applies them to the head's image."""
 
 import asyncio
-import os
 import tarfile
 import tempfile
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from sparkgap.core.ui import Ui
 from sparkgap.deploy.prepare.context import JobContext
 from sparkgap.node import mods as node_mods
 from sparkgap.node.disk import own_folder, write_whole
+from sparkgap.node.processes import run_by_systemd
 from sparkgap.plan.container import gpu_options
 from sparkgap.plan.jobs import Job
 from sparkgap.plan.mods import staging_folder
@@ -28,7 +28,7 @@ def confirm(mods: Sequence[Mod], ui: Ui) -> None:
         return
     ui.note("\n\n".join(map(_describe, new)))
     names = ", ".join(mod.name for mod in new)
-    if os.environ.get("SYSTEMD_EXEC_PID") == str(os.getpid()):  # The unit's --yes was given before they changed.
+    if run_by_systemd():  # The unit's --yes was given before they changed.
         raise SparkgapError(f"Nobody has agreed to these mods: {names}.", fix="run `sparkgap prepare` for this recipe.")
     if not ui.confirm("Run these as root in the recipe's containers, with the network?"):
         raise SparkgapError(f"These mods are new or changed, and have not run: {names}.", fix="add --yes to agree.")

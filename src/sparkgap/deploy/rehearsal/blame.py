@@ -1,0 +1,26 @@
+"""Tells whether the real model would meet an error of the small one. Only a cause that is known to be so stops `up`."""
+
+import re
+from collections.abc import Collection, Iterable
+from typing import Literal
+
+from sparkgap.checks.explain import Explanation
+from sparkgap.deploy.rehearsal.knowledge import knowledge
+
+# `own`: it is of the rehearsal's making, and says nothing of the real launch.
+Blame = Literal["certain", "unsure", "own"]
+
+
+def blame(
+    found: Explanation, log: Iterable[str], *, generated: bool, flags: Collection[str], folders: Collection[str]
+) -> Blame:
+    """`flags` are those that the rehearsal has changed, and `folders` hold the small model."""
+    known, lines = knowledge(), "\n".join(found.lines)
+    ids = {finding.id for finding in found.findings if finding.severity == "error"}
+    in_dummy_loader = "dummy" in lines.lower() or any(re.search(known.dummy_frame, line) for line in log)
+    if in_dummy_loader or any(word in lines for word in flags):
+        return "own"
+    if ids & {*known.certain, *known.certain_if_generated * generated}:
+        return "certain"
+    is_own = ids & set(known.own) or re.search(known.own_words, lines) or any(folder in lines for folder in folders)
+    return "own" if is_own else "unsure"
