@@ -26,6 +26,8 @@ parser.add_argument("--boot-s", type=float, default=0)
 parser.add_argument("--gap-s", type=float, default=0, help="between the words of a stream")
 parser.add_argument("--die", default="", help="ranks that die during the start, as RANK:SECONDS,...")
 parser.add_argument("--die-if", type=Path, help="die during the start if this file exists")
+parser.add_argument("--fail-with", help="end the start with this error, but only on dummy weights")
+parser.add_argument("--die-over", type=int, default=2**30, help="die of a prompt with more tokens")
 parser.add_argument("--straggler", action="store_true", help="leave a child in a session of its own")
 parser.add_argument("--mute", action="store_true", help="answer, but with no token")
 parser.add_argument("--prompt-kib", type=int, default=0, help="memory that a prompt token really takes")
@@ -108,6 +110,9 @@ class Handler(BaseHTTPRequestHandler):
             self.close_connection = True
 
     def generate(self, body, script):
+        if prompt_tokens(body) > options.die_over:
+            print("RuntimeError: the fault of a long prompt", flush=True)
+            os._exit(3)
         if body.get("chat_template_kwargs", {}).get("thinking"):
             script["thinking"] = "reasoning"
         time.sleep(script.get("silent_before_headers_s", 0))
@@ -195,6 +200,8 @@ def main():
     if str(options.rank) in deaths or (options.die_if and options.die_if.exists()):
         time.sleep(float(deaths.get(str(options.rank), 0)))
         sys.exit(f"RuntimeError: the fault of rank {options.rank}")
+    if options.fail_with and "dummy" in extra:
+        sys.exit(options.fail_with)
     time.sleep(options.boot_s)
     if options.rank:
         threading.Event().wait()

@@ -8,7 +8,7 @@ from tests.bed import engines, hosts
 from tests.bed.standin_hub import standin_hub
 
 pytestmark = [pytest.mark.engine, pytest.mark.alone]
-# vLLM's build for the CPU has no kernel that multiplies FP8 matrices with one scale each.
+# vLLM's build for the CPU has no kernel that turns weights into FP8.
 FP8 = {"default": False, "args": ["--quantization", "fp8"]}
 
 
@@ -38,11 +38,11 @@ def rig(tmp_path_factory):
                 fallbacks=[{"settings": {"fp8": False}}],
             )
             answer = head.run("check", recipe, "--rehearse", "--json", *args, status=status)
-            print(answer.stderr, answer.stdout, hub.sent)
+            print(answer.stderr, answer.stdout, f"{hub.sent.total() / 1e6:.1f} MB fetched")
             assert hub.sent.total() < 20e6 < files["model.safetensors"].stat().st_size
             assert not list(folder.rglob("models--*"))
             bed.assert_nothing_runs()
-            done = json.loads(answer.stdout)["rehearsal"]
+            done = json.loads(answer.stdout)["rehearsal"] | {"blocks": "--no-rehearse" in answer.stdout}
             return done, {step["name"]: step["result"] for step in done["steps"]}
 
         yield bed, rehearse
@@ -66,7 +66,7 @@ def test_a_broken_link_fails_it(rig):
 
 def test_a_missing_kernel_fails_it_and_the_fallback_passes(rig):
     done, steps = rig[1]("--set", "fp8=true", status=1)
-    assert "has no kernel for part of this model" in done["reason"]
-    assert (done["result"], done["settings"]) == ("pass", {"fp8": False})
+    assert "_C::static_scaled_fp8_quant" in done["reason"]
+    assert done["blocks"] and (done["result"], done["settings"]) == ("pass", {"fp8": False})
     passed = [name for name, result in steps.items() if result == "pass"]
     assert passed == ["checks", "engine", "link", "collectives", "model", "start", "decode", "prompt"]

@@ -72,7 +72,9 @@ def _rehearse(
     ):
         return Rehearsal("skip", "It needs every node, the model's files and a launch that can be planned."), report
     done = options.run(rehearse(spec := found.survey.with_settings({}), deployment, ui))
-    if done.failure and not offer_to_save(done, spec, ui):
+    if offer_to_save(done, spec, ui):
+        return done, report
+    if done.failure and (done.failure.step != "checks" or done.is_cured):  # The report has a rule's own error.
         report += CheckReport([Finding.of(failures.REHEARSAL_FAILED, as_error(done, spec))])
     return done, report
 

@@ -49,7 +49,7 @@ class LaunchSpec:
     def with_settings(self, values: Mapping[str, Scalar]) -> "LaunchSpec":
         """Returns the same request with other values for some settings."""
         settings = self.settings | {name: self.recipe.all_settings[name].parse(values[name]) for name in values}
-        recipe_file = replace(self.recipe_file, recipe=_with_swaps(self.recipe, self.recipe.common(settings)))
+        recipe_file = replace(self.recipe_file, recipe=with_swaps(self.recipe, self.recipe.common(settings)))
         return LaunchSpec(self.request, recipe_file, settings, saved=self.saved)
 
     def with_recipe_keys(self, **keys: object) -> Self:

@@ -44,6 +44,7 @@ def subject_digest(
     later = common_settings().keys() - ALWAYS_HASHED[CommonSettings].split() - recipe.own_settings.keys()
     unset = {name for name in later & settings.keys() if settings[name] == common_settings()[name].default}
     fixed = {name: value for name, value in settings.items() if name not in space and name not in unset}
+    recipe = recipe.model_copy(update={"fallbacks": []})  # They are no part of a launch.
     subject = [recipe, revision, fixed, space, workload, QUICK_CHECKS + sum(not check.quick for check in checks)]
     return hashlib.sha256(json.dumps(subject, default=_hashed_keys).encode()).hexdigest()
 

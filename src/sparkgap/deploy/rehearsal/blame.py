@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable
+from itertools import takewhile
 from typing import Literal
 
 from sparkgap.checks.explain import Explanation
@@ -17,8 +18,8 @@ def blame(
     """`flags` are those that the rehearsal has changed, and `folders` hold the small model."""
     known, lines = knowledge(), "\n".join(found.lines)
     ids = {finding.id for finding in found.findings if finding.severity == "error"}
-    in_dummy_loader = "dummy" in lines.lower() or any(re.search(known.dummy_frame, line) for line in log)
-    if in_dummy_loader or any(word in lines for word in flags):
+    frames = [line for line in takewhile(lambda line: line not in found.lines, log) if 'File "' in line]
+    if re.search(known.dummy_words, "\n".join([*frames[-1:], *found.lines])) or any(word in lines for word in flags):
         return "own"
     if ids & {*known.certain, *known.certain_if_generated * generated}:
         return "certain"

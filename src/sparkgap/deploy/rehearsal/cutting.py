@@ -15,7 +15,8 @@ LEADING_OR_PERIOD = re.compile(
     r"first_k_dense_replace|num_(hash|dense)_layers|moe_layer_start_index|sliding_window_pattern"
     r"|decoder_sparse_step|\w*(layer_freq|layer_step|layer_period|layer_interval|attention_interval)"
 )
-LAYER_IDS = re.compile(r"\w*(layer_ids|layer_indices|layers|layers_enum)")
+LAYER_IDS = re.compile(r"\w*(layer_ids|layer_indices|_idxs|layers|layers_enum)")
+NOT_BY_LAYER = re.compile("token|architectures")
 MOST_DRAFT_LAYERS = 8  # A list with a value for each layer may go on for the drafter's.
 GENERATED_EXPERTS = 16
 
@@ -45,12 +46,13 @@ def _with_text(config: Mapping[str, Any], changes: Config) -> Config:
 
 def _layers_for_every_kind(text: Mapping[str, Any], layers: int) -> int:
     """The shortest run of first layers in which each kind has appeared."""
-    needed = [1]
+    needed = [layers if text.get("num_kv_shared_layers") else 1]  # Those are the last ones, and read earlier ones.
     for key, value in text.items():
-        if _is_by_layer(key, value, layers):
+        if _is_ids(key, value):
+            first_other = min(set(range(layers)) - set(value), default=0)
+            needed += [len(value)] if _is_last(value, layers) else [value[0] + 1, first_other + 1]
+        elif _is_by_layer(key, value, layers):
             needed += [value.index(kind) + 1 for kind in value[:layers]]
-        elif _is_ids(key, value) and not _is_last(value, layers):
-            needed += [min(value) + 1, min(set(range(layers)) - set(value), default=0) + 1]
         elif LEADING_OR_PERIOD.fullmatch(key):
             needed.append(positive(value) + 1)
     return max(needed)
@@ -59,23 +61,24 @@ def _layers_for_every_kind(text: Mapping[str, Any], layers: int) -> int:
 def _cut(key: str, value: Any, layers: int, kept: int) -> Any:
     if key in COUNTS:
         return kept
-    if _is_by_layer(key, value, layers):
-        return value[:kept] + value[layers:]
     if _is_ids(key, value):
         moved = layers - kept if _is_last(value, layers) else 0
         return [index - moved for index in value if 0 <= index - moved < kept]
-    return value
+    if key == "per_layer_config" and isinstance(value, dict):
+        return {index: each for index, each in value.items() if not index.isdecimal() or int(index) < kept}
+    return value[:kept] + value[layers:] if _is_by_layer(key, value, layers) else value
 
 
-def _is_by_layer(key: str, value: object, layers: int) -> bool:
+def _is_by_layer(key: str, value: Any, layers: int) -> bool:
     is_row = isinstance(value, list) or (isinstance(value, str) and key.endswith("pattern"))
-    return is_row and "token" not in key and 0 <= len(value) - layers <= MOST_DRAFT_LAYERS  # type: ignore[arg-type]
+    return is_row and not NOT_BY_LAYER.search(key) and 0 <= len(value) - layers <= MOST_DRAFT_LAYERS
 
 
-def _is_ids(key: str, value: object) -> bool:
-    return bool(LAYER_IDS.fullmatch(key) and isinstance(value, list) and value and all(type(n) is int for n in value))
+def _is_ids(key: str, value: Any) -> bool:
+    are_numbers = isinstance(value, list) and value and all(type(each) is int for each in value)
+    return bool(are_numbers and LAYER_IDS.fullmatch(key) and value == sorted(set(value)))
 
 
 def _is_last(ids: list[int], layers: int) -> bool:
     """Whether they are the last layers, such as those that a drafter reads."""
-    return ids == list(range(layers - len(ids), layers))
+    return len(ids) <= MOST_DRAFT_LAYERS and ids == list(range(layers - len(ids), layers))

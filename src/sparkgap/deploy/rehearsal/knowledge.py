@@ -13,7 +13,7 @@ class Knowledge(Value):
     certain_if_generated: list[str]
     own: list[str]
     own_words: str
-    dummy_frame: str
+    dummy_words: str
     cuts: dict[str, dict[str, Any]]
 
 

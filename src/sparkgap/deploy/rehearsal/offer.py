@@ -32,6 +32,8 @@ async def before_download(found: Assessment, deployment: Deployment, ui: Ui, *, 
 
     done, spec = await rehearse_assessed(found, deployment, ui, agreed=True), found.survey.with_settings({})
     ui.note(f"\n{done.as_text()}\n")
+    if done.failure and not done.failure.certain:
+        ui.note(str(done.failure.error))
     if done.failure and not done.failure.certain and ui.confirm(f"{UNSURE} Go on as it is?", unattended=True):
         cure = f" If the real start fails so too, add --set {assignments(done.settings, ' --set ')}." * done.is_cured
         ui.note(f"Warning: the launch goes on unchanged. {UNSURE}{cure}")

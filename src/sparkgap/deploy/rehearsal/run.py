@@ -51,10 +51,10 @@ async def rehearse_assessed(found: Assessment, deployment: Deployment, ui: Ui, *
     try:
         first = best = await attempt(kept := dict[str, Scalar]())
         tried: list[Fallback] = []
-        if first.failure:
-            ui.note(f"\nThe rehearsal failed at the step `{first.failure.step}`. {first.failure.error}\n")
         # A fallback is kept if it gets further. Another fault may lie there, for which all are tried anew.
         while best.failure and (fallback := _next_fallback(found.survey.with_settings(kept), best.failure.step, tried)):
+            if not tried:
+                ui.note(f"\nThe rehearsal failed at the step `{best.failure.step}`. {best.failure.error}\n")
             tried.append(fallback)
             ui.note(f"Trying again with {assignments(kept | fallback.settings)}.")
             if (new := await attempt(kept | fallback.settings)).reached > best.reached:
