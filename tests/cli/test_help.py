@@ -7,7 +7,9 @@ from sparkgap.cli import COMMANDS, app
 from tests.bed.head import CHECKOUT
 
 
-@pytest.mark.parametrize("command", ["", *COMMANDS, "service install", "service remove", "key add", "key list"])
+@pytest.mark.parametrize(
+    "command", ["", *COMMANDS, "service install", "service remove", "disk prune", "disk remove", "key add", "key list"]
+)
 def test_help_shows_no_python_type(command):
     result = CliRunner().invoke(app, [*command.split(), "--help"])
     assert result.exit_code == 0

@@ -95,8 +95,11 @@ def test_a_full_disk_is_foreseen_and_survived(bed, cluster, hub, recipe):
     for host, cache in zip(bed.hosts, caches, strict=True):
         run(*host.enter, "mkdir", "-p", cache)
         run(*host.enter, "mount", "-t", "tmpfs", "-o", "size=7m", "tmpfs", cache)
+    run(*bed.hosts[1].enter, "mkdir", "-p", blobs := f"{caches[1]}/hub/models--org--old/blobs")
+    run(*bed.hosts[1].enter, "fallocate", "--length=1M", f"{blobs}/0123.sparkgap-partial")
     foreseen = cluster.run("prepare", recipe, status=1).stderr
     assert (len(re.findall(r"it needs .* more on disk", foreseen)), hub.sent) == (2, {})
+    assert re.search(r"nothing to remove there.*worker1.*disk prune` would free 1.0 MiB there", foreseen, re.S)
 
     cluster.env["SPARKGAP_WAIVE"] = "disk-space"
     resize(1, "20m")
@@ -249,4 +252,4 @@ def test_a_worker_that_shares_the_heads_cache_loses_nothing(bed, cluster, hub, r
     cluster.env["HF_HUB_CACHE"], hub.bytes_per_s = str(shared), 10 * SIZE
     cluster.run("prepare", recipe)
     assert contents(shared / SNAPSHOT) == FILES
-    assert sorted(os.listdir(shared / "models--org--model")) == ["blobs", "snapshots"]
+    assert sorted(os.listdir(shared / "models--org--model")) == ["blobs", "snapshots", "sparkgap-fetched"]

@@ -22,14 +22,16 @@ BESIDE_WEIGHTS = (".json", ".txt", ".md", ".jinja", ".model", ".py")
 
 
 async def resolve(
-    model: str, revision: str, patterns: Sequence[str], *, remember: bool, limit_s: int = 5
+    model: str, revision: str, patterns: Sequence[str], *, remember: bool, limit_s: int = 5, offline: bool = False
 ) -> Checkpoint:
     """The files of a revision. A branch or tag stays at the commit that it had when it was first remembered.
 
-    A listing that is not to be remembered gives up on the hub after `limit_s`.
+    A listing that is not to be remembered gives up on the hub after `limit_s`. `offline` never asks the hub.
     """
     path = own_folder("cache") / "listings" / f"{quote(f'{model}@{revision}', safe='@')}.json"
     listing = LISTING.load(path)
+    if listing is None and offline:
+        raise HubUnreachable(f"The files of {model} have not been listed yet.")
     if listing is None:
         try:
             async with asyncio.timeout(30 if remember else limit_s), Client() as client:

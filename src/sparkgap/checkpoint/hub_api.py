@@ -163,7 +163,8 @@ def _explain(error: Exception, model: str, revision: str) -> CallError:
     elif isinstance(error, errors.HFValidationError):
         cause, fix = f"{model} is not a hub id.", "correct it where the recipe or a setting names it."
     elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        cause, fix = f"head: the disk is full, storing {model}.", "make room and try again; what has arrived is kept."
+        cause = f"head: the disk is full, storing {model}."
+        fix = "make room, as with `sparkgap disk prune`, and try again; what has arrived is kept."
     elif isinstance(error, OSError) and (error.filename or error.errno in (errno.EIO, errno.EROFS, errno.EFBIG)):
         cause, fix = f"head: could not store {model}.", "check that folder's permissions and free space."
     else:

@@ -16,7 +16,14 @@ from sparkgap.core.text import printable
 
 # For each panel of the help, its commands and their modules. Only the module of the command that runs is imported.
 PANELS = {
-    "Set up": {"init": "init", "config": "config", "recipes": "recipes", "check": "check", "prepare": "launch"},
+    "Set up": {
+        "init": "init",
+        "config": "config",
+        "recipes": "recipes",
+        "check": "check",
+        "prepare": "launch",
+        "disk": "disk",
+    },
     "Run": {"up": "up", "down": "down", "restart": "launch", "rollback": "launch", "service": "service"},
     "Use": {"status": "status", "logs": "logs", "explain": "explain", "report": "report", "chat": "chat"}
     | {"connect": "connect", "key": "keys", "requests": "requests"},

@@ -10,3 +10,8 @@ class Value(BaseModel):
 
 def gib(size: float) -> str:
     return f"{size / 2**30:.1f} GiB"
+
+
+def size_text(size: int) -> str:
+    unit, scale = next((each for each in (("GiB", 2**30), ("MiB", 2**20)) if size >= each[1]), ("KiB", 2**10))
+    return f"{size / scale:.1f} {unit}"

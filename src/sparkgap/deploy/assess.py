@@ -1,7 +1,7 @@
 """Surveys the nodes, plans a launch and checks it. `check`, `prepare`, `up` and the dry run all start here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -52,7 +52,12 @@ async def assess(
     report += await run_checks(survey, plan, jobs, nodes, dry=purpose == "dry run", site_packages=site_packages)
     if (memory := report.memory) and memory.available_bytes is not None:
         plan = plan.model_copy(update={"node_bytes": memory.rank_bytes * max(1, memory.ranks // len(plan.ranks))})
-    return Assessment(nodes, survey, plan, jobs, report)
+    found = Assessment(nodes, survey, plan, jobs, report)
+    if nodes and any(finding.id == "disk-space" for finding in report.findings):
+        from sparkgap.deploy.disk.room import with_what_could_go  # It needs much that a launch with room does not.
+
+        return replace(found, report=await with_what_could_go(found))
+    return found
 
 
 def _plan_as_written(survey: Survey, error: SparkgapError) -> Plan:

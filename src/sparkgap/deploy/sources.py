@@ -16,13 +16,15 @@ from sparkgap.node.partial import ModelFile
 from sparkgap.recipes.preparation import LAST_SHARD, MODEL, OVERLAY
 
 
-async def resolve(spec: LaunchSpec, *, dry: bool) -> tuple[dict[str, Checkpoint], dict[str, SparkgapError]]:
+async def resolve(
+    spec: LaunchSpec, *, dry: bool, offline: bool = False
+) -> tuple[dict[str, Checkpoint], dict[str, SparkgapError]]:
     """Returns the sources by name, and the error of each hub repository that a dry run could not list."""
     unlisted: dict[str, SparkgapError] = {}
 
     async def listed(model: str, revision: str, patterns: list[str]) -> Checkpoint:
         try:
-            return await hub.resolve(model, revision or "main", patterns, remember=not dry)
+            return await hub.resolve(model, revision or "main", patterns, remember=not dry, offline=offline)
         except SparkgapError as error:
             # A proxy that refuses looks like a hub that refuses, and a dry run is useful either way.
             if not dry:

@@ -14,6 +14,7 @@ from sparkgap.core.finding import Severity
 from sparkgap.core.ui import Ui
 from sparkgap.deploy.assess import Assessment, assess
 from sparkgap.deploy.beside import confirm_sharing, fit_in
+from sparkgap.deploy.disk.needs import record_served
 from sparkgap.deploy.down import require_fit_supervisor, stop, stop_unfit_supervisor
 from sparkgap.deploy.prepare.run import confirm_jobs, prepare_nodes
 from sparkgap.deploy.rehearsal.offer import before_download
@@ -80,6 +81,8 @@ async def up(
         if order and boots:
             await _abandon(order, deployment, ui)
         raise
+    if boots:
+        record_served(found)
     if strays := [host for host in deployment.state().workers if host not in order.plan.hosts]:
         ui.note(f"Warning: an earlier rank may still run on {', '.join(strays)}; `sparkgap down` tries again.")
     for other in (each for each in deployment.others() if runs.active(each.owner) and not each.state().supervisor_pid):

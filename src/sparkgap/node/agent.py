@@ -25,6 +25,11 @@ def serve() -> None:
         send(error=vars(error))
     except OSError as error:
         if error.errno in NO_ROOM:
-            send(error={"cause": "its disk is full.", "fix": "make room and try again; finished work is kept."})
+            send(
+                error={
+                    "cause": "its disk is full.",
+                    "fix": "make room, as with `sparkgap disk prune`, and try again; finished work is kept.",
+                }
+            )
         else:
             send(error={"cause": f"{error}.", "fix": "check that folder's permissions and free space."})

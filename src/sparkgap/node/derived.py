@@ -77,6 +77,18 @@ def _keep_edits(folder: str) -> None:
             move_aside(path, Path(folder).parent, f"{Path(folder).name}/{file.name}")
 
 
+def retire(folder: str) -> None:
+    """Makes a folder count as unfinished, before it is deleted. Files that were edited or added are moved aside."""
+    if record := read_record(folder):
+        _keep_edits(folder)
+        known = {file.name for file in record.files}
+        for path in sorted(Path(folder).rglob("*")):
+            name = str(path.relative_to(folder))
+            if name not in known and path.is_file() and not path.is_symlink() and path.parent.name != "__pycache__":
+                move_aside(path, Path(folder).parent, f"{Path(folder).name}/{name}")
+    _record_path(folder).unlink(missing_ok=True)
+
+
 @call(timeout_s=None)
 def begin_copy(folder: str, record: Record) -> list[ModelFile]:
     """Deletes whatever differs from the head's folder, which `record` describes. Returns the files to be copied."""

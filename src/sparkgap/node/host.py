@@ -113,12 +113,18 @@ def _has_gpu_toolkit(runtime: str) -> bool:
     return described or (runtime == "docker" and any(map(shutil.which, NVIDIA_HOOKS)))
 
 
-def filesystem(path: str, mounts: str) -> str:
-    """The type of the filesystem that holds `path`, given the text of /proc/self/mounts."""
+def mounted(mounts: str) -> dict[str, str]:
+    """The type of the filesystem at each mount point, given the text of /proc/self/mounts."""
     kinds = {}
     for fields in (line.split(" ") for line in mounts.split("\n")):
         if len(fields) > 2:  # A later mount hides an earlier one.
             kinds[re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), fields[1])] = fields[2]
+    return kinds
+
+
+def filesystem(path: str, mounts: str) -> str:
+    """The type of the filesystem that holds `path`."""
+    kinds = mounted(mounts)
     return next((kinds[folder] for folder in map(str, (Path(path), *Path(path).parents)) if folder in kinds), "")
 
 

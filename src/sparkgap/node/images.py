@@ -39,7 +39,6 @@ def store_folder(runtime: str) -> str:
     return folder if answered and folder.startswith("/") else ""
 
 
-@call(timeout_s=None)
 def pull(runtime: str, image: str) -> None:
     fix = f"check `docker_image` in the recipe, and `{runtime} login` if the image is private."
     programs.follow([runtime, "pull", image], CallError(f"could not pull {image}.", fix=fix))

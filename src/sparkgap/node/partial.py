@@ -12,9 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from sparkgap.node import fetched
+
 CHUNK_BYTES = 2**20
 FLUSH_BYTES = 32 * 2**20  # how often the page cache is dropped
 SYNC_BYTES = 2**30  # how often a write waits for the disk, so that a slow one cannot fill the memory
+PARTIAL = ".sparkgap-partial"
 REPLACED = "sparkgap-replaced"  # the folder for files that someone may have edited
 
 
@@ -64,7 +67,7 @@ def target_of(folder: str, file: ModelFile) -> Path:
 
 
 def partial_of(target: Path) -> Path:
-    return target.with_name(f"{target.name}.sparkgap-partial")
+    return target.with_name(target.name + PARTIAL)
 
 
 def has_hash(path: Path, blob: str) -> bool:
@@ -98,7 +101,7 @@ def link_blob(folder: str, file: ModelFile) -> None:
     relative = os.path.relpath(target, path.parent)
     # `..` leads elsewhere if the snapshot's folder is itself a link to another disk.
     link.symlink_to(relative if (path.parent / relative).resolve() == target.resolve() else target)
-    link.replace(path)
+    fetched.put_in_place(Path(folder).parent.parent, link, path)
 
 
 class PartialFile:
@@ -140,9 +143,10 @@ class PartialFile:
             os.utime(self._partial.fileno(), (file.modified, file.modified))
         if file.blob:
             _move_aside_if_edited(target, self._folder, file)
-        partial_of(target).replace(target)
-        if file.blob:
+            fetched.put_in_place(Path(self._folder).parent.parent, partial_of(target), target)
             link_blob(self._folder, file)
+        else:
+            partial_of(target).replace(target)
         return True
 
 

@@ -14,7 +14,7 @@ from sparkgap.core.errors import NodeError, SparkgapError
 from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.core.ui import ProgressTask
 from sparkgap.deploy.prepare.context import JobContext
-from sparkgap.node import images, software
+from sparkgap.node import images, own_images, software
 from sparkgap.plan.jobs import Job
 from sparkgap.plan.survey import Survey, image_alias
 
@@ -29,6 +29,7 @@ async def build(job: Job, context: JobContext) -> None:
     survey, node = context.survey, context.nodes[job.node]
     runtime, dockerfile = survey.nodes[job.node].facts.runtime, survey.common.dockerfile
     with context.ui.step(f"Build {dockerfile} on the {node.name}") as task:
+        await node.run(own_images.claim, runtime, [survey.recipe.docker_image])
         await node.follow(task.say, images.build, runtime, survey.recipe.docker_image, dockerfile)
 
 
@@ -36,7 +37,7 @@ async def pull(job: Job, context: JobContext) -> None:
     survey, node = context.survey, context.nodes[job.node]
     runtime, reference = survey.nodes[job.node].facts.runtime, survey.recipe.docker_image
     with context.ui.step(f"Pull {reference} on the {node.name}") as task:
-        await node.follow(task.say, images.pull, runtime, reference)
+        await node.follow(task.say, own_images.pull, runtime, reference)
     image = await node.run(images.inspect, runtime, reference)
     for finding in wrong_labels(survey.recipe, image.labels if image else {}):
         if finding.id not in survey.common.waived:
@@ -59,10 +60,11 @@ async def _send(survey: Survey, head: Node, worker: Node, pool: CopyPool, task: 
     reference, name = survey.image_name, image_alias(survey.image_name)
     ours, theirs = survey.nodes[0].facts.runtime, survey.nodes[worker.rank].facts.runtime
     wanted, complaint = await fingerprint(head, survey, reference), ""
+    untried = name + own_images.UNTRIED  # It gets its name only once it is known to be whole, even if this is cut off.
+    await worker.run(own_images.claim, theirs, [name, untried])
     if await fingerprint(worker, survey, reference) == wanted:
         await worker.run(images.tag, theirs, reference, name)
     elif await fingerprint(worker, survey, name) != wanted:
-        untried = f"{name}-untried"  # It gets its name only once it is known to be whole, even if this is interrupted.
         await head.run(images.tag, ours, reference, untried)
         async with pool.borrow() as own:
             complaint = await _pipe([ours, "save", untried], ssh.command(own.host, [theirs, "load"], own.route))
@@ -71,7 +73,7 @@ async def _send(survey: Survey, head: Node, worker: Node, pool: CopyPool, task: 
         if await fingerprint(worker, survey, name) != wanted and is_published:
             # Some Docker releases save an image without the layers that it shares with another.
             with contextlib.suppress(NodeError):
-                await worker.follow(task.say, images.pull, theirs, reference)
+                await worker.follow(task.say, own_images.pull, theirs, reference)
                 await worker.run(images.tag, theirs, reference, name)
     if await fingerprint(worker, survey, name) != wanted:
         raise SparkgapError(

@@ -11,6 +11,7 @@ from sparkgap.core.errors import SparkgapError
 from sparkgap.core.ui import Ui
 from sparkgap.deploy.prepare.context import JobContext
 from sparkgap.node import mods as node_mods
+from sparkgap.node import own_images
 from sparkgap.node.disk import own_folder, write_whole
 from sparkgap.node.processes import run_by_systemd
 from sparkgap.plan.container import gpu_options
@@ -59,6 +60,7 @@ async def apply(job: Job, context: JobContext) -> None:
     ):
         steps = [await asyncio.to_thread(_step, mod, f"{folder}/{index}.tar") for index, mod in enumerate(survey.mods)]
         base, options = survey.recipe.docker_image, gpu_options(facts)
+        await head.run(own_images.claim, facts.runtime, [survey.image_name])
         await head.follow(task.say, node_mods.apply, facts.runtime, base, options, steps, survey.image_name, BASE_LABEL)
 
 

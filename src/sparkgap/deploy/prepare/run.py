@@ -12,6 +12,7 @@ from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.core.ui import Ui
 from sparkgap.core.value import gib
 from sparkgap.deploy.assess import Assessment
+from sparkgap.deploy.disk import needs
 from sparkgap.deploy.prepare import engine, folders, mods, sources
 from sparkgap.deploy.prepare.context import JobContext
 from sparkgap.plan import jobs
@@ -62,6 +63,7 @@ async def prepare_nodes(found: Assessment, ui: Ui) -> None:
 
     if (plan := found.plan).revision and plan.revision != plan.recipe.model_revision:
         ui.note(f"The recipe does not pin {plan.recipe.model}; this machine keeps to {plan.revision}.")
+    await needs.record(found)
     async with contextlib.aclosing(JobContext(found, ui)) as context:
         await run(filter(_is_small, found.jobs))
         await run(job for job in found.jobs if isinstance(job, jobs.EngineJob) and job.node == 0)

@@ -1,0 +1,1 @@
+"""What sparkgap keeps on the nodes, what needs it, and its removal."""
