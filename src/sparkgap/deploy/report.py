@@ -6,15 +6,17 @@ import json
 import os
 import platform
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from sparkgap.config.editing import saved_tables
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.text import decode
+from sparkgap.deploy.anonymous import Anonymizer
 from sparkgap.deploy.assess import Assessment
 from sparkgap.deploy.secrets import Scrubber, named_secrets
 from sparkgap.state import logs
@@ -27,13 +29,23 @@ FIRST_LINES, LAST_LINES, LONGEST_LINE = 200, 500, 2000
 LAST_BYTES = 2**21
 
 
-def bug_report(deployment: Deployment, found: Assessment | None, checked: str, launch: Launch | None) -> str:
-    """Returns the report as Markdown, with secrets removed. `checked` is what `check` prints."""
+def bug_report(
+    deployment: Deployment,
+    found: Assessment | None,
+    checked: str,
+    launch: Launch | None,
+    measured: Mapping[str, object] | None = None,
+) -> str:
+    """Returns the report as Markdown, with secrets removed. `checked` is what `check` prints.
+
+    A report with `measured` parts is meant to be published, so it also loses the names of machines and users.
+    """
     nodes = found.survey.nodes if found and found.nodes else []
     current = to_jsonable_python(found.plan if found else None)
     plan = _tried(launch.plan) if launch else current
     parts = {
         "Versions": f"sparkgap {version('sparkgap')}, Python {platform.python_version()}, {platform.platform()}",
+        **(measured or {}),
         "Check": checked,
         "Status": _tried(read_status, deployment),
         "Facts": {node.host: to_jsonable_python(node.facts) for node in nodes},
@@ -45,8 +57,20 @@ def bug_report(deployment: Deployment, found: Assessment | None, checked: str, l
             parts[f"Log of rank {rank}"] = _tried(_rank_log, launch, rank)
     parts["Log of the supervisor"] = _tried(_supervisor_log, deployment.supervisor_log)
     scrubber = Scrubber([*named_secrets([plan, current, dict(os.environ)]), *_stored_secrets()])
-    sections = [_section(title, scrubber.data(part)) for title, part in parts.items() if part]
+    parts = {title: scrubber.data(part) for title, part in parts.items() if part}
+    if measured:
+        hosts = [[node.host, node.facts.hostname] for node in nodes] + [[host] for host in _workers([plan, current])]
+        parts = dict(zip(parts, Anonymizer(hosts).data(list(parts.values())), strict=True))
+    sections = [_section(title, part) for title, part in parts.items()]
     return "\n".join(["# sparkgap report\n", *sections])
+
+
+def _workers(plans: list[Any]) -> list[str]:
+    """Every worker that the plans, the environment or the saved settings name, whether or not it answers."""
+    named = [plan["settings"]["workers"] for plan in plans if isinstance(plan, dict)]
+    with contextlib.suppress(SparkgapError):
+        named += [table.get("workers", "") for table in saved_tables().values()]
+    return " ".join(map(str, [*named, os.environ.get("SPARKGAP_WORKERS", "")])).replace(",", " ").split()
 
 
 def _tried(read: Callable[..., Any], *args: object) -> Any:

@@ -27,7 +27,7 @@ def _replay_ms(graph: torch.cuda.CUDAGraph, at_least_ms: float) -> list[float]:
     times: list[float] = []
     while sum(times) < at_least_ms:
         # Replays are queued back to back, so that the GPU does not wait for the host between the events.
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(4)]
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(4)]  # type: ignore[no-untyped-call]
         for event in events:
             graph.replay()
             event.record()
@@ -50,6 +50,9 @@ class Ceilings:
         side = 8192
         a, b = torch.randn(2, side, side, dtype=torch.float16, device="cuda")
         return cls(2 * source.nbytes / copy_us, 2 * side**3 / median_us([lambda: a @ b]))
+
+    def __str__(self) -> str:
+        return f"{self.bytes_per_us / 1e3:.0f} GB/s, {self.flops_per_us / 1e6:.0f} TFLOP/s in F16"
 
     def floor_us(self, weight_bytes: float, flops: float) -> float:
         return max(weight_bytes / self.bytes_per_us, flops / self.flops_per_us)

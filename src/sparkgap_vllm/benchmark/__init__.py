@@ -1,0 +1,1 @@
+"""Times the EXL3 kernels on the GPU at hand. `sparkgap report --measure` runs it in the recipe's image."""

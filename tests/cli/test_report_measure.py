@@ -1,0 +1,85 @@
+"""`report --measure`: what it runs, what it leaves alone, and what it takes out of the file."""
+
+import asyncio
+import getpass
+import json
+import re
+import socket
+import sys
+from dataclasses import replace
+
+import pytest
+
+from sparkgap.cluster.node import HEAD, Node
+from sparkgap.cluster.stock import stock_spark
+from sparkgap.deploy.anonymous import Anonymizer
+from sparkgap.deploy.measuring import why_no_kernels
+from sparkgap.node import kernel_benchmark
+
+# A STAND-IN for the benchmark, which needs a GPU.
+BENCHMARK = "import sys; open(sys.argv[1], 'a').write('a row\\n'); sys.exit('an illegal memory access')"
+
+
+@pytest.fixture
+def anonymous(monkeypatch):
+    monkeypatch.setattr(getpass, "getuser", lambda: "ann")
+    monkeypatch.setattr(socket, "gethostname", lambda: "spark-1a2b")
+    return Anonymizer([["head", "spark-1a2b"], ["bob@lower.example.org", "gx10-77ff"], ["cy@10.0.0.3"]]).data
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("worker bob@lower.example.org: no answer", "worker <mail-1>: no answer"),
+        ("ssh lower; GX10-77ff.example.org; cy@10.0.0.3", "ssh <host-2>; <host-2>; <user-3>@<host-3>"),
+        ("/home/ann/x /home/dora/y, said dora", "/home/<user-1>/x /home/<user-4>/y, said <user-4>"),
+        ("old-name:12:34 [0] NCCL INFO spark-1a2b", "<host-4>:12:34 [0] NCCL INFO <host-1>"),
+        (
+            "tcp://192.168.1.5:29500 192.168.1.5/24 to 10.1.1.1.",
+            "tcp://<address-1>:29500 <address-1>/24 to <address-2>.",
+        ),
+        ("[fe80::1%eth0]:22 ::ffff:10.9.9.9 4c:bb:47:00:11:22", "[<address-1>%eth0]:22 <address-2> <hardware-1>"),
+        ("pull nas.lan:5000/vllm", "pull <domain-1>:5000/vllm"),
+        (
+            "annual slower 127.0.0.1 0.0.0.0 ::1 12:10:34 c10::Error cublas==13.1.0.3 threading.local() a/b@sha256:ab",
+            None,
+        ),
+    ],
+)
+def test_names_and_addresses_become_labels_and_all_else_stays(anonymous, text, expected):
+    assert anonymous({text: [text, 1]}) == {expected or text: [expected or text, 1]}
+
+
+def test_the_kernel_benchmark_never_runs_beside_a_server():
+    idle = replace(stock_spark(0), engine_present=True)
+    assert not why_no_kernels(idle, serving=False)
+    assert "A server is running" in why_no_kernels(idle, serving=True)
+    for busy in ({"has_ranks": True}, {"rank_bytes": {"another home": 1}}, {"available_bytes": 3 * 2**30}):
+        assert why_no_kernels(replace(idle, **busy), serving=False)
+
+
+def test_a_kernel_benchmark_that_fails_keeps_its_rows(tmp_path):
+    (tmp_path / "__init__.py").touch()
+    (tmp_path / "benchmark.py").write_text(BENCHMARK)
+
+    async def run():
+        async with Node(0, HEAD) as node:
+            return await node.follow(print, kernel_benchmark.run, str(tmp_path), "", "", [], sys.executable, {})
+
+    assert asyncio.run(run()) == kernel_benchmark.Table("a row\n", "an illegal memory access")
+
+
+def test_on_two_hosts_it_measures_and_leaves_things_as_they_were(cluster):
+    recipe, path = cluster.standin_recipe(required_nodes=2, env={"MY_TOKEN": "swordfish"}), cluster.folder / "report.md"
+
+    def measured(*words):
+        parts = cluster.json("report", recipe, "--measure", "-o", path, *words)["measured"]
+        return {part["name"]: (part["result"], part["reason"]) for part in parts}
+
+    parts = measured()
+    assert parts["kernels"] == ("skip", "The head has no GPU.") and "--yes" in parts["bench"][1]
+    assert measured("--yes")["bench"][0] == "pass" and cluster.stored()["phase"] == "stopped"
+    report = path.read_text()
+    sections = dict(re.findall(r"(?ms)^## (\w+)\n\n`+\n(.*?)\n```", report))
+    assert json.loads(sections["Verify"])["checks"] and json.loads(sections["Rehearsal"])["steps"]
+    assert "<host-" in report and not re.search(r"worker1|10\.77\.|swordfish", report)
