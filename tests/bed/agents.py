@@ -11,6 +11,7 @@ import subprocess
 from pathlib import Path
 
 from tests.bed.engines import CACHE
+from tests.bed.head import SPARKGAP
 from tests.bed.hosts import CLONE_NEWNET, run
 
 PROGRAMS = CACHE / "agents/node_modules/.bin"
@@ -50,13 +51,19 @@ def only_loopback():
 class Agent:
     """One run of an agent, in the folder `project`. Use it as a context manager."""
 
-    def __init__(self, name, head, folder):
+    def __init__(self, name, head, folder, *, by_connect=False):
+        """With `by_connect`, `connect --run` starts it, and it gets no file or variable from here."""
         self.name, self.project, self._home = name, folder / name / "project", folder / name / "home"
         self.project.mkdir(parents=True)
         self._home.mkdir()
         self._log, self._process = folder / name / "log", None
-        printed = head.run("connect", name).stdout
-        if name in CONFIG_FILES:
+        self._command = (
+            [SPARKGAP, "connect", name, "--run", "--", *COMMANDS[name][1:]] if by_connect else COMMANDS[name]
+        )
+        printed = (
+            f"export SPARKGAP_HOME={head.env['SPARKGAP_HOME']}" if by_connect else head.run("connect", name).stdout
+        )
+        if name in CONFIG_FILES and not by_connect:
             (path := self._home / CONFIG_FILES[name]).parent.mkdir(parents=True)
             path.write_text(printed)
         exports = [shlex.split(line.partition("export ")[2]) for line in printed.splitlines()]
@@ -68,7 +75,7 @@ class Agent:
         with path.open() as stdin, self._log.open("w") as log, self._log.with_name("answer").open("w") as answer:
             streams = {"stdin": stdin, "stdout": answer, "stderr": log}
             options = {"cwd": self.project, "env": self._env, "start_new_session": True}
-            self._process = subprocess.Popen(COMMANDS[self.name], **streams, **options)
+            self._process = subprocess.Popen(self._command, **streams, **options)
 
     def has_ended(self):
         return self._process.poll() is not None
@@ -92,6 +99,6 @@ class Agent:
 
 
 @contextlib.contextmanager
-def every_agent(head, folder):
+def every_agent(head, folder, **options):
     with contextlib.ExitStack() as running:
-        yield [running.enter_context(Agent(name, head, folder)) for name in COMMANDS]
+        yield [running.enter_context(Agent(name, head, folder, **options)) for name in COMMANDS]

@@ -15,6 +15,7 @@ from sparkgap.cluster.stock import stock_spark
 from sparkgap.deploy.anonymous import Anonymizer
 from sparkgap.deploy.measuring import why_no_kernels
 from sparkgap.node import kernel_benchmark
+from tests.bed import containers
 
 # A STAND-IN for the benchmark, which needs a GPU.
 BENCHMARK = "import sys; open(sys.argv[1], 'a').write('a row\\n'); sys.exit('an illegal memory access')"
@@ -58,28 +59,48 @@ def test_the_kernel_benchmark_never_runs_beside_a_server():
         assert why_no_kernels(replace(idle, **busy), serving=False)
 
 
-def test_a_kernel_benchmark_that_fails_keeps_its_rows(tmp_path):
-    (tmp_path / "__init__.py").touch()
-    (tmp_path / "benchmark.py").write_text(BENCHMARK)
+def benchmark(folder, *where):
+    (folder / "__init__.py").touch()
+    (folder / "benchmark.py").write_text(BENCHMARK)
 
     async def run():
         async with Node(0, HEAD) as node:
-            return await node.follow(print, kernel_benchmark.run, str(tmp_path), "", "", [], sys.executable, {})
+            return await node.follow(print, kernel_benchmark.run, str(folder), *where, [], sys.executable, {})
 
-    assert asyncio.run(run()) == kernel_benchmark.Table("a row\n", "an illegal memory access")
+    return asyncio.run(run())
 
 
+def test_a_kernel_benchmark_that_fails_keeps_its_rows(tmp_path):
+    assert benchmark(tmp_path, "", "") == kernel_benchmark.Table("a row\n", "an illegal memory access")
+
+
+@pytest.mark.engine
+def test_the_kernel_benchmark_runs_in_an_image_that_lacks_the_plugin(tmp_path, monkeypatch):
+    if reason := containers.why_not():
+        pytest.skip(reason)
+    with containers.podman_store() as env:
+        for name, value in env.items():
+            monkeypatch.setenv(name, value)
+        assert benchmark(tmp_path, "podman", containers.IMAGE).text == "a row\n"
+        assert not containers.names(env)
+
+
+@pytest.mark.engine
 def test_on_two_hosts_it_measures_and_leaves_things_as_they_were(cluster):
     recipe, path = cluster.standin_recipe(required_nodes=2, env={"MY_TOKEN": "swordfish"}), cluster.folder / "report.md"
 
     def measured(*words):
-        parts = cluster.json("report", recipe, "--measure", "-o", path, *words)["measured"]
+        parts = cluster.json("report", "--measure", "-o", path, "--yes", *words)["measured"]
         return {part["name"]: (part["result"], part["reason"]) for part in parts}
 
-    parts = measured()
-    assert parts["kernels"] == ("skip", "The head has no GPU.") and "--yes" in parts["bench"][1]
-    assert measured("--yes")["bench"][0] == "pass" and cluster.stored()["phase"] == "stopped"
+    parts = measured(recipe)
+    assert parts["kernels"] == ("skip", "The head has no GPU.") and cluster.stored()["phase"] == "stopped"
+    assert "answers" in parts["verify"][1]  # The stand-in knows none.
     report = path.read_text()
     sections = dict(re.findall(r"(?ms)^## (\w+)\n\n`+\n(.*?)\n```", report))
-    assert json.loads(sections["Verify"])["checks"] and json.loads(sections["Rehearsal"])["steps"]
+    assert json.loads(sections["Rehearsal"])["steps"] and json.loads(sections["Bench"])["workload"]
     assert "<host-" in report and not re.search(r"worker1|10\.77\.|swordfish", report)
+
+    pids = [rank["pid"] for rank in cluster.up(recipe)["ranks"]]
+    assert measured()["verify"] == parts["verify"]
+    assert (cluster.stored()["phase"], cluster.stored()["pids"]) == ("ready", pids)

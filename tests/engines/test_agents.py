@@ -64,7 +64,7 @@ def test_each_gets_an_answer_from_real_vllm(tmp_path):
     with (
         agents.only_loopback(),
         engines.serving_vllm(tmp_path / "head", (str(model), ""), *flags) as head,
-        agents.every_agent(head, tmp_path) as working,
+        agents.every_agent(head, tmp_path, by_connect=True) as working,
     ):
         for agent in working:
             agent.start("Answer this.\nQuestion: What is the capital of France?\n")

@@ -4,19 +4,19 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Final
+from typing import get_args
 
 import torch
 
 from sparkgap_vllm.benchmark.timing import Ceilings, median_us
 from sparkgap_vllm.exl3 import DECODE_ROWS, Codebook, Experts, Linear, Matrix, Spec, reference
+from sparkgap_vllm.exl3.layers import Role
 from sparkgap_vllm.exl3.synthetic import activations_with_outliers, random_matrix
 
 EXPERTS, HIDDEN, EXPERT_WIDTH, TOP_K, SWIGLU_LIMIT = 384, 5120, 1152, 6, 10.0
 FEW_ROWS = (1, 4, 6, 12, 24)
 EXPERT_ROWS = {2: FEW_ROWS, 3: (*FEW_ROWS, 2048, 8192), 4: FEW_ROWS}
 CHECKED_ROWS = 6
-ROLES: Final = ("gate", "up", "down")
 Matrices = list[tuple[Matrix, Matrix, Matrix]]
 L2_TURNOVERS = 5  # a graph reads this many times the L2's size before it comes back to the same weights
 
@@ -99,7 +99,7 @@ def random_experts(bits: int) -> tuple[Experts, Matrices]:
     make = partial(random_matrix, device="cuda")
     matrices = [(make(specs[0]), make(specs[1]), make(specs[2])) for _ in range(EXPERTS)]
     for expert, roles in enumerate(matrices):
-        for role, matrix in zip(ROLES, roles, strict=True):
+        for role, matrix in zip(get_args(Role), roles, strict=True):
             layer.load(expert, role, matrix)
     return layer, matrices
 
