@@ -18,7 +18,8 @@ def rig(tmp_path_factory):
         pytest.skip(reason)
     folder, source = tmp_path_factory.mktemp("rehearsal"), engines.download(*engines.TEXT_MODEL)
     files = {path.name: path if path.suffix == ".safetensors" else path.read_bytes() for path in source.iterdir()}
-    two_ranks = {"num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 64, "max_position_embeddings": 2**14}
+    # One head for each rank, so that the long prompt is quick.
+    two_ranks = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64, "max_position_embeddings": 2**14}
     files["config.json"] = json.dumps(json.loads(files["config.json"]) | two_ranks).encode()
     with hosts.Bed(folder / "bed", 2, private=[folder]) as bed, bed.on_head(), standin_hub(files) as hub:
         for host in bed.hosts:
@@ -66,7 +67,7 @@ def test_a_broken_link_fails_it(rig):
 
 def test_a_missing_kernel_fails_it_and_the_fallback_passes(rig):
     done, steps = rig[1]("--set", "fp8=true", status=1)
-    assert "_C::static_scaled_fp8_quant" in done["reason"]
+    assert "_C::static_scaled_fp8_quant" in done["reason"] and "has no kernel for part" in done["reason"]
     assert done["blocks"] and (done["result"], done["settings"]) == ("pass", {"fp8": False})
     passed = [name for name, result in steps.items() if result == "pass"]
     assert passed == ["checks", "engine", "link", "collectives", "model", "start", "decode", "prompt"]

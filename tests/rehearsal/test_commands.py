@@ -61,8 +61,14 @@ def test_up_finds_the_fallbacks_for_two_faults_and_a_later_rehearsal_leaves_that
     assert head.json("requests") == requests and not (head.folder / "home/cache/rehearsal").exists()
 
 
-def test_a_certain_failure_stops_up_before_the_download(head, hub):
-    error = head.run("up", recipe(head, "--fail-with", NO_KERNEL), "--rehearse", "--yes", status=1).stderr
+def test_yes_accepts_the_offer_before_a_large_download_and_a_certain_failure_stops_it(head, hub):
+    hub.repositories["org/model"][2]["large.bin"] = {
+        "type": "file",
+        "path": "large.bin",
+        "size": 51 * 10**9,
+        "oid": "0" * 40,
+    }
+    error = head.run("up", recipe(head, "--fail-with", NO_KERNEL), "--set=waive=disk-space", "--yes", status=1).stderr
     assert "no kernels for this GPU" in error and "--no-rehearse" in error
     assert hub.sent[WEIGHTS] < 2**19 and not (head.folder / "hub").exists() and not head.stored()
     assert head.json("explain", "--rehearsal")["first_error"] == NO_KERNEL
@@ -91,4 +97,4 @@ def test_no_rank_outlives_the_command(head, hub, number):
 def test_an_engine_that_cannot_rehearse_still_has_its_link_tried(cluster):
     done = cluster.json("check", cluster.standin_recipe(required_nodes=2), "--rehearse")["rehearsal"]
     assert done["result"] == "skip" and "command engine cannot" in done["reason"]
-    assert results(done) == {"checks": "pass", "engine": "pass", "link": "pass", "gpu": "skip"}
+    assert results(done) == {"checks": "pass", "engine": "pass", "link": "pass", "gpu": "skip", "collectives": "skip"}

@@ -1,6 +1,7 @@
 """`check`, and its findings as text and as JSON."""
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -72,6 +73,9 @@ def _rehearse(
     ):
         return Rehearsal("skip", "It needs every node, the model's files and a launch that can be planned."), report
     done = options.run(rehearse(spec := found.survey.with_settings({}), deployment, ui))
+    if any(step.name == "engine" and step.result == "pass" for step in done.steps):  # It has probed the image.
+        not_probed = failures.engine_not_probed(spec.recipe)
+        report = replace(report, unchecked=[each for each in report.unchecked if each not in not_probed])
     if offer_to_save(done, spec, ui):
         return done, report
     if done.failure and (done.failure.step != "checks" or done.is_cured):  # The report has a rule's own error.

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import socket
 import time
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from sparkgap.checks.context import RecipeContext
@@ -22,8 +22,8 @@ from sparkgap.deploy.rehearsal.small import SmallModel
 from sparkgap.deploy.survey import survey_nodes
 from sparkgap.deploy.target import find_target
 from sparkgap.deploy.up import wait_until_ready
-from sparkgap.measure.reply import Refused, ServerError
-from sparkgap.measure.server import connect
+from sparkgap.measure.reply import Refused
+from sparkgap.measure.server import Server, connect
 from sparkgap.plan.jobs import Deliver, EngineJob, Job, Make, find_jobs
 from sparkgap.plan.launch import Plan
 from sparkgap.plan.planner import make_plan
@@ -36,7 +36,7 @@ from sparkgap.supervisor.standby import Standby
 
 # These are about the real model's size or address, which a rehearsal does not need.
 NOT_ITS_CONCERN = ("disk-space", "cannot-listen", "live-server", "memory-", "kv-pool-", "shard-")
-LOG_SETTLES_S = 3
+LOG_SETTLES_S = 2
 
 
 class _Ended(Exception):
@@ -61,12 +61,8 @@ class Attempt:
         self.steps: list[Step] = []
         self.failure: Failure | None = None
         self.skipped = ""  # why it could not show whether the engine works
+        self.reached = 0  # the number of the step that ended it, which is past the last if none did
         self.leftovers: set[tuple[int, str]] = set()
-
-    @property
-    def reached(self) -> int:
-        """How far it got; the end counts for most."""
-        return STEPS.index(self.steps[-1].name) + (not (self.failure or self.skipped)) if self.steps else 0
 
     async def has_room(self) -> bool:
         """Works out the small model. If the nodes have no memory for it, nothing is tried."""
@@ -87,23 +83,32 @@ class Attempt:
             await step("engine", self._bring_engine())
             await step("link", probes.link(found), "Try the link")
             await step("gpu", probes.gpu(found), "Try the GPU in the image")
-            if small := self._small:
-                await step("collectives", probes.collectives(found, _free_port(), self._ui), "Try an all-reduce")
-                await step("model", self._make_model(small))
-                async with self._staged():
-                    await step("start", self._start())
-                    await self._send_requests()
+            await step("collectives", probes.collectives(found, _free_port(), self._ui), "Try an all-reduce")
+            if self._small:
+                await step("model", self._make_model(self._small))
+                await self._serve()
+            self.reached = len(STEPS)
 
-    async def _send_requests(self) -> None:
-        real, step, state = self._real, self._step, self._stage.state()
-        await step("graphs", requests.graphs(self._stage.launch(state.launch), real))
-        if not state.generates:
-            return
-        async with connect(await asyncio.to_thread(find_target, self._stage)) as server:
-            await step("decode", requests.decode(server), "Decode four streams")
-            await step("drafts", requests.drafts(server, real))
-            await step("prompt", requests.prompt(server), "Read a long prompt")
-            await step("image", requests.image(server, real), "Read an image")
+    async def _serve(self) -> None:
+        real, step, stage = self._real, self._step, self._stage
+        stage.end_with_this_process()
+        try:
+            await step("start", self._start())
+            await step("graphs", requests.graphs(stage.launch(stage.state().launch), real))
+            if stage.state().generates:
+                await step("decode", self._with_server(requests.decode), "Decode four streams")
+                await step("drafts", self._with_server(requests.drafts))
+                await step("prompt", self._with_server(requests.prompt), "Read a long prompt")
+                await step("image", self._with_server(requests.image), "Read an image")
+        finally:
+            await stop_rehearsal(stage, self._ui)
+
+    async def _with_server(self, ask: Callable[[Server, RecipeContext], Awaitable[str]]) -> str:
+        try:
+            async with connect(await asyncio.to_thread(find_target, self._stage)) as server:
+                return await ask(server, self._real)
+        except Refused as refusal:  # as a model with no chat template declines a chat, or one with `images=0` an image
+            raise Skipped(f"The server declined it: {refusal.cause}") from None
 
     async def _step(self, name: StepName, work: Awaitable[str], title: str = "") -> None:
         began = time.monotonic()
@@ -113,7 +118,7 @@ class Attempt:
 
         try:
             with self._ui.step(title) if title else contextlib.nullcontext():
-                record("pass", await _unless_declined(work))
+                record("pass", await work)
         except Skipped as why:
             record("skip", why.cause)
         except Stopped:
@@ -121,6 +126,7 @@ class Attempt:
         except SparkgapError as error:
             await self._judge(name, error)
             record("fail" if self.failure else "skip", self.failure.error.cause if self.failure else self.skipped)
+            self.reached = STEPS.index(name)
             raise _Ended from None
 
     async def _judge(self, step: StepName, error: SparkgapError) -> None:
@@ -131,7 +137,7 @@ class Attempt:
         elif not (small and self._plan):
             self.failure = Failure(step, error, certain=step != "collectives" or probes.is_stock(self._found))
         else:
-            error = await self._with_cause(error) if isinstance(error, ServerError) else error
+            error = error if step == "start" else await self._with_cause(error)
             error.fix = self._stage.advice(error.fix)
             launch = self._stage.launch(self._stage.state().launch)
             found, log = failures.explain_launch(launch), (line.text for line in Reader(launch).lines())
@@ -142,7 +148,7 @@ class Attempt:
             else:
                 self.failure = Failure(step, error, certain=verdict == "certain")
 
-    async def _with_cause(self, error: ServerError) -> SparkgapError:
+    async def _with_cause(self, error: SparkgapError) -> SparkgapError:
         """A client sees only that its request failed. The log says why, once the supervisor has copied it."""
         await asyncio.sleep(LOG_SETTLES_S)
         if (state := self._stage.state()).phase in ("stopping", "stopped"):
@@ -177,28 +183,12 @@ class Attempt:
             f"{small.layers} of {small.real.shape.layers} layers, made with {size / 1e6:.1f} MB of the model's files."
         )
 
-    @contextlib.asynccontextmanager
-    async def _staged(self) -> AsyncIterator[None]:
-        self._stage.end_with_this_process()
-        try:
-            yield
-        finally:
-            await stop_rehearsal(self._stage, self._ui)
-
     async def _start(self) -> str:
         assert self._plan
         async with Standby(self._stage) as supervisor:
             order = supervisor.submit(self._plan, adopt=False)
         await wait_until_ready(order, self._stage, self._ui, placed=True)
         return "It has generated a token." if self._stage.state().generates else "It has embedded or ranked a text."
-
-
-async def _unless_declined(work: Awaitable[str]) -> str:
-    """A model with no chat template declines a chat, and one with `images=0` an image. Neither is a fault."""
-    try:
-        return await work
-    except Refused as refusal:
-        raise Skipped(f"The server declined it: {refusal.cause}") from None
 
 
 def _free_port() -> int:

@@ -48,7 +48,7 @@ async def before_download(found: Assessment, deployment: Deployment, ui: Ui, *, 
 def _is_accepted(found: Assessment, ui: Ui) -> bool:
     if not (size := first_download_bytes(found)):
         return False
-    ui.note(f"A rehearsal takes some minutes, and finds most faults before the download of {size / 1e9:.0f} GB.")
+    ui.note(f"A rehearsal tries these nodes and the engine in some minutes, before {size / 1e9:.0f} GB are downloaded.")
     if not (accepted := ui.confirm("Rehearse first?")):
         ui.note("Going on without one; `sparkgap check --rehearse` runs it.")
     return accepted

@@ -43,8 +43,7 @@ class Rehearsal:
         rows = [f"  {s.result}  {s.name:<11} {s.seconds:6.1f} s  {s.detail.splitlines()[0]}" for s in self.steps]
         with_settings = f" with {assignments(self.settings)}" * bool(self.settings)
         verdict = {"pass": "passed", "fail": "failed", "skip": "could not try the engine"}[self.result]
-        reason = f" {self.reason}" * (self.result == "skip")
-        return "\n".join([f"The rehearsal {verdict}{with_settings}.{reason}", *rows])
+        return "\n".join([f"The rehearsal {verdict}{with_settings}.", *rows, *[self.reason] * (self.result == "skip")])
 
     def as_json(self) -> dict[str, Any]:
         steps = [asdict(step) for step in self.steps]

@@ -7,6 +7,7 @@ from sparkgap.core.finding import Finding
 from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.core.ui import Ui
 from sparkgap.deploy.assess import Assessment
+from sparkgap.engines import ENGINES
 from sparkgap.node import gauges
 from sparkgap.plan.container import gpu_options
 
@@ -71,4 +72,5 @@ def is_stock(found: Assessment) -> bool:
     """Whether the engine uses the NCCL that `collectives` tries, and none that the recipe mounts or preloads."""
     mounts = any(word.startswith(("-v", "--volume", "--mount")) for word in found.survey.recipe.container_options)
     preloads = any(name.startswith("LD_") or name.endswith("_SO_PATH") for name in found.plan.ranks[0].env)
-    return not (mounts or preloads or any(mod.at_start for mod in found.survey.mods))
+    is_torch = ENGINES[found.survey.recipe.engine].splits_weights
+    return is_torch and not (mounts or preloads or any(mod.at_start for mod in found.survey.mods))

@@ -25,7 +25,7 @@ async def graphs(launch: Launch, real: RecipeContext) -> str:
     return "The engine has captured its CUDA graphs."
 
 
-async def decode(server: Server) -> str:
+async def decode(server: Server, real: RecipeContext) -> str:
     """Greedy and sampled streams side by side, since each has kernels of its own."""
     asked = (_ask(server, f"Count from {number}.", temperature=number % 2) for number in range(STREAMS))
     replies = await gather_or_cancel(asked)
@@ -41,9 +41,10 @@ async def drafts(server: Server, real: RecipeContext) -> str:
     return "The engine has made and verified drafts."
 
 
-async def prompt(server: Server) -> str:
-    # A tenth more, since the length of a text in tokens is only an estimate.
-    tokens = min(PROMPT_TOKENS * 11 // 10, (server.stated_context or 2**30) * 4 // 5)
+async def prompt(server: Server, real: RecipeContext) -> str:
+    # A little more, since the length of a text in tokens is only an estimate. A shorter prompt first sharpens that.
+    tokens = min(PROMPT_TOKENS * 27 // 25, (server.stated_context or 2**30) * 4 // 5)
+    server.calibrate(sample := await server.fresh_text(tokens // 6), await _ask(server, sample))
     read = (await _ask(server, await server.fresh_text(tokens))).prompt_tokens
     if read < PROMPT_TOKENS:
         raise Skipped(f"It read {read:,} tokens, in a context of {server.context:,}.")

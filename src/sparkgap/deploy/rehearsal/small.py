@@ -24,6 +24,7 @@ from sparkgap.recipes.setting import Scalar
 FOLDER = "rehearsal"  # in the head's cache
 LEAST_LAYERS, LEAST_LAYERS_FOR_A_DRAFT_MODEL = 2, 8  # EAGLE3 reads three layers, from the third to the third last.
 MOST_POOL_BYTES = 4 * GIB
+START_TIMEOUT_S = 1200.0  # It has little to load, and a start that hangs should not cost each try an hour.
 SMALL_BYTES, TOKENIZER_BYTES = 2 * 2**20, 64 * 2**20
 TOKENIZER = re.compile(r"[^/]*(tokenizer|vocab|merges|tiktoken|tekken|spiece|sentencepiece)[^/]*")
 DESCRIPTION = re.compile(r"[^/]*(?<!index)\.(json|txt|yaml)|.*(\.py|\.jinja|config\.json)")
@@ -94,6 +95,8 @@ class SmallModel:
         steps = {name: self._step(step) for name, step in recipe.steps.items() if name not in self.dropped}
         recipe = recipe.model_copy(update=keys | {"args": recipe.args + added, "inputs": inputs, "steps": steps})
         own: dict[str, Scalar] = {**OWN_SETTINGS, "port": port, "min_avail_gib": 0.0, "overlay": ""}
+        if "start_timeout_s" not in self.real.plan.chosen:
+            own["start_timeout_s"] = START_TIMEOUT_S
         settings = real.settings | {name: value for name, value in own.items() if name not in recipe.own_settings}
         return LaunchSpec(real.request, replace(real.recipe_file, name="the small model", recipe=recipe), settings)
 
