@@ -29,14 +29,14 @@ from sparkgap.plan.launch import Plan
 from sparkgap.plan.planner import make_plan
 from sparkgap.recipes.fallback import STEPS, StepName
 from sparkgap.recipes.preparation import PLUGIN
-from sparkgap.state.deployment import Deployment
+from sparkgap.state.deployment import Deployment, Launch
 from sparkgap.state.logs import Reader
 from sparkgap.supervisor import failures
 from sparkgap.supervisor.standby import Standby
 
 # These are about the real model's size or address, which a rehearsal does not need.
 NOT_ITS_CONCERN = ("disk-space", "cannot-listen", "live-server", "memory-", "kv-pool-", "shard-")
-LOG_SETTLES_S = 2
+LOG_SETTLES_S = 1.5
 
 
 class _Ended(Exception):
@@ -58,6 +58,7 @@ class Attempt:
         self._found, self._stage, self._ui = found, stage, ui
         self._small: SmallModel | None = None
         self._plan: Plan | None = None
+        self._earlier_launch = stage.state().launch
         self.steps: list[Step] = []
         self.failure: Failure | None = None
         self.skipped = ""  # why it could not show whether the engine works
@@ -131,29 +132,31 @@ class Attempt:
 
     async def _judge(self, step: StepName, error: SparkgapError) -> None:
         """Sets `failure`, or `skipped` if the error is of the rehearsal's own making."""
-        self.skipped, small = "", self._small
+        self.skipped, state = "", self._stage.state()
         if step == "model":
             self.skipped = f"The small model could not be made. {error}"
-        elif not (small and self._plan):
+        elif not (self._small and self._plan):
             self.failure = Failure(step, error, certain=step != "collectives" or probes.is_stock(self._found))
+        elif state.launch == self._earlier_launch:
+            self.skipped = f"The small model's ranks were not started. {error}"
         else:
-            error = error if step == "start" else await self._with_cause(error)
+            launch = self._stage.launch(state.launch)
+            error = error if step == "start" else await self._with_cause(error, launch)
             error.fix = self._stage.advice(error.fix)
-            launch = self._stage.launch(self._stage.state().launch)
             found, log = failures.explain_launch(launch), (line.text for line in Reader(launch).lines())
             folders = [rank.model_folder for rank in self._plan.ranks]
-            verdict = blame(found, log, generated=small.generated, flags=small.flags, folders=folders)
+            verdict = blame(found, log, generated=self._small.generated, flags=self._small.flags, folders=folders)
             if verdict == "own":
-                self.skipped = f"The small model met an error of its own: {found.first_error or error.cause}"
+                self.skipped = f"The small model met an error of its own: {found.first_error}"
             else:
                 self.failure = Failure(step, error, certain=verdict == "certain")
 
-    async def _with_cause(self, error: SparkgapError) -> SparkgapError:
+    async def _with_cause(self, error: SparkgapError, launch: Launch) -> SparkgapError:
         """A client sees only that its request failed. The log says why, once the supervisor has copied it."""
         await asyncio.sleep(LOG_SETTLES_S)
         if (state := self._stage.state()).phase in ("stopping", "stopped"):
             raise Stopped("The rehearsal was stopped.")
-        launch = self._stage.launch(state.launch)
+        # The supervisor adds that it has given up, which is no news where it may not restart.
         cause = state.failure.cause.rpartition("in a row. ")[2] if state.failure else f"A request failed: {error.cause}"
         rank = failures.explain_launch(launch).rank or 0
         return failures.with_log(cause, launch, rank, "see `sparkgap logs` for the whole log.")
