@@ -16,7 +16,8 @@ EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "1110a243fdf4706b3f4
 
 # With no fixed cache size, vLLM asks for 92% of the machine's memory.
 VLLM_ARGS = ["--enforce-eager", "--max-model-len", "2048", "--kv-cache-memory-bytes", "256M"]
-VLLM_ENV = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "2", "PYTHONDONTWRITEBYTECODE": ""}
+VLLM_ARGS += ["--dtype", "float32"]  # A CPU without AVX-512 takes four to seven times as long in bfloat16.
+VLLM_ENV = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}
 TOOL_ARGS = ["--chat-template", str(Path(__file__).with_name("tools.jinja")), "--enable-auto-tool-choice"]
 TOOL_ARGS += ["--tool-call-parser", "hermes", "--reasoning-parser", "olmo3"]
 
@@ -24,7 +25,11 @@ TOOL_ARGS += ["--tool-call-parser", "hermes", "--reasoning-parser", "olmo3"]
 def vllm():
     """The `vllm` program, installed at first use."""
     subprocess.run([Path(__file__).with_name("install-vllm.sh"), CACHE / "vllm"], check=True)
-    return CACHE / "vllm/bin/vllm"
+    program = CACHE / "vllm/bin/quick-vllm"
+    draft = program.with_suffix(f".{os.getpid()}")  # Another test may be starting it.
+    draft.write_text(f"#!{program.with_name('python')}\n{Path(__file__).with_name('quick_vllm.py').read_text()}")
+    draft.chmod(0o755)
+    return draft.replace(program)
 
 
 def download(model, revision):
@@ -45,7 +50,7 @@ def with_even_heads(target):
         if ".self_attn." in name:
             axis = 1 if "o_proj" in name else 0
             weights[name] = torch.cat([matrix, torch.zeros_like(matrix.chunk(3, axis)[0])], axis)
-    save_file(weights, target / "model.safetensors", {"format": "pt"})
+    save_file({name: each.float() for name, each in weights.items()}, target / "model.safetensors", {"format": "pt"})
     config = json.loads((target / "config.json").read_text())
     config |= {"num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 64}
     (target / "config.json").write_text(json.dumps(config))

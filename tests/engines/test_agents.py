@@ -53,7 +53,7 @@ def test_each_finishes_although_the_engine_is_killed_in_the_middle(tmp_path):
 def test_each_gets_an_answer_from_real_vllm(tmp_path):
     # The agents need a context that holds their own prompts, though the template cuts those short.
     flags = ["--max-model-len", "65536", "--hf-overrides", '{"max_position_embeddings": 65536}']
-    flags += ["--kv-cache-memory-bytes", "1600M", "--generation-config", str(tmp_path)]
+    flags += ["--kv-cache-memory-bytes", "3100M", "--generation-config", str(tmp_path)]
     flags += ["--chat-template", str(CHECKOUT / "tests/bed/question.jinja")]
     flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
     engines.vllm()

@@ -1,7 +1,4 @@
-"""A real chat model and a real embedding model on one port, each on its own real vLLM, through the official client.
-
-A boot takes a minute, so replacing and restarting are left to the stand-ins of deploy/test_several_models.py.
-"""
+"""A real chat model and a real embedding model on one port, each on its own real vLLM, through the official client."""
 
 import os
 import signal
@@ -9,14 +6,13 @@ import signal
 import pytest
 
 from tests.bed.engines import EMBEDDING_MODEL, TEXT_MODEL, VLLM_ARGS, VLLM_ENV, vllm
-from tests.bed.head import eventually
 from tests.deploy.test_several_models import all_ready, booted, install_unit, kept_busy, states
 
 pytestmark = [pytest.mark.engine, pytest.mark.timeout(2400)]
 BOOT_S = 900
 
 
-def test_both_answer_after_a_boot_and_one_drops_no_request_when_the_other_is_killed(head):
+def test_neither_drops_a_request_when_the_other_is_killed_replaced_or_restarted(head):
     import openai
 
     def recipe(name, model, args):
@@ -43,8 +39,11 @@ def test_both_answer_after_a_boot_and_one_drops_no_request_when_the_other_is_kil
         assert [model.id for model in client.models.list()] == [TEXT_MODEL[0], EMBEDDING_MODEL[0]]
 
         with kept_busy(lambda: embeds(EMBEDDING_MODEL[0]), pause_s=1):
-            chats()
-            os.kill(killed := head.stored()["pids"][0], signal.SIGKILL)
-            eventually(lambda: set(head.stored()["pids"]) - {None, killed}, BOOT_S)
-        assert states(head.json("status"))["embed"] == (EMBEDDING_MODEL[0], "ready")
+            os.kill(head.stored()["pids"][0], signal.SIGKILL)
+            head.wait_for(BOOT_S, phase="ready", restarts=1)
+        with kept_busy(chats, pause_s=2):
+            replaced = head.json("restart", "--name=embed", "--set=served_name=minilm")
+        embeds("minilm")
+        assert replaced["warnings"] == []
+        assert states(replaced) == {"default": (TEXT_MODEL[0], "ready"), "embed": ("minilm", "ready")}
     assert head.json("status")["deployments"] == []

@@ -111,7 +111,7 @@ class TestImagesAndTools:
     @pytest.fixture(scope="class")
     @classmethod
     def served(cls, tmp_path_factory):
-        flags = ["--dtype", "float32", "--limit-mm-per-prompt", '{"image":1}']
+        flags = ["--limit-mm-per-prompt", '{"image":1}']
         flags += ["--mm-processor-kwargs", '{"size":{"longest_edge":512}}']
         flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
         with engines.serving_vllm(tmp_path_factory.mktemp("vision"), engines.VISION_MODEL, *flags) as head:

@@ -13,7 +13,7 @@ from sparkgap.node import processes
 from tests.bed import engine_socket, engines, hosts
 from tests.engines import loaded_weights
 
-pytestmark = [pytest.mark.engine, pytest.mark.alone]  # Two ranks need both cores, and a slow one counts as hung.
+pytestmark = pytest.mark.engine
 BOOT_S = 400
 
 
@@ -31,7 +31,7 @@ def pair(tmp_path_factory):
         subprocess.run([*bed.hosts[0].enter, "ssh", "worker1", bare], check=True)
 
         head = bed.head(folder / "head")
-        env = engines.VLLM_ENV | {"OMP_NUM_THREADS": "1", "PYTHONPATH": "/srv/bin", "VLLM_SERVER_DEV_MODE": "1"}
+        env = engines.VLLM_ENV | {"PYTHONPATH": "/srv/bin", "VLLM_SERVER_DEV_MODE": "1"}
         args = [*engines.VLLM_ARGS, "--worker-extension-cls", "loaded_weights.Scales"]
         recipe = head.recipe(engine="vllm", model=str(model), required_nodes=2, args=args, env=env)
         try:
@@ -73,6 +73,7 @@ def test_the_ranks_hold_what_the_memory_plan_says(pair):
     ("rank", "fault", "words"),
     [
         (1, signal.SIGKILL, "rank 1 was killed"),
+        (0, signal.SIGKILL, "rank 0 was killed"),
         (1, signal.SIGSTOP, "hangs"),
         (1, "cut", "worker1: unreachable"),
     ],
