@@ -4,10 +4,12 @@ It reports a chosen compute capability, so that vLLM picks the classes of that G
 interpreter. vLLM's compiled kernels and the CUDA-only libraries can be imported and named, but not called.
 """
 
+import dataclasses
 import importlib.abc
 import importlib.machinery
 import os
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -57,6 +59,7 @@ def install():
     """Call it before vLLM is imported."""
     os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "VLLM_HOST_IP": "127.0.0.1"}
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.sched_yield = lambda: time.sleep(0.001)  # vLLM's processes spin on a core while they wait for each other.
     sys.meta_path.insert(0, AbsentLibraries())
     for probe in ("fp8", "block_fp8", "fp4"):
         setattr(torch.ops._C, f"cutlass_scaled_mm_supports_{probe}", lambda capability: False)
@@ -90,14 +93,17 @@ def allow_models():
 
     import vllm.utils.flashinfer
     from vllm.model_executor.layers import sparse_attn_indexer
+    from vllm.model_executor.models import registry
     from vllm.models.deepseek_v41.nvidia import dspark, model
 
+    registry._run_in_subprocess = lambda inspect: inspect()  # or each new architecture costs an import of vLLM
     vllm.utils.flashinfer.has_flashinfer_sparse_mla_sm120_config = lambda heads, top_k: True
     sparse_attn_indexer.has_deep_gemm = lambda: True
     # On Hopper these compile CuTe DSL kernels for the mixing of the residual streams.
     model.supports_ampere_mhc_overlap = dspark.supports_ampere_mhc_overlap = model.use_ampere_mhc = lambda *_: False
     model.mhc_boundary_weight = lambda *_: None
     _allow_scalar_masks()
+    _hasten_the_interpreter()
 
 
 def _allow_scalar_masks():
@@ -107,4 +113,24 @@ def _allow_scalar_masks():
     load = InterpreterBuilder.create_masked_load
     InterpreterBuilder.create_masked_load = lambda builder, pointers, mask, *rest: load(
         builder, pointers, TensorHandle(mask.data.astype(bool), mask.dtype), *rest
+    )
+
+
+def _hasten_the_interpreter():
+    """It patches all of Triton's language anew at each call of a kernel, and works out overflows that nothing reads."""
+    from triton.runtime import interpreter
+
+    patch, patched = interpreter._patch_lang, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            patch(function)
+        return interpreter._LangPatchScope()
+
+    interpreter._patch_lang, builder = patch_once, interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    numpy_type, known = interpreter._get_np_dtype, {}  # It builds its table for each value.
+    interpreter._get_np_dtype = lambda kind: (
+        known[name] if (name := kind.scalar.name) in known else known.setdefault(name, numpy_type(kind))
     )

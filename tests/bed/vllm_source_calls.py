@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import io
 import json
 import os
@@ -60,6 +61,7 @@ def streams_with_a_graph(streams, drafts, mode, compilation):
 def answer_calls():
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # vLLM logs to standard output
+    gc.set_threshold(200_000)  # or it would search all that vLLM imports for garbage, again and again
     from tests.bed import standin_gpu
 
     standin_gpu.install()

@@ -1,8 +1,8 @@
-import shutil
 import tomllib
 
 import pytest
 import torch
+from filelock import FileLock
 
 from sparkgap_vllm.synthetic import TINY, Form, write_checkpoint, write_engram
 from tests.bed.head import CHECKOUT
@@ -37,13 +37,17 @@ def ranks(plugin_metadata, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def models(ranks, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    for form in Form:
-        write_checkpoint(folder / form.value, TINY, form)
-    write_engram(folder / "engram", TINY)
-    yield folder
-    shutil.rmtree(folder)
+def models(tmp_path_factory, worker_id):
+    """Written once for all workers, so no test may change them."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own if worker_id == "master" else own.parent) / "models"
+    with FileLock(folder.with_suffix(".lock")):
+        if not (written := folder.with_suffix(".written")).exists():
+            for form in Form:
+                write_checkpoint(folder / form.value, TINY, form)
+            write_engram(folder / "engram", TINY)
+            written.touch()
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,6 @@ import contextlib
 
 import pytest
 
-from sparkgap_vllm.synthetic import TINY, Form, write_checkpoint, write_engram
 from tests.bed.vllm_source import VllmProcess
 from tests.plugin.checkpoints import FULL_STEPS, with_disk_cache, with_plugin
 
@@ -12,11 +11,8 @@ pytestmark = pytest.mark.engine
 
 
 @pytest.fixture(scope="module")
-def exl3(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("prompts")
-    write_checkpoint(folder / "model", TINY, Form.EXL3)
-    write_engram(folder / "engram", TINY)
-    return with_plugin(folder / "model", engram=folder / "engram", tail_skip=True, full_steps=True, bulk_load=True)
+def exl3(models):
+    return with_plugin(models / "exl3", engram=models / "engram", tail_skip=True, full_steps=True, bulk_load=True)
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,6 @@ import json
 import pytest
 
 from sparkgap.node.repack import repack
-from sparkgap_vllm.synthetic import TINY, Form, write_checkpoint, write_engram
 from tests.bed.vllm_source import VllmProcess
 from tests.plugin.checkpoints import with_plugin
 from tests.plugin.comparison import FAULTS, TOLERANCE, differences
@@ -20,39 +19,25 @@ CHANGED_HASH = "with_changed_hash_arguments"
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("whole")
-    for form in (Form.EXL3, Form.DECODED):
-        write_checkpoint(folder / form.value, TINY, form)
-    write_engram(folder / "engram", TINY)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def exl3(folder):
-    return with_plugin(folder / "exl3", engram=folder / "engram")
-
-
-@pytest.fixture(scope="module")
 def call(plugin_metadata):
     with contextlib.closing(VllmProcess(plugin_metadata)) as process:
         yield lambda function, *args: process.call(f"tests.plugin.inside.traffic:{function}", *args)
 
 
-def test_every_step_gets_the_rows_that_the_model_asks_for(call, folder):
+def test_every_step_gets_the_rows_that_the_model_asks_for(call, models, tmp_path):
     """They are read beside the step, from repacked tables."""
-    list(repack(folder / "repacked", folder / "engram", folder / "exl3"))
-    exl3 = with_plugin(folder / "exl3", engram=folder / "repacked", engram_overlap=True)
-    counters, agreed = call("serve", [*exl3, "--speculative-config", json.dumps(DSPARK)], folder / "engram")
+    list(repack(tmp_path / "repacked", models / "engram", models / "exl3"))
+    exl3 = with_plugin(models / "exl3", engram=tmp_path / "repacked", engram_overlap=True)
+    counters, agreed = call("serve", [*exl3, "--speculative-config", json.dumps(DSPARK)], models / "engram")
     assert agreed and all(agreed)
     assert 0 < counters["vllm:spec_decode_num_accepted_tokens"] < counters["vllm:spec_decode_num_draft_tokens"]
     assert all(counters[f"vllm:{name}"] for name in ("prefix_cache_hits", "num_preemptions", "mm_cache_queries"))
 
 
-def test_logits_are_those_of_the_decoded_weights_unless_a_fault_is_planted(call, folder, exl3):
-    found = call("record_logits", exl3, folder / "exl3.pt", ["plain", "trace", *FAULTS, CHANGED_HASH])
-    stock = [folder / "decoded", "--engram-config", '{"cpu_offload":false}']
-    twin = call("record_logits", stock, folder / "twin.pt", ["plain", "trace"])
+def test_logits_are_those_of_the_decoded_weights_unless_a_fault_is_planted(call, models, exl3, tmp_path):
+    found = call("record_logits", exl3, tmp_path / "exl3.pt", ["plain", "trace", *FAULTS, CHANGED_HASH])
+    stock = [models / "decoded", "--engram-config", '{"cpu_offload":false}']
+    twin = call("record_logits", stock, tmp_path / "twin.pt", ["plain", "trace"])
     assert found["trace"].keys() == twin["trace"].keys() >= {"0.attn", "1.engram", "5.ffn"}
     assert max(differences(found["plain"], twin["plain"]).values()) <= TOLERANCE
     assert "the model asked for other Engram rows than the plugin read" in found[CHANGED_HASH]

@@ -4,6 +4,7 @@ python -m tests.plugin.inside.logits OUT RUN[,RUN...] --model FOLDER [engine fla
 """
 
 import contextlib
+import gc
 import os
 import sys
 import uuid
@@ -127,6 +128,7 @@ for name in ("running_ahead", "with_slow_reader", "with_reader_paused", "with_fa
 
 
 def boot(flags):
+    gc.collect()  # An earlier engine that was collected during this boot would take the new process groups with it.
     os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
     arguments = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(list(map(str, flags)))
     engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(arguments))

@@ -9,6 +9,7 @@ import vllm.v1.worker.cpu.shm  # noqa: F401
 
 # isort: split
 import contextlib
+import ctypes
 import functools
 import os
 import sys
@@ -69,6 +70,13 @@ def add_engram_value(engram, streams, keys_and_value, keep, tokens):
     return streams + 0.5 * (keys_and_value[:, -engram.dim :] * keep[:, None])[:, None]
 
 
+def zero_blocks(zeroer, block_ids):
+    if zeroer._meta:
+        for address, stride, size in zip(*(each.tolist() for each in zeroer._meta[:3]), strict=True):
+            for block in block_ids:
+                ctypes.memset(address + 4 * block * stride, 0, 4 * size)
+
+
 def replace_gpu_kernels():
     from vllm.model_executor.warmup import kernel_warmup
     from vllm.models.deepseek_v41.attention import DeepseekV4Attention
@@ -99,6 +107,7 @@ def replace_slow_kernels():
     from vllm.models.deepseek_v41 import attention
     from vllm.models.deepseek_v41.nvidia import dspark, model
     from vllm.v1.attention.backends.mla import sparse_swa
+    from vllm.v1.worker.utils import KVBlockZeroer
 
     attention.fused_q_kv_rmsnorm = lambda q, kv, *rest: (normed(q, rest[0], rest[2]), normed(kv, *rest[1:]))
     grouped_wo_a.fused_inv_rope_fp8_quant = o_proj.fused_inv_rope_fp8_quant = grouped
@@ -107,6 +116,7 @@ def replace_slow_kernels():
     model.hc_collapse_triton = dspark.hc_collapse_triton = lambda x, mix: (mix[..., None] * x).sum(1).to(x.dtype)
     sparse_swa._COMPUTE_SWA_INDICES_AND_LENS_KERNEL = mock.Mock()
     sparse_swa._COMPUTE_DSPARK_NONCAUSAL_SWA_INDICES_KERNEL = mock.Mock()
+    KVBlockZeroer.zero_block_ids = zero_blocks
     reference.weight = standins.weight = functools.cache(reference.weight)
 
 
