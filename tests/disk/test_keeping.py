@@ -63,7 +63,8 @@ def test_a_launch_keeps_only_its_own_files_of_a_repository_or_all_if_they_cannot
     Recipe("whole", model(0), model="big")
     part = Recipe("part", model(0), model="big", only=["deep/rows"]).ran()
     (home / "cache/listings").rename(home / "away")
-    assert command("prune", "--dry-run")["bytes"] == 0
+    assert command("prune", "--yes")["bytes"] == 0
+    assert [path.name[:8] for path in home.glob("state/uses/*")] == ["use-part"]  # Other homes still see it.
     (home / "away").rename(home / "cache/listings")
     command("prune", "--yes")
     assert (part.is_whole, list(contents(part.snapshot))) == (True, ["deep/rows"])
@@ -147,7 +148,7 @@ def test_a_prune_that_is_killed_at_any_point_leaves_nothing_that_passes_for_whol
     old, kept = Recipe("old", model(0)), Recipe("kept", model(1)).ran()
     Recipe("mixed", model(2))
     fetch_as_another_tool("mixed", {"weights": model(2)["weights"]}, SECOND, ref="main")
-    folders = [home / "cache" / name for name in ("environments/0123456789ab", "containers", "models/0123456789ab")]
+    folders = [home / "cache" / name for name in ("environments/0123456789ab", "containers", "rehearsal/0123")]
     for path in (folder / name for folder in folders for name in (software.BUILT, "bin/python", "lib/code")):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("x")

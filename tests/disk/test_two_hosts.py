@@ -38,6 +38,7 @@ def test_prune_frees_three_recipes_leftovers_and_leaves_strangers_restart_and_ro
         cluster.env["HF_ENDPOINT"] = hub.url
         for cache in hubs:
             subprocess.run([sys.executable, "-c", FETCH, "org/model", cache], env=cluster.env, check=True)
+            (cache / "models--org--model/blobs" / os.fsdecode(b"caf\xe9")).write_text("a name that is not UTF-8")
         strangers = [tree(cache / "models--org--model") for cache in hubs]
 
         def recipe(name):
@@ -51,10 +52,10 @@ def test_prune_frees_three_recipes_leftovers_and_leaves_strangers_restart_and_ro
 
         for name in ("one", "two"):
             cluster.run("prepare", recipe(name))
-        for name in ("three", "older", "newer"):
-            cluster.run("up", recipe(name), "--yes")
         for path in cluster.state.parent.glob("*/uses/*.json"):  # Eight days pass.
             path.write_text(json.dumps((use := json.loads(path.read_text())) | {"time": use["time"] - 8 * 86_400}))
+        for name in ("three", "older", "newer"):
+            cluster.run("up", recipe(name), "--yes")
 
         before, items = used(hubs[0], *caches), cluster.json("disk")["items"]
         for host in ("localhost", "worker1"):

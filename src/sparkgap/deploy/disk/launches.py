@@ -36,6 +36,11 @@ class Launch:
     time: float = 0
     use: str = ""  # the id of the record that it comes from
 
+    def covers(self, other: "Launch") -> bool:
+        """Whether this is the same recipe, and needs all that the other does."""
+        beginnings = tuple(key[:-1] for key in self.keys if key.endswith("*"))
+        return self.source == other.source and all(key.startswith(beginnings) for key in other.keys - self.keys)
+
 
 @dataclass
 class Known:

@@ -10,7 +10,7 @@ from sparkgap.core.tasks import gather_or_cancel
 from sparkgap.deploy.assess import Assessment
 from sparkgap.node import uses
 from sparkgap.node.runs import CONTAINER_CACHE, KV_FOLDER
-from sparkgap.node.things import MADE_FOLDERS, image_key, mentioned, repository_key
+from sparkgap.node.things import image_key, mentioned, repository_key
 from sparkgap.node.uses import Use
 from sparkgap.plan.derived import digest
 from sparkgap.plan.jobs import Copy, Download
@@ -79,7 +79,7 @@ def _use(found: Assessment) -> Use:
 async def record(found: Assessment) -> None:
     """Tells each node what the launch uses, before any of it is fetched."""
     use, survey = _use(found), found.survey
-    if any(re.fullmatch(MADE_FOLDERS["rehearsal"], key) for key in use.keys):
+    if survey.model and survey.model.model.startswith(f"{survey.nodes[0].facts.cache_folder}/rehearsal/"):
         return  # Nothing of a rehearsal's small model is worth keeping.
 
     def to_fetch(rank: int) -> list[str]:

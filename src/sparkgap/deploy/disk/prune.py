@@ -143,7 +143,7 @@ def choose(usage: Usage, scope: Scope, sources: set[str], agreed: set[tuple[str,
     forgotten = [each for each in usage.launches if not keeps(each) and (not sources or each.source in sources)]
     # The record of a launch that is kept tells other heads so, and when it was last used.
     kept = [each for each in usage.launches if keeps(each) and each.why != "past"]
-    forgotten = [it for it in forgotten if not any(each.source == it.source and it.keys <= each.keys for each in kept)]
+    forgotten = [it for it in forgotten if not any(each.covers(it) for each in kept)]
     items = usage.items(keeps, in_scope)
     return Choice(usage, items, [item for item in items if item.in_scope and not item.can_go], forgotten)
 
