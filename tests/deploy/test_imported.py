@@ -98,3 +98,7 @@ def test_mods_reach_both_ranks_and_are_applied_once(bed, cluster):
         containers.make_image(stores[0], containers.IMAGE, {"/usr/bin/vllm": STANDIN}, ["ENV PATH=/usr/bin NEWER=1"])
         (job,) = cluster.json("up", recipe, "--dry-run")["ranks"][0]["prepare"]
         assert job.startswith("apply pre_exec 1, template, patch, rank")
+
+        cluster.run("disk", "remove", recipe, "--yes")
+        left = [containers.podman(each, "images", "--format={{.Repository}}").split() for each in stores]
+        assert (sorted(left[0]), left[1]) == (["<none>", "localhost/standin"], [])  # Both builds are the user's.
