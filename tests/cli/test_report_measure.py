@@ -41,6 +41,7 @@ def anonymous(monkeypatch):
         ),
         ("[fe80::1%eth0]:22 ::ffff:10.9.9.9 4c:bb:47:00:11:22", "[<address-1>%eth0]:22 <address-2> <hardware-1>"),
         ("pull nas.lan:5000/vllm", "pull <domain-1>:5000/vllm"),
+        ("/srv/home/cache, the KV cache", None),
         (
             "annual slower 127.0.0.1 0.0.0.0 ::1 12:10:34 c10::Error cublas==13.1.0.3 threading.local() a/b@sha256:ab",
             None,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 # They name nobody, and are also the report's own words.
-COMMON = {"head", "worker", "localhost", "root", "user", "sparkgap", ""}
+COMMON = {"head", "worker", "localhost", "root", "user", "sparkgap", "config", "state", "cache", ""}
 # What a text shows to be a name, even if no setting has it.
 HOME = re.compile(r"/(?:home|Users|media)/([\w.@-]+)")
 NCCL_HOST = re.compile(r"([A-Za-z][\w-]{0,62}):\d+:\d+ \[")

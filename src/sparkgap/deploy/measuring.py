@@ -34,6 +34,7 @@ from sparkgap.state.lock import lock
 KERNELS_BYTES = (
     24 * GIB
 )  # an estimate: two copies of a layer's experts, or the head's weights in F64, and room to spare
+PARTS = ("rehearsal", "kernels", "verify", "bench")
 AFTER_DOWN = "After `sparkgap down`, `report --measure` runs every part."
 Outcome = tuple[Result, str, object]
 
@@ -49,35 +50,35 @@ class Part:
 async def measure_all(found: Assessment | None, deployment: Deployment, ui: Ui, *, full: bool) -> list[Part]:
     """A part that fails or cannot run says why, and the others go on. What runs afterwards is what ran before."""
     if not found or not found.nodes:
-        why = "The check found no plan for these nodes."
-        return [Part(name, "skip", why) for name in ("rehearsal", "kernels", "verify", "bench")]
+        return [Part(name, "skip", "The check found no plan for these nodes.") for name in PARTS]
     survey = found.survey
     spec = LaunchSpec(survey.request, survey.recipe_file, survey.settings, saved=survey.saved)
-    parts = [
-        await _part("rehearsal", partial(_rehearsal, spec, deployment, ui)),
-        await _part("kernels", partial(_kernels, spec, deployment, ui)),
-    ]
+    parts, why_not = [], ""
     started = None  # the order with which this command started the model
     try:
+        parts.append(await _part("rehearsal", partial(_rehearsal, spec, deployment, ui)))
+        parts.append(await _part("kernels", partial(_kernels, spec, deployment, ui)))
         if not (running := deployment.running_plan()):
             await _agree_to_start(spec, deployment, ui)
             if (await up(keeping_key(spec, deployment, ui), deployment, _NoToAll(ui))).changed:
                 started = deployment.order()
         elif running.name != spec.name:
             raise Skipped(f"{running.name} is being served, and not {spec.name}.")
-        for name, work in (("verify", _verify), ("bench", _bench)):
-            parts.append(await _part(name, partial(work, deployment, ui, full)))
+        parts.append(await _part("verify", partial(_verify, deployment, ui, full)))
+        parts.append(await _part("bench", partial(_bench, deployment, ui, full)))
+    except asyncio.CancelledError:  # The finished parts may have taken an hour, so they are still written.
+        why_not = "It was interrupted."
     except Skipped as why:
-        parts += [Part(name, "skip", str(why)) for name in ("verify", "bench")]
+        why_not = str(why)
     except SparkgapError as error:
-        parts += [Part(name, "skip", f"The model did not start: {error}") for name in ("verify", "bench")]
+        why_not = f"The model did not start: {error}"
     finally:
         if started and started == deployment.order():
             try:
                 await down(deployment, ui, every=False)
             except SparkgapError as error:
                 ui.note(f"Warning: {error}")
-    return parts
+    return parts + [Part(name, "skip", why_not) for name in PARTS[len(parts) :]]
 
 
 async def _part(name: str, work: Callable[[], Awaitable[Outcome]]) -> Part:
