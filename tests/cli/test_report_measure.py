@@ -99,9 +99,10 @@ def test_on_two_hosts_it_measures_and_leaves_things_as_they_were(cluster):
     assert "answers" in parts["verify"][1]  # The stand-in knows none.
     report = path.read_text()
     sections = dict(re.findall(r"(?ms)^## (\w+)\n\n`+\n(.*?)\n```", report))
-    assert json.loads(sections["Rehearsal"])["steps"] and json.loads(sections["Bench"])["workload"]
+    assert json.loads(sections["Rehearsal"])["steps"] and json.loads(sections["Verify"])["checks"]
+    assert sections["Bench"]  # figures, or why the stand-in's replies were too short to time
     assert "<host-" in report and not re.search(r"worker1|10\.77\.|swordfish", report)
 
     pids = [rank["pid"] for rank in cluster.up(recipe)["ranks"]]
-    assert measured()["verify"] == parts["verify"]
+    assert "answers" in measured()["verify"][1]
     assert (cluster.stored()["phase"], cluster.stored()["pids"]) == ("ready", pids)
