@@ -3,11 +3,12 @@
 import os
 import random
 import resource
+import threading
 
 import pytest
 import torch
 
-from sparkgap_vllm.disk_cache import store
+from sparkgap_vllm.disk_cache import copier, store
 from sparkgap_vllm.disk_cache.copier import Copier, Transfer
 from sparkgap_vllm.disk_cache.fingerprint import fingerprint
 from sparkgap_vllm.disk_cache.index import Index
@@ -132,6 +133,40 @@ def test_a_write_that_the_system_cuts_short_costs_only_its_blocks(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     rank = Rank(tmp_path)
     assert rank.held() == 2 and rank.loads(0, 1)
+
+
+@pytest.fixture
+def disk_answers(monkeypatch):
+    """A stand-in for a drive that hangs while this event is clear."""
+    answers = threading.Event()
+    answers.set()
+    for call in (os.preadv, os.pwrite):
+        monkeypatch.setattr(os, call.__name__, lambda *args, call=call: answers.wait(30) and call(*args))
+    yield answers
+    answers.set()
+
+
+def test_a_load_from_a_hung_disk_fails_in_time_and_writes_nothing_later(tmp_path, monkeypatch, caplog, disk_answers):
+    rank = Rank(tmp_path).save(3)
+    rank.blocks.zero_()
+    disk_answers.clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(copier, "LOAD_WAIT_S", 0.05)
+        assert not rank.loads(0, 1) and "The disk took more than" in caplog.text
+    disk_answers.set()
+    assert rank.loads(2) and rank.blocks[:3].any(1).tolist() == [False, False, True]
+
+
+def test_steps_wait_only_once_for_a_hung_disk_and_saving_resumes(tmp_path, monkeypatch, caplog, disk_answers):
+    rank = Rank(tmp_path)
+    monkeypatch.setattr(copier, "SAVE_WAIT_S", 0.01)
+    disk_answers.clear()
+    for n in range(copier.WAITING_SAVES + 3):
+        rank.copier.save([Transfer(n, key(n), n)])
+    disk_answers.set()
+    assert caplog.text.count("catches up") == 1
+    assert rank.loads(*range(copier.WAITING_SAVES)) and not rank.loads(copier.WAITING_SAVES)
+    assert rank.save(9).loads(*range(9))
 
 
 def test_the_index_has_only_what_every_rank_has(tmp_path):
