@@ -1,6 +1,7 @@
 """Engram's hash on the host, to read a prompt's rows ahead. The rows that a step gets come from vLLM's own hash."""
 
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,7 +30,11 @@ class Hash:
             earlier = ids[self.history - back : len(ids) - back]
             is_cut |= earlier < 0  # No n-gram reaches past an image or the start.
             by_size.append(mixed := mixed ^ np.where(is_cut, self.pad_id, earlier) * self.multipliers[:, back, None])
-        primes = self.primes.reshape(tables, 1, -1)
-        sizes = 1 + np.arange(primes.shape[2])[columns] // heads
-        rows = np.stack(by_size, 2)[:, :, sizes] % primes[..., columns] + (primes.cumsum(2) - primes)[..., columns]
-        return np.ascontiguousarray(rows, np.int32)
+        primes = self.primes.reshape(tables, -1)
+        firsts, chosen = primes.cumsum(1) - primes, range(primes.shape[1])[columns]
+        rows = np.empty((tables, len(tokens), len(chosen)), np.int32)
+        for table, (place, column) in product(range(tables), enumerate(chosen)):
+            # An idle GPU may be waiting. NumPy divides by one number several times as fast as it takes a remainder.
+            mixed, prime = by_size[1 + column // heads], primes[table, column]
+            rows[table, :, place] = mixed[table] - mixed[table] // prime * prime + firsts[table, column]
+        return rows
