@@ -156,7 +156,7 @@ def _function(kernel: Kernel, device: torch.device) -> Any:
     major, minor = torch.cuda.get_device_capability(device)
     if major < 9:
         raise RuntimeError(f"The EXL3 kernels need compute capability 9.0 or later; {device} has {major}.{minor}.")
-    binary = cached_binary(kernel, f"sm_{major}{minor}")
+    binary = cached_binary(kernel, f"sm_{major}{minor}a")  # Only code for this very GPU may move registers.
     function = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(binary.cubin)), binary.symbol))
     attribute = driver.CUfunction_attribute
     _checked(

@@ -13,7 +13,8 @@ WARP = 32
 LINE_BYTES = 128
 BARRIER_BYTES = 16
 RUNS_PER_TILE = 8
-ROW_GRAIN = 16
+TILE_ROWS, ROW_GRAIN, JOB_BYTES = 128, 16, 16
+LANES_OF_A_BLOCK = 4
 MAX_DECODE_SLOTS = 512
 
 DECODE_ROWS = 64
@@ -24,12 +25,9 @@ DECODE_PLAN_BYTES = 9 * 1024
 class Arithmetic(Enum):
     DECODE_BYTES = 0
     DECODE_HALVES = 1
-    PREFILL = 2
 
     @classmethod
-    def of(cls, codebook: Codebook, rows: int, top_k: int) -> "Arithmetic":
-        if rows > DECODE_ROWS or rows * top_k > MAX_DECODE_SLOTS:
-            return cls.PREFILL
+    def of(cls, codebook: Codebook) -> "Arithmetic":
         return cls.DECODE_BYTES if codebook is Codebook.MUL1 else cls.DECODE_HALVES
 
 
@@ -42,6 +40,10 @@ class DecodeShape(NamedTuple):
 
 def divide_up(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def decodes(rows: int, top_k: int = 1) -> bool:
+    return rows <= DECODE_ROWS and rows * top_k <= MAX_DECODE_SLOTS
 
 
 @cache
@@ -71,17 +73,12 @@ def _decode_shape(bits: float, codebook: Codebook, rows: int, routed: bool, job_
     return DecodeShape(runs=8, teams=4, stages=3, registers=128)
 
 
-def prefill_tile_rows(rows_per_expert: float) -> int:
-    """Low tiles need so few registers that two thread blocks share a multiprocessor."""
-    return 64 if rows_per_expert <= 56 else 128
-
-
 @cache
-def prefill(bits: float, codebook: Codebook, tile_rows: int) -> Kernel:
-    stage_bytes = tile_rows * LINE_BYTES + SPAN_BLOCKS * _panel_bytes(bits) + BARRIER_BYTES
-    stages = min(6, SHARED_BYTES // stage_bytes)
-    instance = _instance("prefill", round(2 * bits), codebook, tile_rows, SPAN_BLOCKS, stages)
-    return Kernel("prefill.cuh", instance, 4 * WARP * SPAN_BLOCKS, stages * stage_bytes)
+def prefill(bits: float, codebook: Codebook) -> Kernel:
+    stage_bytes = TILE_ROWS * LINE_BYTES + SPAN_BLOCKS * _panel_bytes(bits) + BARRIER_BYTES
+    stages = SHARED_BYTES // (stage_bytes + JOB_BYTES)
+    instance = _instance("prefill", round(2 * bits), codebook, stages)
+    return Kernel("prefill.cuh", instance, 4 * WARP * (SPAN_BLOCKS + 1), stages * stage_bytes)
 
 
 @cache
@@ -90,36 +87,55 @@ def unpack(bits: float, codebook: Codebook) -> Kernel:
 
 
 @cache
-def sort_slots(experts: int, tile_rows: int) -> Kernel:
+def sort_slots(experts: int) -> Kernel:
     threads = 1024
-    return Kernel("sort.cuh", _instance("sort_slots", threads, tile_rows), threads, 4 * experts)
+    return Kernel("sort.cuh", _instance("sort_slots", threads), threads, 4 * experts)
+
+
+def rows_together(channels: int) -> int:
+    """How many rows a thread block of `rows_in` or `rows_swiglu` takes."""
+    return max(1, 64 // (channels // BLOCK))
+
+
+@cache
+def rows_in(channels: int, top_k: int) -> Kernel:
+    return Kernel("rows.cuh", _instance("rows_in", channels // BLOCK, top_k), _row_threads(channels))
+
+
+@cache
+def rows_swiglu(channels: int) -> Kernel:
+    return Kernel("rows.cuh", _instance("rows_swiglu", channels // BLOCK), _row_threads(channels))
+
+
+@cache
+def rows_out(top_k: int, float32: bool) -> Kernel:
+    return Kernel("rows.cuh", _instance("rows_out", top_k, int(float32)), 4 * WARP)
+
+
+def _row_threads(channels: int) -> int:
+    return WARP * divide_up(LANES_OF_A_BLOCK * rows_together(channels) * channels // BLOCK, WARP)
 
 
 @cache
 def rotate_inputs(arithmetic: Arithmetic, channels: int, parts: int) -> Kernel:
-    return _row_kernel("rotate_inputs", arithmetic, channels, 8, parts)
+    return _row_kernel("rotate_inputs", arithmetic, channels, parts)
 
 
 @cache
 def rotate_swiglu(arithmetic: Arithmetic, channels: int) -> Kernel:
-    return _row_kernel("rotate_swiglu", arithmetic, channels, 3)
-
-
-def output_quads(arithmetic: Arithmetic, top_k: int) -> int:
-    """How many blocks of a row one thread block of rotate_outputs takes."""
-    return min(8, 64 // top_k) if arithmetic is Arithmetic.PREFILL else 1
+    return _row_kernel("rotate_swiglu", arithmetic, channels)
 
 
 @cache
 def rotate_outputs(arithmetic: Arithmetic, top_k: int, float32: bool) -> Kernel:
-    instance = _instance("rotate_outputs", arithmetic, output_quads(arithmetic, top_k), top_k, int(float32))
+    instance = _instance("rotate_outputs", arithmetic, top_k, int(float32))
     return Kernel("rotate.cuh", instance, WARP * top_k)
 
 
-def _row_kernel(name: str, arithmetic: Arithmetic, channels: int, prefill_quads: int, *more: int) -> Kernel:
-    """A thread block for one row: many warps in decode, for latency; in prefill few, with more loads in flight each."""
+def _row_kernel(name: str, arithmetic: Arithmetic, channels: int, *more: int) -> Kernel:
+    """A thread block for one row, with many warps for the sake of latency."""
     blocks = channels // BLOCK
-    quads = max(divide_up(blocks, 16), prefill_quads if arithmetic is Arithmetic.PREFILL else 1)
+    quads = divide_up(blocks, 16)
     warps = divide_up(blocks, quads)
     return Kernel("rotate.cuh", _instance(name, arithmetic, divide_up(blocks, warps), *more), WARP * warps)
 

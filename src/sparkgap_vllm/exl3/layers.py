@@ -6,9 +6,10 @@ from typing import Literal
 
 import torch
 
-from sparkgap_vllm.exl3 import unpacked
+from sparkgap_vllm.exl3 import kernels, unpacked
 from sparkgap_vllm.exl3.batch import Batch, Products
 from sparkgap_vllm.exl3.format import Matrix, Spec
+from sparkgap_vllm.exl3.prefill import Prefill
 from sparkgap_vllm.exl3.storage import Storage
 
 MAX_TOP_K = 32
@@ -38,8 +39,12 @@ class Linear:
         with torch.cuda.device(x.get_device()):
             if self.unpacks and unpacked.suits(layer, x):
                 return unpacked.multiply(layer, x, out_dtype)
-            batch = Batch(layer, rows)
-            return batch.finish(batch.project(layer, x), None, out_dtype)
+            if kernels.decodes(rows):
+                batch = Batch(layer, rows)
+                return batch.finish(batch.project(layer, x), None, out_dtype)
+            prefill = Prefill(layer, rows)
+            prefill.project(layer, x)
+            return prefill.finish(None, out_dtype)
 
 
 class Experts:
@@ -86,17 +91,22 @@ class Experts:
             return x.new_zeros(len(x), self._down.outputs, dtype=out_dtype)
         ids, weights = expert_ids.int().contiguous(), expert_weights.float().contiguous()
         with torch.cuda.device(x.get_device()):
-            batch, products = self.products(x, ids)
-            return batch.finish(products, weights, out_dtype)
+            if kernels.decodes(*ids.shape):
+                batch, products = self.products(x, ids)
+                return batch.finish(products, weights, out_dtype)
+            prefill = Prefill(self._gate_up, len(x), ids)
+            prefill.project(self._gate_up, x)
+            prefill.project_swiglu(self._down, self._swiglu_limit)
+            return prefill.finish(weights, out_dtype)
 
     def products(self, x: torch.Tensor, ids: torch.Tensor) -> tuple[Batch, Products]:
-        """All of a call but its checks and its last kernel, for a caller that has a last kernel of its own."""
+        """All of a decode call but its checks and its last kernel, for a caller with a last kernel of its own."""
         batch = Batch(self._gate_up, len(x), ids)
         return batch, batch.project_swiglu(self._down, batch.project(self._gate_up, x), self._swiglu_limit)
 
 
 def _activations(x: torch.Tensor, layer: Storage, out_dtype: torch.dtype) -> torch.Tensor:
-    """`x`, copied only if the kernels could not read it two values at a time."""
+    """`x`, copied only if the kernels could not read it eight values at a time."""
     _check_loaded(layer)
     shapes = ((layer.inputs,), (layer.parts, layer.inputs))
     if x.shape[1:] not in shapes or x.dtype != torch.bfloat16 or x.device != layer.device:
@@ -107,7 +117,7 @@ def _activations(x: torch.Tensor, layer: Storage, out_dtype: torch.dtype) -> tor
     if out_dtype not in (torch.bfloat16, torch.float32):
         raise ValueError(f"An EXL3 layer gives BF16 or F32, not {out_dtype}.")
     *outer_strides, channel_stride = x.stride()
-    if channel_stride != 1 or x.data_ptr() % 4 or any(stride % 2 for stride in outer_strides):
+    if channel_stride != 1 or x.data_ptr() % 16 or any(stride % 8 for stride in outer_strides):
         return x.clone(memory_format=torch.contiguous_format)
     return x
 

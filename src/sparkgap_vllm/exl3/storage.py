@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 
@@ -13,6 +14,14 @@ SPAN_BLOCKS = 2  # blocks of outputs that share one copy of the activations in p
 MAX_INPUTS = 32768  # decode's rounding error grows with the length of a row
 
 
+class Spans(NamedTuple):
+    table: torch.Tensor  # I32 [spans, 3]: part, first block, blocks
+    before: tuple[int, ...]  # how many come before each of the layer's parts, and then how many in all
+
+    def of(self, parts: range) -> range:
+        return range(self.before[parts.start], self.before[parts.stop])
+
+
 @dataclass(frozen=True, eq=False)
 class Trellis:
     """The packed bits of matrices that have one width, which one launch multiplies."""
@@ -21,7 +30,7 @@ class Trellis:
     panels: torch.Tensor  # I32 [experts of this width, blocks, steps, words of a tile, output tiles, input tiles]
     index_of_expert: torch.Tensor | None  # -1 for an expert of another width; None when there is none
     first_block: int
-    spans: torch.Tensor  # I32 [spans, 3]: part, first block, blocks
+    spans: dict[int, Spans]  # by the most blocks in one
 
     @property
     def blocks(self) -> int:
@@ -77,13 +86,17 @@ class Storage:
         for index, expert in enumerate(members):
             indices[expert] = index
             self.unloaded |= {(expert, part): panels[index, start:stop] for part, (start, stop) in bounds.items()}
-        spans = [
-            [part, first, min(SPAN_BLOCKS, stop - first)]
-            for part, (start, stop) in bounds.items()
-            for first in range(start, stop, SPAN_BLOCKS)
-        ]
         index_of_expert = self._table(indices) if len(members) < self.experts else None
-        return Trellis(bits, panels, index_of_expert, first_block, self._table(spans))
+        spans = {width: self._spans(bounds, width) for width in (SPAN_BLOCKS, 1)}
+        return Trellis(bits, panels, index_of_expert, first_block, spans)
+
+    def _spans(self, bounds: dict[int, tuple[int, int]], width: int) -> Spans:
+        spans = [
+            [part, first, min(width, stop - first)]
+            for part, (start, stop) in bounds.items()
+            for first in range(start, stop, width)
+        ]
+        return Spans(self._table(spans), tuple(sum(span[0] < part for span in spans) for part in range(self.parts + 1)))
 
     def _table(self, values: Sequence[object]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)

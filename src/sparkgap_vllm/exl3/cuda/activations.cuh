@@ -1,4 +1,4 @@
-// Puts a row into the form that a multiplication reads: rotated, scaled to a known size, in bytes or F16.
+// Puts a row into the form that decode reads: rotated, scaled to a known size, in bytes or F16.
 // A whole thread block works on the row.
 #pragma once
 
@@ -70,9 +70,8 @@ DEVICE void store_halves(u8* line, const Quad& quad, int position) {
 
 // The step in which to count a rotated row. Tying it to the sum of the magnitudes makes the relative error the same
 // with and without outliers. It also rules out overflow, whatever the weights: one is at most 4, or 511 steps of mul1.
-template <Arithmetic ARITHMETIC>
 DEVICE float step_for(Magnitudes row) {
-  constexpr float MAX_SUM = ARITHMETIC == PREFILL ? 1.6e4f : 4.0e6f, MAX_PEAK = 127 * 256;
+  constexpr float MAX_SUM = 4.0e6f, MAX_PEAK = 127 * 256;
   const float for_sum = row.sum * (1 / MAX_SUM), for_peak = fmaxf(row.peak * (1 / MAX_PEAK), 1e-30f);
   return for_sum <= for_peak ? for_peak : for_sum;  // in this order, so that a NaN stays one
 }
@@ -99,7 +98,7 @@ struct RowWriter {
   DEVICE void write(Quad (&row)[QUADS]) const {
 #pragma unroll
     for (int i = 0; i < QUADS; ++i) row[i] = hadamard(share.has(i) ? row[i] : Quad{});
-    const float step = step_for<ARITHMETIC>(row_magnitudes(row)), inverse = __fdividef(1, step);
+    const float step = step_for(row_magnitudes(row)), inverse = __fdividef(1, step);
     int sum = 0;
 #pragma unroll
     for (int i = 0; i < QUADS; ++i) {

@@ -13,11 +13,10 @@ constexpr int LINE_BYTES = 128;   // one slot's activations for one panel
 
 enum Codebook { THREE_INST, MCG, MUL1 };
 
-// What a projection's activations and products are made of.
+// What a projection's activations and products are made of in decode. In prefill both are F16.
 enum Arithmetic {
   DECODE_BYTES,   // two signed bytes; 32-bit integer sums
   DECODE_HALVES,  // F16; 32-bit fixed-point sums
-  PREFILL,        // F16; F16
 };
 
 constexpr float FIXED_POINT_ONE = 128;  // in the sums of DECODE_HALVES

@@ -1,9 +1,15 @@
 // Multiplies many rows by packed weights. A warp decodes its weights into registers once for a whole tile of rows.
+//
+// One warp finds the thread block's jobs and fills the ring. A stage has a panel for each block of the job's span, and
+// the tile's lines of activations.
 #pragma once
 
 #include "ring.cuh"
 #include "sort.cuh"
 #include "trellis.cuh"
+
+constexpr int SPAN_BLOCKS = 2, PREFILL_RUNS = 2, BLOCK_WARPS = RUNS_PER_TILE / PREFILL_RUNS;
+constexpr int MULTIPLYING_WARPS = SPAN_BLOCKS * BLOCK_WARPS;
 
 // Consecutive blocks of outputs that belong to one part, counted from the Trellis's first.
 struct Span {
@@ -17,92 +23,88 @@ struct Schedule {
   int span_count, tile_rows;
 };
 
-// A warp that multiplies a quarter of one block of a span. A stage of the ring has a panel for each block and the
-// tile's lines of activations; the first warps each fetch one of those. A warp set aside for that would not fit.
-template <int HALF_BITS, Codebook CODEBOOK, int MAX_ROWS, int SPAN_BLOCKS, int STAGES>
+// A row tile times a span. It comes with its first stage. `rows` is zero past the last.
+struct Job {
+  int first_row, rows, first_block, blocks;
+};
+
+template <int HALF_BITS, Codebook CODEBOOK, int STAGES>
 struct PrefillWarp {
   static constexpr int PANEL_BYTES = panel_bytes(HALF_BITS), LINES_OFFSET = SPAN_BLOCKS * PANEL_BYTES;
-  static constexpr int RUNS = 2, BLOCK_WARPS = RUNS_PER_TILE / RUNS, FETCHERS = SPAN_BLOCKS + 1,
-                       ROW_GRAIN = row_grain(MAX_ROWS);
+  static constexpr int RUNS = PREFILL_RUNS;
   using Weights = Stream<HALF_BITS, CODEBOOK, RUNS>;
-  using Stages = Ring<STAGES, LINES_OFFSET + MAX_ROWS * LINE_BYTES>;
-
-  // A row tile times a span. Thread blocks take them in turn; `rows` is zero past the last.
-  struct Job {
-    int number, matrix, first_row, rows;
-    Span span;
-  };
-
-  // What this warp has yet to fetch for the job that the ring has reached.
-  struct Feed {
-    const u8* next;
-    int job_number, steps_left, bytes;
-  };
+  using Stages = Ring<STAGES, LINES_OFFSET + TILE_ROWS * LINE_BYTES>;
 
   const Projection& projection;
-  const Trellis& trellis;
   const Slots& slots;
-  const Schedule& schedule;
-  Stages reader, writer;
-  int index, job_count;
-  Feed feed;
+  Stages ring;
+  Job* job_of_stage;
+  int index;
 
+  // Thread blocks take the jobs in turn. Each lane looks up one of the next 32, which hides that latency.
+  DEVICE void fetch_all(const Trellis& trellis, const Schedule& schedule) {
+    const int tiles = schedule.tiles ? *schedule.tile_count : divide_up(slots.count, schedule.tile_rows);
+    const int jobs = tiles * schedule.span_count;
+    for (int first = blockIdx.x; first < jobs; first += 32 * gridDim.x) {
+      RowTile tile = {-1};
+      Span span = {};
+      if (const u32 number = first + lane() * gridDim.x; number < jobs) {
+        const int tile_index = number / schedule.span_count, row = tile_index * schedule.tile_rows;
+        tile =
+            schedule.tiles ? schedule.tiles[tile_index] : RowTile{0, row, min(schedule.tile_rows, slots.count - row)};
+        span = schedule.spans[number % schedule.span_count];
+      }
+      const int matrix = trellis.index(tile.expert), block = matrix * trellis.blocks + span.first;
+      for (u32 left = __ballot_sync(ALL_LANES, matrix >= 0); left; left &= left - 1) {
+        const auto own = [&](int value) { return __shfl_sync(ALL_LANES, value, __ffs(left) - 1); };
+        const Job job = {own(tile.first), own(tile.rows), trellis.first_block + own(span.first), own(span.blocks)};
+        const u8* panels = trellis.panels + u64(own(block)) * u32(projection.steps() * PANEL_BYTES);
+        fetch(job, panels, projection.line(slots, own(span.part), 0, job.first_row));
+      }
+    }
+    ring.wait_until_freed();
+    if (elected()) job_of_stage[ring.stage] = {}, barrier_arrive_expecting(ring.filled(), 0);
+  }
+
+  DEVICE void fetch(const Job& job, const u8* panels, const u8* lines) {
+#pragma unroll 1
+    for (int step = 0; step < projection.steps(); ++step) {
+      ring.wait_until_freed();
+      if (elected()) {
+        if (step == 0) job_of_stage[ring.stage] = job;
+        barrier_arrive_expecting(ring.filled(), job.blocks * PANEL_BYTES + job.rows * LINE_BYTES);
+        bulk_copy(ring.data() + LINES_OFFSET, lines, job.rows * LINE_BYTES, ring.filled());
+#pragma unroll
+        for (int block = 0; block < SPAN_BLOCKS; ++block) {
+          const u8* panel = panels + u32(block * projection.steps() * PANEL_BYTES);
+          if (block < job.blocks) bulk_copy(ring.data() + block * PANEL_BYTES, panel, PANEL_BYTES, ring.filled());
+        }
+      }
+      ring.advance();
+      panels += PANEL_BYTES, lines += u32(slots.count * LINE_BYTES);
+    }
+  }
+
+  // A multiplying warp has a quarter of one block of the span.
   DEVICE int block_in_span() const { return index / BLOCK_WARPS; }
   DEVICE int first_run() const { return index % BLOCK_WARPS * RUNS; }
 
-  DEVICE void run() {
-    if (index < FETCHERS) feed = feed_from(blockIdx.x);
-    // One stage stays empty, so that a warp refills the stage before its own, which the others have likely left.
-    for (int stage = 1; stage < STAGES; ++stage) fetch();
-    for (Job job = first_job_from(blockIdx.x); job.rows; job = first_job_from(job.number + gridDim.x)) {
-      if (block_in_span() >= job.span.blocks) {
-        for (int step = 0; step < projection.steps(); ++step) reader.read(), reader.release(), fetch();
-        continue;
+  DEVICE void multiply_all() {
+    while (true) {
+      ring.read();
+      const Job told = job_of_stage[ring.stage];
+      const Job job = {uniform(told.first_row), uniform(told.rows), uniform(told.first_block), uniform(told.blocks)};
+      if (job.rows == 0) return;
+      if (block_in_span() >= job.blocks) {
+        for (int step = 0; step < projection.steps(); ++step) ring.read(), ring.release();
+      } else if (job.rows <= 8) {
+        multiply<1>(job);
+      } else {
+        unrolled<TILE_ROWS / ROW_GRAIN>([&]<int I>() {
+          if ((job.rows - 1) / ROW_GRAIN == I) multiply<(I + 1) * ROW_GRAIN / 8>(job);
+        });
       }
-      unrolled<MAX_ROWS / ROW_GRAIN>([&]<int I>() {
-        if ((job.rows - 1) / ROW_GRAIN == I) multiply<(I + 1) * ROW_GRAIN / 8>(job);
-      });
     }
-  }
-
-  DEVICE Job first_job_from(int number) const {
-    for (; number < job_count; number += gridDim.x) {
-      const int tile_index = u32(number) / schedule.span_count, first = tile_index * schedule.tile_rows;
-      const RowTile tile =
-          schedule.tiles ? schedule.tiles[tile_index] : RowTile{0, first, min(schedule.tile_rows, slots.count - first)};
-      const Span span = schedule.spans[u32(number) % schedule.span_count];
-      const int matrix = uniform(trellis.index(tile.expert));
-      if (matrix < 0) continue;
-      return {number,
-              matrix,
-              uniform(tile.first),
-              uniform(tile.rows),
-              {uniform(span.part), uniform(span.first), uniform(span.blocks)}};
-    }
-    return {};
-  }
-
-  DEVICE Feed feed_from(int number) const {
-    const Job job = first_job_from(number);
-    const int steps = job.rows ? projection.steps() : 0;
-    if (index == SPAN_BLOCKS) {
-      const u8* lines = projection.line(slots, job.span.part, 0, job.first_row);
-      return {lines, job.number, steps, job.rows * LINE_BYTES};
-    }
-    const u64 panel = u64(job.matrix * trellis.blocks + job.span.first + index) * steps;
-    return {trellis.panels + panel * PANEL_BYTES, job.number, steps, index < job.span.blocks ? PANEL_BYTES : 0};
-  }
-
-  DEVICE void fetch() {
-    if (feed.steps_left == 0) return;
-    writer.wait_until_freed();
-    if (elected()) {
-      barrier_arrive_expecting(writer.filled(), feed.bytes);
-      if (feed.bytes) bulk_copy(writer.data() + index * PANEL_BYTES, feed.next, feed.bytes, writer.filled());
-    }
-    writer.advance();
-    feed.next += u32(index == SPAN_BLOCKS ? slots.count * LINE_BYTES : PANEL_BYTES);
-    if (--feed.steps_left == 0) feed = feed_from(feed.job_number + gridDim.x);
   }
 
   template <int TILES>
@@ -113,7 +115,7 @@ struct PrefillWarp {
     float sums[RUNS][TILES][4] = {};
 #pragma unroll 1
     for (int step = 0; step < projection.steps(); ++step) {
-      const u32 stage = reader.read();
+      const u32 stage = ring.read();
       const Weights weights(stage, place);
       unrolled<2>([&]<int PIECE>() {
         u32 fragments[2][RUNS][4];
@@ -132,15 +134,14 @@ struct PrefillWarp {
           for (int run = 0; run < RUNS; ++run) mma(sums[run][tile], fragments[1][run], x.z, x.w);
         }
       });
-      reader.release();
-      fetch();
+      ring.release();
     }
     store(sums, job);
   }
 
   template <int TILES>
   DEVICE void store(const float (&sums)[RUNS][TILES][4], const Job& job) const {
-    const int block = trellis.first_block + job.span.first + block_in_span();
+    const int block = job.first_block + block_in_span();
     const int first = pinned(2 * lane_member());
     auto* products = reinterpret_cast<unsigned short*>(projection.products) +
                      u64(job.first_row + first) * projection.outputs + BLOCK * block +
@@ -156,15 +157,21 @@ struct PrefillWarp {
   }
 };
 
-// Low tiles leave registers for a second thread block.
-template <int HALF_BITS, Codebook CODEBOOK, int MAX_ROWS, int SPAN_BLOCKS, int STAGES>
-__global__ void __launch_bounds__(128 * SPAN_BLOCKS, MAX_ROWS <= 64 && !SMALL_SHARED_MEMORY ? 2 : 1)
+// Registers are given out to four warps at a time. The fetching warp's four hand theirs to those that multiply.
+template <int HALF_BITS, Codebook CODEBOOK, int STAGES>
+__global__ void __launch_bounds__(32 * (MULTIPLYING_WARPS + 4), 1)
     prefill(const __grid_constant__ Projection projection, const __grid_constant__ Trellis trellis,
             const __grid_constant__ Slots slots, const __grid_constant__ Schedule schedule) {
-  using Warp = PrefillWarp<HALF_BITS, CODEBOOK, MAX_ROWS, SPAN_BLOCKS, STAGES>;
-  const typename Warp::Stages ring(Warp::FETCHERS, Warp::BLOCK_WARPS * SPAN_BLOCKS);
+  using Warp = PrefillWarp<HALF_BITS, CODEBOOK, STAGES>;
+  __shared__ Job job_of_stage[STAGES];
+  Warp own{projection, slots, typename Warp::Stages(1, MULTIPLYING_WARPS), job_of_stage, warp()};
   __syncthreads();
   wait_for_previous_kernel();
-  const int tiles = schedule.tiles ? uniform(*schedule.tile_count) : divide_up(slots.count, schedule.tile_rows);
-  Warp{projection, trellis, slots, schedule, ring, ring, warp(), tiles * schedule.span_count}.run();
+  if (own.index >= MULTIPLYING_WARPS) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (own.index == MULTIPLYING_WARPS) own.fetch_all(trellis, schedule);
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    own.multiply_all();
+  }
 }

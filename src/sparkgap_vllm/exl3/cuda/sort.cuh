@@ -3,8 +3,8 @@
 
 #include "layout.cuh"
 
-// Each multiple of this many rows has an inner loop of its own.
-constexpr int row_grain(int max_rows) { return max_rows <= 64 ? 8 : 16; }
+constexpr int TILE_ROWS = 128;
+constexpr int ROW_GRAIN = 16;  // Each multiple of this many rows has an inner loop of its own.
 
 // Consecutive positions that have one expert.
 struct RowTile {
@@ -16,9 +16,9 @@ DEVICE int divide_up(int a, int b) { return (a + b - 1) / b; }
 // Sorts the slots by expert and cuts each expert's into even tiles. One thread block, with an int of shared memory for
 // each expert. The order within an expert varies from run to run, which changes no result: mma keeps rows apart.
 // Tall tiles come first, so that thread blocks which take tiles in turn get equal work.
-template <int THREADS, int MAX_ROWS>
+template <int THREADS>
 __global__ void __launch_bounds__(THREADS) sort_slots(Slots slots, int* positions, RowTile* tiles, int* tile_count) {
-  constexpr int GRAIN = row_grain(MAX_ROWS), HEIGHTS = MAX_ROWS / GRAIN;
+  constexpr int HEIGHTS = TILE_ROWS / ROW_GRAIN;
   int* counters = reinterpret_cast<int*>(dynamic_shared());
   __shared__ int positions_taken, tiles_by_height[HEIGHTS];
   for (int expert = threadIdx.x; expert < slots.experts; expert += THREADS) counters[expert] = 0;
@@ -27,8 +27,8 @@ __global__ void __launch_bounds__(THREADS) sort_slots(Slots slots, int* position
   const auto for_each_expert = [&](auto visit) {
     __syncthreads();
     for (int expert = threadIdx.x; expert < slots.experts; expert += THREADS) {
-      const int rows = counters[expert], count = divide_up(rows, MAX_ROWS);
-      if (rows) visit(expert, rows, count, divide_up(rows, count * GRAIN));
+      const int rows = counters[expert], count = divide_up(rows, TILE_ROWS);
+      if (rows) visit(expert, rows, count, divide_up(rows, count * ROW_GRAIN));
     }
     __syncthreads();
   };
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(THREADS) sort_slots(Slots slots, int* position
     *tile_count = taller;
   }
   for_each_expert([&](int expert, int rows, int count, int grains) {
-    const int first = counters[expert] = atomicAdd(&positions_taken, rows), each = grains * GRAIN;
+    const int first = counters[expert] = atomicAdd(&positions_taken, rows), each = grains * ROW_GRAIN;
     RowTile* tile = tiles + atomicAdd(tiles_by_height + grains - 1, count);
     for (int i = 0; i < count; ++i) tile[i] = {expert, first + i * each, min(each, rows - i * each)};
   });
