@@ -17,6 +17,8 @@ HIDDEN_BYTES = 5120 * 2
 LAYERS, DRAFTER_LAYERS, DRAFTS = 40, 3, 5
 # A long prompt passes through only these layers. The others see its last rows.
 PROMPT_LAYERS = 20
+TAIL_EXPERTS = 245  # in each of those others, if three of each row's six are chosen at random
+SLOT_BYTES = 2 * 3 * (5120 + 1152)  # of the inputs and outputs of one expert's three matrices, for one row
 # A kernel is of the first class whose pattern its name has.
 KERNEL_CLASSES = {
     "attention": r"attn|attention|mla|mqa|indexer|sparse",
@@ -94,19 +96,26 @@ def _kernels_ms(weights: Weights, gpu: Gpu, measured: Mapping[str, float], exper
     return matrices + gpu.cycles_on_gb10_ms(measured["attention"] + measured["other"])
 
 
-def prefill_tok_s(weights: Weights, gpu: Gpu, prompt: Mapping[str, Any]) -> float:
+def prefill_tok_s(weights: Weights, gpu: Gpu, prompt: Mapping[str, Any], skips_tails: bool) -> float:
     """A chunk's activations are far larger than L2, so the kernels that only pass over them are bound by memory."""
     tokens, chunks, measured, share = prompt["tokens"], prompt["chunks"], prompt["kernels_ms"], PROMPT_LAYERS / LAYERS
-    read = chunks * share * (weights.target + 384 * weights.expert)
     # Two operations for each weight, at about five bits in the dense layers and three in the six experts.
-    operations = 2 * tokens * share * (weights.target * 8 / 5 + 6 * weights.expert * 8 / 3)
-    matrices = max(read / BYTES_A_MS, gpu.cycles_on_gb10_ms(measured["matrices"]), operations / OPERATIONS_A_MS)
+    dense = 2 * tokens * share * weights.target * 8 / 5 / OPERATIONS_A_MS
+    experts_bytes = chunks * share * 384 * weights.expert + tokens * PROMPT_LAYERS * 6 * SLOT_BYTES
+    experts = max(experts_bytes / BYTES_A_MS, 2 * tokens * share * 6 * weights.expert * 8 / 3 / OPERATIONS_A_MS)
+    tails = (1 if skips_tails else chunks) * (1 - share) * (weights.target + TAIL_EXPERTS * weights.expert) / BYTES_A_MS
+    matrices = max(dense + experts + tails, gpu.cycles_on_gb10_ms(measured["matrices"]))
     other = max(measured["other"] * gpu.bytes_a_ms / BYTES_A_MS, gpu.cycles_on_gb10_ms(measured["other"]))
     link = chunks * _link_ms(PROMPT_LAYERS, tokens / chunks)
     kernels = matrices + other + gpu.cycles_on_gb10_ms(measured["attention"]) + link
-    disk = prompt["engram_reads"] / DISK_READS_A_MS
-    # The disk works a chunk ahead of the GPU, so the quicker of the two shows only in one chunk.
-    return 1e3 * tokens / (max(kernels, disk) + min(kernels, disk) / chunks)
+    disk, layer = prompt["engram_reads"] / DISK_READS_A_MS, (kernels - tails) / chunks / PROMPT_LAYERS
+    # The disk works ahead, on one table after the other. They are needed in layers 1 and 14 of each chunk.
+    waits = (
+        (chunk + table / 2) * disk / chunks - (chunk * PROMPT_LAYERS + needed_in) * layer
+        for chunk in range(chunks)
+        for table, needed_in in ((1, 1), (2, 14))
+    )
+    return 1e3 * tokens / (kernels + max(0, *waits))
 
 
 def _link_ms(layers: float, rows: float) -> float:

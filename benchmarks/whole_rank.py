@@ -39,6 +39,7 @@ OFF = [
     "copy_drafts=0",
     "unpack_dense=false",
     "tail_skip=false",
+    "in_place=false",
     "step_tokens=4096",
     "full_steps=false",
     "disk_cache=0",
@@ -83,7 +84,7 @@ def reads_per_token(tokenizer: Path) -> dict[str, float]:
 def summary(off: dict[str, Any], on: dict[str, Any], weights: gb10.Weights, gpu: gb10.Gpu) -> Figures:
     def projected(run: dict[str, Any], kind: str) -> int:
         if kind == "prefill":
-            return round(gb10.prefill_tok_s(weights, gpu, run[kind]))
+            return round(gb10.prefill_tok_s(weights, gpu, run[kind], skips_tails=run is on))
         return round(gb10.decode_tok_s(weights, gpu, run[kind], reads_beside_the_graph=run is on))
 
     yield (
