@@ -50,15 +50,17 @@ def test_the_plugins_cache_is_planned_as_the_plugin_fits_it(desk, context, given
 def test_the_plugins_recipe_has_room_for_a_million_tokens_on_two_sparks(desk):
     memory = plan_of_the_plugins_recipe(desk).memory
     assert (memory.context, memory.prompt_tokens, memory.fits) == (2**20, None, True)
-    # A calibration: one rank took 111.4 GiB on an H200, and the head of two adds a process and NCCL.
+    # A calibration: one rank takes about 111.9 GiB on an H200, and the head of two adds a process and NCCL.
     planned = memory.weights_bytes_per_rank + memory.kv_bytes + memory.workspace_bytes
-    assert planned / GIB == pytest.approx(111.4 + 1.5, abs=0.3)
+    assert planned / GIB == pytest.approx(111.9 + 1.5, abs=0.3)
 
 
-def test_longer_steps_are_planned_and_cost_the_longest_prompts(desk):
-    usual, longer = (plan_of_the_plugins_recipe(desk, f"step_tokens={size}").memory for size in (4096, 8192))
-    assert (longer.kv_bytes - usual.kv_bytes) / GIB == pytest.approx(0.23, abs=0.01)
-    assert longer.fits and usual.prompt_tokens is None and longer.prompt_tokens < longer.context
+def test_longer_steps_are_planned_and_take_less_in_place(desk):
+    settings = "step_tokens=4096", "step_tokens=8192", "in_place=off"
+    short, usual, copying = (plan_of_the_plugins_recipe(desk, each).memory for each in settings)
+    assert (usual.kv_bytes - short.kv_bytes) / GIB == pytest.approx(0.23, abs=0.01)
+    assert (usual.workspace_bytes - short.workspace_bytes) / GIB == pytest.approx(0.39, abs=0.01)
+    assert (copying.workspace_bytes - usual.workspace_bytes) / GIB == pytest.approx(0.70, abs=0.01)
 
 
 @pytest.mark.parametrize(("context", "mib"), [(2**18, 84), (2**20, 216)])  # An H200 took 82 MiB more at the first.

@@ -80,7 +80,7 @@ class Boots:
 
     def two_ranks(self):
         """In long chunks, for which vLLM shares more work between the ranks."""
-        flags = [*self._plugin(Form.EXL3), "--max-num-batched-tokens", "2048"]
+        flags = [*self._plugin(Form.EXL3, in_place=True), "--max-num-batched-tokens", "2048"]
         return self._record_two_ranks(["warm_up", "plain", "after_long_prompt"], flags)[0]
 
     def _record_two_ranks(self, runs, flags):

@@ -9,10 +9,10 @@ from tests.bed.head import CHECKOUT
 
 # The recipe's cache in GiB, by the context and the size that the user gives. vLLM and `check` must agree.
 FITTED_CACHES = {
-    (2**20, None): 2.07,
-    (2**18, None): 2.07,
-    (2**15, None): 0.51,
-    (2**20, 2**31): 2.07,
+    (2**20, None): 2.30,
+    (2**18, None): 2.30,
+    (2**15, None): 0.74,
+    (2**20, 2**31): 2.30,
     (2**18, 2**30): 1.0,
 }
 

@@ -7,7 +7,14 @@ from tests.bed.head import CHECKOUT
 
 def test_the_contract_lists_every_name_that_the_plugin_imports_from_vllm():
     listed = set()
-    parts = contract.COMMON, contract.V41, contract.DRAFT_METHOD, contract.DRAFTS, contract.DISK_CACHE
+    parts = (
+        contract.COMMON,
+        contract.V41,
+        contract.DRAFT_METHOD,
+        contract.DRAFTS,
+        contract.IN_PLACE,
+        contract.DISK_CACHE,
+    )
     for module, names in (entry for part in parts for entry in part.items()):
         listed |= {module, *(f"{module}.{re.split('[.(]', name)[0]}" for name in names.split())}
     sources = (CHECKOUT / "src/sparkgap_vllm").rglob("*.py")

@@ -1,10 +1,11 @@
-"""The tail skip and the KV cache on disk with real attention, in six layers: 15 GiB of a GPU, and 8 GB of disk."""
+"""The settings for long prompts, with real attention in six layers: 25 GiB of a GPU, and 8 GB of disk."""
 
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -26,29 +27,35 @@ FLAGS += ["--kernel-config", '{"enable_jit_warmup":false,"enable_cutedsl_warmup"
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory, plugin_metadata):
-    """What two engines recorded, one after the other. Their logs stay in the folder."""
-    folder, recorded = tmp_path_factory.mktemp("prompts"), {}
+    """What two engines recorded, of which the second starts with the first one's files."""
+    folder = tmp_path_factory.mktemp("prompts")  # The logs stay there.
     paths = [CHECKOUT / "src", CHECKOUT, plugin_metadata, *filter(None, [os.environ.get("PYTHONPATH")])]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
     env |= {"PYTORCH_ALLOC_CONF": "expandable_segments:True", "PYTHONUNBUFFERED": "1"}
     # These prompts take some 30 million reads of Engram's rows: minutes on a virtual disk.
     engram = Path(tempfile.mkdtemp(dir="/dev/shm"))
-    model = with_plugin(folder / "model", engram=engram, tail_skip=True, unpack_dense=True, bulk_load=True)
+    model = with_plugin(
+        folder / "model", engram=engram, tail_skip=True, in_place=True, unpack_dense=True, bulk_load=True
+    )
+
+    def record(name, runs):
+        argv = [sys.executable, "-m", "tests.plugin.inside.prompts", folder / f"{name}.pt", runs, "--model", *model]
+        with (log := folder / f"{name}.log").open("w") as file:
+            argv += [*FLAGS, *with_disk_cache(folder / "kv" / name, 1)]
+            done = subprocess.run(argv, env=env, stdout=file, stderr=file)
+        assert done.returncode == 0, f"{log} ends:\n{log.read_text()[-12_000:]}"
+        return torch.load(folder / f"{name}.pt")
+
     try:
         write_engram(engram, SIX_LAYERS, "cuda")
         write_checkpoint(folder / "model", SIX_LAYERS, Form.EXL3, device="cuda")
         torch.cuda.empty_cache()
-        for runs in ("before_restart", "after_restart,tail_skip"):
-            argv = [sys.executable, "-m", "tests.plugin.inside.prompts", folder / "out.pt", runs, "--model", *model]
-            argv += [*FLAGS, *with_disk_cache(folder / "kv", 1)]
-            with (log := folder / f"{runs}.log").open("w") as file:
-                done = subprocess.run(argv, env=env, stdout=file, stderr=file)
-            assert done.returncode == 0, f"{log} ends:\n{log.read_text()[-12_000:]}"
-            recorded |= torch.load(folder / "out.pt")
+        with ThreadPoolExecutor(1) as pool:
+            second = pool.submit(record, "restarted", "after_restart")
+            return record("first", "before_restart,in_place,drafter,tail_skip") | second.result()
     finally:
         for large in (engram, folder / "model", folder / "kv"):
             shutil.rmtree(large, ignore_errors=True)
-    return recorded
 
 
 def errors(found, exact):
@@ -68,6 +75,20 @@ def test_a_damaged_block_is_computed_again_and_then_kept(served):
     cached = [after[name]["cached"][0] for name in ("damaged", "mended", "long, damaged", "long, mended")]
     assert cached == [0, 448, 0, 29_952]
     assert errors(after["damaged"], before["cold"]) == errors(after["mended"], before["in memory"]) == 0
+
+
+def test_working_in_place_changes_logits_as_rounding_does_and_planted_faults_more(served):
+    runs = served["in_place"]
+    medians = {name: float(errors(run, runs["off"]).median()) for name, run in runs.items()}
+    print(medians)
+    assert 0 < medians["on"] <= TOLERANCE / 2 and not errors(runs["again"], runs["on"]).any()
+    assert min(medians["streams overwritten too soon"], medians["output not rotated back"]) > TOLERANCE
+
+
+def test_the_drafter_sees_the_same_prompt_without_the_rows_that_were_skipped(served):
+    found, exact = served["drafter"]
+    assert not exact[:-128].any() and exact[-128:].any(1).all()
+    torch.testing.assert_close(found, exact, rtol=0.02, atol=0.01)
 
 
 def test_the_tail_skip_changes_logits_no_more_than_a_second_run_does_and_too_short_a_tail_more(served):

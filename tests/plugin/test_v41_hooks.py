@@ -63,7 +63,7 @@ def test_recipe_gets_cuda_graphs_for_its_busiest_decode_steps(ranks, tmp_path, s
 def test_the_fitted_cache_holds_the_context_by_vllms_own_count(ranks, tmp_path):
     narrow = {name: TINY[name] for name in ("vocab_size", "hidden_size", "n_routed_experts", "dspark_noise_token_id")}
     files.write_description(tmp_path, FORTY_LAYERS | narrow, Form.DECODED)
-    argv = [tmp_path, "--load-format", "dummy", "--max-num-batched-tokens", "4096", *TABLES_ON_DEVICE, *drafting()]
+    argv = [tmp_path, "--load-format", "dummy", "--max-num-batched-tokens", "8192", *TABLES_ON_DEVICE, *drafting()]
     found = ranks.one("cache:fitted", argv, cases=list(FITTED_CACHES))
     assert [size / 2**30 for size, _ in found] == pytest.approx(list(FITTED_CACHES.values()), abs=0.01)
     assert all(requests >= 1 for _, requests in found)

@@ -199,7 +199,9 @@ def test_the_plugins_recipe_gives_vllm_what_the_plugin_needs():
     assert changed["speculative_config"]["draft_sample_method"] == "probabilistic"
     assert parsed["reasoning_effort_map"] == {"minimal": "low", "medium": "high"}
     assert 0 < parsed["long_prefill_token_threshold"] < parsed["max_num_batched_tokens"]
-    assert all(parsed["model_loader_extra_config"][key] is True for key in ("unpack_dense", "tail_skip", "bulk_load"))
+    levers = "unpack_dense", "tail_skip", "in_place", "bulk_load"
+    assert all(parsed["model_loader_extra_config"][key] is True for key in levers)
+    assert parsed["encoder_cache_size"] < parsed["max_num_batched_tokens"]
     assert parsed["kv_transfer_config"] is None
     (_, rank) = plan_of("deepseek-v4.1-flash-vllm", "disk_cache=16").ranks
     kept = vllm_source.parse_serve_arguments(rank.argv[2:])["kv_transfer_config"]["kv_connector_extra_config"]

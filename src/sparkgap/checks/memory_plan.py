@@ -18,9 +18,9 @@ GPU_WORKSPACE_BYTES, GPU_PROCESS_BYTES = 3 * GIB, 5 * GIB
 CPU_WORKSPACE_BYTES = GIB
 PLUGIN_STREAM_BYTES = 16 * 2**20
 # V4.1 with the plugin takes this much more. Several ranks add one of vLLM's processes (measured) and NCCL (a guess).
-PLUGIN_RANK_BYTES, PLUGIN_GROUP_BYTES = 900 * 2**20, 1500 * 2**20
-# That is with steps of 4,096 tokens. Each further token of a step adds this much.
-PLUGIN_STEP_TOKENS, PLUGIN_STEP_TOKEN_BYTES = 4096, 360 * 2**10
+PLUGIN_RANK_BYTES, PLUGIN_GROUP_BYTES = 600 * 2**20, 1500 * 2**20
+# That is with steps of 4,096 tokens. Each further token of a step adds this much, or without `in_place` this much.
+PLUGIN_STEP_TOKENS, IN_PLACE_TOKEN_BYTES, PLUGIN_STEP_TOKEN_BYTES = 4096, 100 * 2**10, 280 * 2**10
 # Copy drafts take a step from 24 rows to 64, each with a float for every token in the indexers, and keep four contexts.
 COPY_DRAFT_BYTES, COPY_DRAFT_TOKEN_BYTES = 40 * 2**20, 4 * (40 + 4)
 VLLM_BATCH_TOKENS = 8192
@@ -103,8 +103,12 @@ def fraction_bytes(ctx: RecipeContext) -> int:
     return int(fraction * ctx.total_bytes)
 
 
+def _plugin_does(ctx: RecipeContext, option: str) -> bool:
+    return ctx.uses_plugin and ctx.options.table("--model-loader-extra-config").get(option) is True
+
+
 def _fits_cache(ctx: RecipeContext) -> bool:
-    return ctx.uses_plugin and ctx.options.table("--model-loader-extra-config").get("fit_cache") is True
+    return _plugin_does(ctx, "fit_cache")
 
 
 def _engram_cache_bytes(ctx: RecipeContext) -> int:
@@ -217,7 +221,8 @@ def make_memory_plan(ctx: RecipeContext, choice: Choice | None = None) -> Memory
     if on_gpu and ctx.uses_plugin and ctx.shape.is_v41:
         workspace += PLUGIN_RANK_BYTES + PLUGIN_GROUP_BYTES * (choice.tensor_ranks > 1)
         step_tokens = ctx.options.count("batch_tokens") or VLLM_BATCH_TOKENS
-        workspace += PLUGIN_STEP_TOKEN_BYTES * max(0, step_tokens - PLUGIN_STEP_TOKENS)
+        step_token_bytes = IN_PLACE_TOKEN_BYTES if _plugin_does(ctx, "in_place") else PLUGIN_STEP_TOKEN_BYTES
+        workspace += step_token_bytes * max(0, step_tokens - PLUGIN_STEP_TOKENS)
         workspace += (COPY_DRAFT_BYTES + COPY_DRAFT_TOKEN_BYTES * choice.context) * _copies_drafts(ctx)
     workspace += _engram_cache_bytes(ctx) * choice.engram_on_disk
 

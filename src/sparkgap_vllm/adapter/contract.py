@@ -45,6 +45,7 @@ V41 = {
     "vllm.models.deepseek_v41.common.engram": """ParallelEngramEmbedding._allocate_weights
         Engram._create_embedding(self,layout,layer_hash_index) Engram.prepare_embeddings(self,hash_ids)
         Engram._ready_rows(self,num_tokens) Engram.embed(self,hash_ids) Engram._prefetch_stream Engram._prefetch_done
+        Engram._init_staging(self,max_tokens,head_dim)
         NgramHashState.forward(self,input_ids,positions,query_start_loc,dead_mask,lookback_token_ids,lookback_dead_mask)
         """,
     "vllm.models.deepseek_v41.common.mm_preprocess": "image_sentinel_mask",
@@ -67,6 +68,8 @@ V41 = {
         InputBatch.num_tokens InputBatch.num_reqs InputBatch.has_prefill InputBatch.is_prefilling_np
         InputBatch.num_scheduled_tokens InputBatch.num_computed_prefill_tokens_np InputBatch.prefill_len_np
         InputBatch.idx_mapping_np InputBatch.req_ids""",
+    "vllm.v1.worker.gpu.spec_decode.dspark.speculator": """
+        DSparkSpeculator._store_hidden_states(self,num_tokens,last_hidden_states,aux_hidden_states,num_graph_tokens)""",
     "vllm.v1.worker.gpu.warmup": "_run_step _warmup_block_counter",
     "vllm.v1.worker.gpu_worker": """Worker.determine_available_memory Worker._maybe_activate_jit_monitor
         Worker.get_kv_cache_layer_configs""",
@@ -101,6 +104,22 @@ DRAFTS = {
     "vllm.v1.worker.gpu.warmup": "_cap_num_warmup_reqs",
 }
 
+IN_PLACE = {
+    "vllm.model_executor.kernels.mhc.tilelang": "_hc_prenorm_gemm_outputs(x,fn,hidden_size,hc_mult)",
+    "vllm.model_executor.kernels.mhc.warmup": "compute_mhc_pre_num_splits(input_size,num_tokens)",
+    "vllm.utils.deep_gemm": "is_deep_gemm_supported tf32_hc_prenorm_gemm(x,fn,out,sqrsum)",
+    "vllm.models.deepseek_v41.attention": """DeepseekV4Attention.forward_kv(self,positions,hidden_states)
+        DeepseekV4Attention._alloc_attn_out(self,num_tokens,hidden_states)
+        DeepseekV4Attention.forward_mqa(self,q,kv,positions,output)
+        DeepseekV4Attention._fused_qnorm_rope_kv_insert(self,q,kv,positions,attn_metadata)""",
+    "vllm.models.deepseek_v41.common.engram": """Engram.forward(self,hidden_states,hash_ids,token_mask)
+        Engram._post_wkv(self,hidden_states,kv,token_mask,num_kv_tokens)""",
+    "vllm.models.deepseek_v41.nvidia.model": """mhc_post_tilelang mhc_shifted_post_pre
+        DeepseekV4DecoderLayer.write_kv(self,x,positions,input_ids,pre_mix,post_mix,res_mix,residual)""",
+    "vllm.models.deepseek_v41.nvidia.ops.mhc": """mhc_post_tilelang(x,residual,post_layer_mix,comb_res_mix)
+        mhc_shifted_post_pre(x,residual,post_layer_mix,comb_res_mix,fn,hc_scale,hc_base,rms_eps,hc_pre_eps)""",
+}
+
 DISK_CACHE = {
     "vllm.distributed": "get_tensor_model_parallel_rank",
     "vllm.distributed.kv_transfer.kv_connector.v1.base": """SupportsHMA.request_finished_all_groups
@@ -126,8 +145,12 @@ def objection(names: Mapping[str, str]) -> Refusal | None:
     return Refusal(f"vLLM {_version()} lacks what the plugin needs: {lacking}. {FIX}") if lacking else None
 
 
+def is_tested() -> bool:
+    return _version() == TESTED
+
+
 def warn_if_untested() -> None:
-    if _version() != TESTED:
+    if not is_tested():
         log.warning("sparkgap: the plugin was tested with vLLM %s, not %s. Run `sparkgap verify`.", TESTED, _version())
 
 

@@ -48,7 +48,7 @@ class Loader(BaseModelLoader):
         device = torch.empty(0).device  # vLLM builds a model inside `with device:`.
         self._weights = Weights(model, family, device, is_drafter=model_config.runner_type == "draft")
         self._weights.compile_kernels()
-        _trim_heap()
+        trim_heap()
         self._weights.allocate()
         family.built(model)
         return model
@@ -56,7 +56,7 @@ class Loader(BaseModelLoader):
     def load_weights(self, model: Any, model_config: Any) -> None:
         self._weights.load()
         del self._weights  # vLLM keeps the loader, and the headers take 100 MB
-        _trim_heap()
+        trim_heap()
 
     def _family_of(self, vllm_config: Any, model_config: Any, prefix: str) -> "Family":
         from sparkgap_vllm.adapter.family import Family
@@ -71,6 +71,6 @@ class Loader(BaseModelLoader):
         return V41(stored, vllm_config, model_config, self._options)
 
 
-def _trim_heap() -> None:
+def trim_heap() -> None:
     """glibc would keep what the compiler's and the readers' threads have freed."""
     ctypes.CDLL(None).malloc_trim(0)

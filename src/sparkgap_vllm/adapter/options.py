@@ -23,6 +23,7 @@ class Options(BaseModel, frozen=True, strict=True, extra="forbid"):
     fit_cache: bool = False
     unpack_dense: bool = False
     tail_skip: bool = False
+    in_place: bool = False
     full_steps: bool = False
     bulk_load: bool = False
 

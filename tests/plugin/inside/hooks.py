@@ -32,6 +32,8 @@ def as_a_later_release():
     engine.standins.install()
     with mock.patch("vllm.version.__version__", "0.99.0"), mock.patch.object(log, "warning") as warn:
         contract.require(contract.COMMON | contract.V41)
+        # The module that is left out imports TileLang, which the bed lacks.
+        contract.require({name: each for name, each in contract.IN_PLACE.items() if not name.endswith("mhc.warmup")})
         contract.warn_if_untested()
         with (
             mock.patch.object(Engram, "prepare_embeddings", lambda self, layer, hash_ids: None),

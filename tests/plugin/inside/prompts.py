@@ -5,6 +5,7 @@ python -m tests.plugin.inside.prompts OUT RUN[,RUN...] --model FOLDER [engine fl
 
 import faulthandler
 import os
+import shutil
 import sys
 import time
 import uuid
@@ -17,13 +18,16 @@ from PIL import Image
 from vllm import SamplingParams
 from vllm.models.deepseek_v41.common import mm_preprocess
 
-from sparkgap_vllm.adapter.v41.tail_skip import WHOLE_PROMPT
+from sparkgap_vllm.adapter.v41 import in_place as hooks
+from sparkgap_vllm.adapter.v41 import tail_skip as skipping
+from sparkgap_vllm.adapter.v41.disk_cache import DiskCache
 from sparkgap_vllm.disk_cache.copier import Copier
 from tests.plugin.inside import logits
 from tests.plugin.inside.logits import tokens
 
 REPLY, LONG_PROMPT = 4, 30_000
 BOOT_LIMIT_S, RUN_LIMIT_S = 420, 240  # Then the process prints every thread's stack, and fails.
+RESTARTED = "restarted"  # the folder of the engine that gets the other one's files
 SHORT_PROMPT = 500  # Past 512 tokens the indexers choose, and their choice differs from run to run.
 
 
@@ -104,10 +108,45 @@ def tail_skip(engine):
         return found
 
     results, state_tail = {}, state.text_tail
-    for name, tail in (("on", state_tail), ("off", WHOLE_PROMPT), ("off again", WHOLE_PROMPT), ("faulty", 1)):
+    for name, tail in (
+        ("on", state_tail),
+        ("off", skipping.WHOLE_PROMPT),
+        ("off again", skipping.WHOLE_PROMPT),
+        ("faulty", 1),
+    ):
         with mock.patch.object(state, "text_tail", tail):
             results[name] = cases()
     return results
+
+
+def in_place(engine):
+    """Short prompts, which give the same logits in every run, as if they were long. Then two planted faults."""
+
+    def logits_from(rows):
+        with mock.patch.object(hooks, "MIN_ROWS", rows), mock.patch.object(hooks, "ENGRAM_ROWS", 128):
+            return [serve(engine, [tokens(length, length)])["logits"][0] for length in range(260, SHORT_PROMPT, 15)]
+
+    def overwriting(*args, updates, collapse=hooks.Boundary.collapse):
+        return collapse(*args, updates=True)
+
+    results = {"off": logits_from(sys.maxsize), "on": logits_from(200), "again": logits_from(200)}
+    with mock.patch.object(hooks.Boundary, "collapse", overwriting):
+        results["streams overwritten too soon"] = logits_from(200)
+    with mock.patch.object(hooks, "rotate_heads", lambda *args, back=False, rotate=hooks.rotate_heads: rotate(*args)):
+        results["output not rotated back"] = logits_from(200)
+    return {name: {"logits": found} for name, found in results.items()}
+
+
+def drafter(engine):
+    """The drafter's view of a prompt, from the rows that were not skipped and from all."""
+    (speculator,) = engine.collective_rpc(lambda worker: worker.model_runner.speculator)
+    seen = []
+    for long_step in (200, sys.maxsize):
+        speculator.hidden_states.fill_(torch.nan)
+        with mock.patch.object(skipping, "LONG_STEP", long_step):
+            serve(engine, [tokens(SHORT_PROMPT, 0)], reply=1)
+        seen.append(speculator.hidden_states[:SHORT_PROMPT].float().cpu())
+    return seen
 
 
 def kept(engine, length):
@@ -119,7 +158,19 @@ def kept(engine, length):
 
 def before_restart(engine):
     results = {"cold": kept(engine, SHORT_PROMPT), "in memory": kept(engine, SHORT_PROMPT)}
-    return results | {"long, cold": kept(engine, LONG_PROMPT), "long, in memory": kept(engine, LONG_PROMPT)}
+    results |= {"long, cold": kept(engine, LONG_PROMPT), "long, in memory": kept(engine, LONG_PROMPT)}
+    (connector,) = engine.collective_rpc(lambda worker: worker.model_runner.kv_connector.kv_connector)
+    connector._copier.load([]).result()  # after the saves
+    folder = connector._settings.folder
+    shutil.copytree(folder, folder.with_name("copy")).rename(folder.with_name(RESTARTED))
+    return results
+
+
+def open_when_copied(connector, caches, stock=DiskCache.register_kv_caches):
+    """The second engine boots beside the first, as far as the opening of its files."""
+    while connector._settings.folder.name == RESTARTED and not connector._settings.folder.exists():
+        time.sleep(0.1)
+    stock(connector, caches)
 
 
 def after_restart(engine):
@@ -145,6 +196,7 @@ def after_restart(engine):
 
 if __name__ == "__main__":
     faulthandler.dump_traceback_later(BOOT_LIMIT_S, exit=True)
+    DiskCache.register_kv_caches = open_when_copied
     booted, _ = logits.boot(sys.argv[3:])
     recorded = {}
     for each in sys.argv[2].split(","):

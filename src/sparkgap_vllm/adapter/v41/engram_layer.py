@@ -23,7 +23,7 @@ class AbsentTable(ParallelEngramEmbedding):
 
 
 class DiskEngram(Engram):
-    """Its methods only queue work on the GPU at fixed addresses, so a CUDA graph may replay them."""
+    """Its methods only queue work on the GPU, so a CUDA graph may replay them."""
 
     staging: "Staging"
 
@@ -37,13 +37,18 @@ class DiskEngram(Engram):
         column_sizes = tuple(size for order in layout.primes[layer_hash_index] for size in order)
         return AbsentTable(layout.num_embeddings[layer_hash_index], layout.head_dim, column_sizes)
 
+    def _init_staging(self, max_tokens: int, head_dim: int) -> None:
+        """The rows take memory only while their layer runs."""
+        super()._init_staging(0, head_dim)
+        self.max_tokens = max_tokens
+
     def prepare_embeddings(self, hash_ids: torch.Tensor) -> None:
         """vLLM calls this for every table, before the first layer."""
         self.staging.ask(self.layer_hash_index, hash_ids[:, self.share])
 
     def _ready_rows(self, num_tokens: int) -> torch.Tensor:
         """vLLM calls this in the table's own layer."""
-        rows: torch.Tensor = self.staged_rows[:num_tokens]
+        rows: torch.Tensor = self.staged_rows.new_empty(num_tokens, *self.staged_rows.shape[1:])
         self.staging.receive(self.layer_hash_index, rows)
         return rows
 

@@ -11,7 +11,7 @@ from vllm.models.deepseek_v41.quant_config import DeepseekV4FP8Config
 from sparkgap_vllm.adapter.family import Family
 from sparkgap_vllm.adapter.options import Options
 from sparkgap_vllm.adapter.quantization import Exl3Config
-from sparkgap_vllm.adapter.v41 import cache, names, rebinding, staging, tail_skip
+from sparkgap_vllm.adapter.v41 import cache, in_place, names, rebinding, staging, tail_skip
 from sparkgap_vllm.checkpoint import shards
 from sparkgap_vllm.checkpoint.shards import Stored
 from sparkgap_vllm.engram import tables
@@ -64,6 +64,8 @@ class V41(Family):
             rebinding.stage_each_step(model, model.engram_rows)
         if self.options.tail_skip and not self._is_drafter:
             tail_skip.skip_for_text(model)
+        if self.options.in_place and not self._is_drafter:
+            in_place.install(model.language_model.model)
 
     def supplied_tensors(self) -> dict[str, torch.Tensor]:
         """vLLM makes each router's bias for images even to serve only text, which never uses it."""

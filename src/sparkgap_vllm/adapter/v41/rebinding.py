@@ -24,7 +24,7 @@ from sparkgap_vllm.adapter import LOAD_FORMAT, contract
 from sparkgap_vllm.adapter.methods import Exl3LinearMethod
 from sparkgap_vllm.adapter.options import Options
 from sparkgap_vllm.adapter.quantization import MODEL_TYPE
-from sparkgap_vllm.adapter.v41 import cache, warmup
+from sparkgap_vllm.adapter.v41 import cache, tail_skip, warmup
 from sparkgap_vllm.adapter.v41.engram_layer import DiskEngram
 from sparkgap_vllm.adapter.v41.staging import Staging
 from sparkgap_vllm.errors import Refusal
@@ -123,18 +123,25 @@ def _rebind_functions() -> None:
 
     def size_cache(worker: Any) -> Any:
         config = worker.vllm_config
-        if _is_ours(config) and Options.parse(config.load_config.model_loader_extra_config).fit_cache:
+        if _is_ours(config) and _options(config).fit_cache:
             cache.fit(worker)
         return stock_sizing(worker)
 
     def finish_start(worker: Any) -> None:
         """By now the graphs are captured, so a step takes the path that a request's will."""
-        if _is_ours(worker.vllm_config) and warmup.is_wanted(worker.vllm_config):
+        config = worker.vllm_config
+        if _is_ours(config) and _options(config).tail_skip:
+            tail_skip.skip_in_drafter(worker.model_runner)
+        if _is_ours(config) and warmup.is_wanted(config):
             warmup.warm_up(worker)
         stock_last_step(worker)
 
     attention.get_max_prefill_buffer_size = indexer.get_max_prefill_buffer_size = buffer_size
     Worker.determine_available_memory, Worker._maybe_activate_jit_monitor = size_cache, finish_start
+
+
+def _options(config: Any) -> Options:
+    return Options.parse(config.load_config.model_loader_extra_config)
 
 
 def _is_ours(config: Any) -> bool:

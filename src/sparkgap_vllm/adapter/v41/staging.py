@@ -30,7 +30,7 @@ def attach(backbone: Any, tables: Sequence[Table | RepackedTable], options: Opti
     hash = Hash(
         state.token_map.cpu().numpy(), state.pad_id, state.multipliers.cpu().numpy(), state.primes.cpu().numpy()
     )
-    share, tokens, device = layers[0].share, len(layers[0].staged_rows), layers[0].staged_rows.device
+    share, tokens, device = layers[0].share, layers[0].max_tokens, layers[0].staged_rows.device
     columns = [columns_of(table, hash.primes[index].ravel().tolist(), share) for index, table in enumerate(tables)]
     reader = Reader(columns, tokens, options.engram_cache_mib, options.engram_threads)
     ahead = ReadAhead(reader, hash, share, tokens, image_sentinel_mask)

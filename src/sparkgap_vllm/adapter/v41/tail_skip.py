@@ -10,9 +10,12 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
+import torch
 from vllm.models.deepseek_v41.nvidia import model_state
+from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
 
 WHOLE_PROMPT = 2**30  # a tail that leaves nothing to skip
+LONG_STEP = 1024  # In a shorter one the drafter has too little to skip.
 
 
 def skip_for_text(model: Any) -> None:
@@ -36,6 +39,25 @@ def skip_for_text(model: Any) -> None:
             super()._prepare_replay_batch(input_batch, *args, **kwargs)
 
     model.get_model_state_cls = lambda: TailSkipModelState
+
+
+def skip_in_drafter(runner: Any) -> None:
+    """DSpark projects every row of a step to its own width, but the rows that were skipped are zeros and stay so."""
+    drafter, layers = runner.speculator, runner.model_state.decoder_replay_layers
+    if not (layers and isinstance(drafter, DSparkSpeculator)):
+        return
+    stock = drafter._store_hidden_states
+
+    def store(num_tokens: int, last: Any, states: list[torch.Tensor] | None, num_graph_tokens: int = 0) -> None:
+        if not (layers.replay_batch and states and num_tokens >= LONG_STEP):
+            return stock(num_tokens, last, states, num_graph_tokens)  # type: ignore[no-any-return]
+        if num_graph_tokens:  # The drafter's graph projects the first rows again.
+            stock(min(num_tokens, num_graph_tokens), last, states, num_graph_tokens)
+        rows = layers.replay_batch.rows
+        kept = drafter.model.combine_hidden_states(torch.cat([each[rows] for each in states], 1).to(drafter.dtype))
+        drafter.hidden_states[:num_tokens].zero_().index_copy_(0, rows, kept)
+
+    drafter._store_hidden_states = store
 
 
 def _tail_without_images(config: Any, window: int) -> int:

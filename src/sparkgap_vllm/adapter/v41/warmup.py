@@ -18,6 +18,7 @@ from vllm.v1.request import Request
 from vllm.v1.worker.gpu import warmup as stock
 
 from sparkgap_vllm.adapter import log
+from sparkgap_vllm.adapter.loader import trim_heap
 
 # One token over and over needs few Engram rows and few experts.
 TOKEN = 100
@@ -121,6 +122,7 @@ def warm_up(worker: Any) -> None:
         runner.speculator.reset_state()
     if runner.supports_mm_inputs:
         _images(worker.get_model(), worker.device)
+    trim_heap()
     log.info("sparkgap: warmed up with %d steps in %.1f s.", steps.count, time.monotonic() - began)
 
 

@@ -2,7 +2,7 @@
 
 A compressor pools tokens in pairs. Any row of a step may be the last one accepted, so a request has a ring with all of
 them. vLLM makes each ring one block of the cache, and all blocks as large as the largest: rings for 31 drafts would
-take the cache of a million tokens from 2.07 GiB to 4.32. Here they take 2 MB, and are found by the request's slot.
+take the cache of a million tokens to twice its size. Here they take 2 MB, and are found by the request's slot.
 """
 
 from collections.abc import Sequence
