@@ -33,8 +33,8 @@ def rig(tmp_path_factory):
                 engine="vllm",
                 model="org/model",
                 required_nodes=2,
-                args=["--enforce-eager", "--kv-cache-memory-bytes", "256M", *flags],
-                env=engines.VLLM_ENV | {"OMP_NUM_THREADS": "1"},
+                args=[*engines.VLLM_ARGS, "--max-model-len", "16384", *flags],
+                env=engines.VLLM_ENV,
                 settings={"fp8": FP8},
                 fallbacks=[{"settings": {"fp8": False}}],
             )

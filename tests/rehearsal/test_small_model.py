@@ -1,6 +1,7 @@
 """What stands in for the real model, and which of its errors count against the real launch."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -179,7 +180,8 @@ def test_the_generator_and_the_blank_tables_suit_the_repacking(tmp_path):
     config = for_generator(json.loads((generated / "config.json").read_text()))
     config["vision_config"] |= {"hidden_size": 64, "intermediate_size": 64}
     (generated / "config.json").write_text(json.dumps(config))
-    fill(generated)
+    with ThreadPoolExecutor(1) as pool:
+        fill(generated, pool)
     (blank := tmp_path / "blank").mkdir()
     files._write_blank_engram(blank, Shape(config))
     columns = [[each.name for each in repack.columns_of(folder, generated, 0, 2)] for folder in (generated, blank)]

@@ -1,7 +1,8 @@
 """Writes a random checkpoint, shard by shard."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,14 +32,18 @@ def write_checkpoint(
 
 
 def write_weights(
-    folder: Path, config: Config, form: Form, codebook: Codebook = Codebook.MUL1, device: str = "cpu"
+    folder: Path,
+    config: Config,
+    form: Form,
+    codebook: Codebook = Codebook.MUL1,
+    device: str = "cpu",
+    each: Callable[..., Iterable[dict[str, int]]] = map,
 ) -> None:
-    weight_map: dict[str, str] = {}
-    size = 0
-    for file, weights in shards(config, form).items():
-        sizes = _write_shard(folder / file, weights, form, codebook, device)
-        weight_map |= dict.fromkeys(sizes, file)
-        size += sum(sizes.values())
+    """`each` may be the `map` of a pool of processes."""
+    files, write = shards(config, form), partial(_write_shard, form=form, codebook=codebook, device=device)
+    sizes = dict(zip(files, each(write, [folder / file for file in files], files.values()), strict=True))
+    weight_map = {name: file for file in sizes for name in sizes[file]}
+    size = sum(sum(of_file.values()) for of_file in sizes.values())
     (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}))
 
 
