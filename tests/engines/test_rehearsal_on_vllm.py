@@ -9,7 +9,7 @@ from tests.bed.standin_hub import standin_hub
 
 pytestmark = [pytest.mark.engine, pytest.mark.alone]
 # vLLM's build for the CPU has no kernel that turns weights into FP8.
-FP8 = {"default": False, "args": ["--quantization", "fp8"]}
+FP8 = {"default": False, "args": ["--quantization", "fp8", "--dtype", "bfloat16"]}
 
 
 @pytest.fixture(scope="module")
