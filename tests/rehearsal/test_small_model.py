@@ -189,6 +189,7 @@ def test_the_generator_and_the_blank_tables_suit_the_repacking(tmp_path):
     assert "model.safetensors.index.json" in [file.name for file in from_folder(str(generated), []).files]
 
 
+REFUSAL = "pydantic_core._pydantic_core.ValidationError: 1 validation error for VllmConfig"
 IN_DUMMY_LOADER = '  File "/vllm/model_executor/model_loader/dummy_loader.py", line 40, in load_weights'
 
 
@@ -200,6 +201,8 @@ IN_DUMMY_LOADER = '  File "/vllm/model_executor/model_loader/dummy_loader.py", l
         (["RuntimeError: CUDA error: no kernel image is available for execution on the device"], "certain", "certain"),
         (["ValueError: Failed to find a kernel that can implement the ScaledMM linear layer"], "certain", "certain"),
         (["RuntimeError: CUDA error: an illegal memory access was encountered"], "unsure", "certain"),
+        ([REFUSAL, "  Value error, torch.float32 is not supported for quantization method fp8."], "certain", "certain"),
+        ([REFUSAL, "  Value error, the drafter reads layer 30, which is not there."], "unsure", "unsure"),
         (["IndexError: list index out of range"], "unsure", "unsure"),
         (["torch.OutOfMemoryError: CUDA out of memory"], "unsure", "unsure"),
         ([], "unsure", "unsure"),

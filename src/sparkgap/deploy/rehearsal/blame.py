@@ -23,5 +23,6 @@ def blame(
         return "own"
     if ids & {*known.certain, *known.certain_if_generated * generated}:
         return "certain"
-    is_own = ids & set(known.own) or re.search(known.own_words, lines) or any(folder in lines for folder in folders)
-    return "own" if is_own else "unsure"
+    if ids & set(known.own) or re.search(known.own_words, lines) or any(folder in lines for folder in folders):
+        return "own"
+    return "certain" if re.match(known.refusal, lines) else "unsure"

@@ -11,6 +11,7 @@ from sparkgap.core.value import Value
 class Knowledge(Value):
     certain: list[str]
     certain_if_generated: list[str]
+    refusal: str
     own: list[str]
     own_words: str
     dummy_words: str
