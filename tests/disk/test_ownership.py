@@ -5,7 +5,7 @@ import shutil
 import subprocess
 
 import pytest
-from huggingface_hub import scan_cache_dir
+from huggingface_hub import HfApi, RepoFile, scan_cache_dir, snapshot_download
 
 from sparkgap.cli.terminal import TerminalUi
 from sparkgap.core.errors import SparkgapError
@@ -28,10 +28,10 @@ def blobs(model):
 
 
 def test_only_our_own_files_leave_a_repository_that_another_tool_fills_too():
-    fetch_as_another_tool("earlier", A, ref="main")
+    fetch_as_another_tool("earlier", A)
     fetch("earlier", A | B)
     fetch("further", A | B)
-    fetch_as_another_tool("further", C, ref="main")
+    fetch_as_another_tool("further", C)
     fetch("revised", A | B)
     fetch_as_another_tool("revised", B | C, SECOND, ref="main")
     fetch_as_another_tool("based", A, ref="main")
@@ -45,12 +45,24 @@ def test_only_our_own_files_leave_a_repository_that_another_tool_fills_too():
     assert sorted(os.listdir(hub_cache())) == sorted(f"models--org--{model}" for model in left)
 
 
-@pytest.mark.parametrize("added", [{}, {".gitattributes": b"*"}])
-def test_a_revision_that_another_tool_was_served_from_our_files_stays(added):
+@pytest.mark.parametrize(("added", "ref"), [({}, "main"), (C, "main"), ({".gitattributes": b"*"}, "")])
+def test_a_revision_that_another_tool_was_served_from_our_files_stays(added, ref):
     fetch("model", A)
-    fetch_as_another_tool("model", added, ref="main")
+    fetch_as_another_tool("model", added, ref=ref)
     assert "another tool has asked for it too" in [item["kept"] for item in prune()["kept"]]
     assert contents(snapshot("model")) == A | added
+
+
+def test_a_revision_that_the_hubs_library_was_asked_for_by_its_commit_stays(monkeypatch):
+    listing = [RepoFile(path=name, size=len(data), oid=FIRST) for name, data in (A | B).items()]
+    monkeypatch.setattr(HfApi, "list_repo_tree", lambda *_, **__: listing)  # A stand-in for the hub.
+    for model in ("downloaded", "loaded"):
+        fetch(model, A | B)
+    snapshot_download("org/downloaded", revision=FIRST, allow_patterns=[*A, *B], cache_dir=hub_cache())
+    (absent := snapshot("loaded").parents[1] / ".no_exist" / FIRST).mkdir(parents=True)
+    (absent / "adapter_config.json").touch()
+    prune()
+    assert contents(snapshot("downloaded")) == contents(snapshot("loaded")) == A | B
 
 
 def test_a_file_that_was_edited_fetched_again_or_linked_to_stays(tmp_path):

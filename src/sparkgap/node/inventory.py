@@ -162,7 +162,7 @@ class _Scan:
             real = Path(os.path.realpath(snapshot))
             files = {snapshot / Path(p).relative_to(real): it for p, it in _walk(real) if not stat.S_ISDIR(it.st_mode)}
             if is_listed:
-                held = ADOPTED * _is_adopted(folder, snapshot, list(files))
+                held = ADOPTED if _is_adopted(folder, snapshot) else ""
                 for path, found in files.items():
                     self._hub_file(folder, path, found, held)
             else:
@@ -240,10 +240,15 @@ def commits_with_refs(repository: Path) -> set[str]:
     return {read_text(path) for path, found in _walk(Path(os.path.realpath(repository / "refs")))}
 
 
-def _is_adopted(repository: Path, snapshot: Path, files: list[Path]) -> bool:
-    """Whether another tool was given our files of this revision as its own. sparkgap writes no ref, and no hidden file.
+def _is_adopted(repository: Path, snapshot: Path) -> bool:
+    """Whether another tool has asked for this revision. Nothing tells which of our files it was given, so all stay.
 
-    A download of the whole revision adds .gitattributes. A ref with no other tool's file was written for one of ours.
+    `huggingface_hub` leaves these traces, and sparkgap none of them.
     """
-    others = [path.name for path in files if not fetched.is_ours(repository, path)]
-    return ".gitattributes" in others or (not others and snapshot.name in commits_with_refs(repository))
+    commit = snapshot.name
+    traces = [
+        repository / "trees" / f"{commit}.json",  # from a download of several files
+        repository / ".no_exist" / commit,  # from a loader's search for optional files
+        snapshot / ".gitattributes",  # from a download of all of them
+    ]
+    return any(map(os.path.lexists, traces)) or commit in commits_with_refs(repository)
