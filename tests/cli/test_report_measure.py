@@ -7,11 +7,14 @@ import re
 import socket
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
+from sparkgap.cli.terminal import TerminalUi
 from sparkgap.cluster.node import HEAD, Node
 from sparkgap.cluster.stock import stock_spark
+from sparkgap.deploy import measuring
 from sparkgap.deploy.anonymous import Anonymizer
 from sparkgap.deploy.measuring import why_no_kernels
 from sparkgap.node import kernel_benchmark
@@ -58,6 +61,18 @@ def test_the_kernel_benchmark_never_runs_beside_a_server():
     assert "A server is running" in why_no_kernels(idle, serving=True)
     for busy in ({"has_ranks": True}, {"rank_bytes": {"another home": 1}}, {"available_bytes": 3 * 2**30}):
         assert why_no_kernels(replace(idle, **busy), serving=False)
+
+
+@pytest.mark.parametrize(("name", "line"), [("verify", "FAIL Verify"), ("bench", "FAIL Measure")])
+def test_a_part_that_fails_says_so_as_it_ends_and_keeps_what_it_measured(monkeypatch, capsys, name, line):
+    async def failing(*_, **__):  # A stand-in for the measurement.
+        return SimpleNamespace(failures=[SimpleNamespace(name="answers")], failure="answers", model_dump=dict)
+
+    monkeypatch.setattr(measuring, "find_target", lambda _: None)
+    monkeypatch.setattr(measuring, name, failing)
+    part = asyncio.run(measuring._part(name, lambda: getattr(measuring, f"_{name}")(None, TerminalUi(), False)))
+    assert (part.result, "answers" in part.reason, part.found) == ("fail", True, {"mode": "json"})
+    assert capsys.readouterr().err.splitlines()[-1].startswith(line)
 
 
 def benchmark(folder, *where):

@@ -31,9 +31,8 @@ from sparkgap.plan.derived import PLUGIN_SOURCE
 from sparkgap.state.deployment import Deployment
 from sparkgap.state.lock import lock
 
-KERNELS_BYTES = (
-    24 * GIB
-)  # an estimate: two copies of a layer's experts, or the head's weights in F64, and room to spare
+# An estimate: two copies of a layer's experts, or the output layer's weights in F64, and room to spare.
+KERNELS_BYTES = 24 * GIB
 PARTS = ("rehearsal", "kernels", "verify", "bench")
 AFTER_DOWN = "After `sparkgap down`, `report --measure` runs every part."
 Outcome = tuple[Result, str, object]
@@ -45,6 +44,14 @@ class Part:
     result: Result
     reason: str = ""
     found: object = None  # JSON data, or text
+
+
+class _Failed(SparkgapError):
+    """Ends a step as failed, with what it has measured."""
+
+    def __init__(self, cause: str, found: object) -> None:
+        super().__init__(cause)
+        self.found = found
 
 
 async def measure_all(found: Assessment | None, deployment: Deployment, ui: Ui, *, full: bool) -> list[Part]:
@@ -86,6 +93,8 @@ async def _part(name: str, work: Callable[[], Awaitable[Outcome]]) -> Part:
         return Part(name, *await work())
     except Skipped as why:
         return Part(name, "skip", str(why))
+    except _Failed as failed:
+        return Part(name, "fail", failed.cause, failed.found)
     except SparkgapError as error:
         return Part(name, "fail", error.cause, str(error))
 
@@ -119,10 +128,12 @@ async def _kernels(spec: LaunchSpec, deployment: Deployment, ui: Ui) -> Outcome:
         where = facts.runtime, rank.local_image or "", gpu_options(facts), rank.argv[0], search_paths(rank)
         with ui.step("Time the EXL3 kernels") as step:
             table = await nodes[0].follow(step.say, kernel_benchmark.run, str(PLUGIN_SOURCE), *where)
-    last = table.complaint.rpartition("\n")[2]
-    if "ModuleNotFoundError" in last and not spec.recipe.plugin:
-        raise Skipped(f"This engine does not use the kernels, and lacks what they need ({last}).")
-    return "fail" if table.complaint else "pass", last, f"{table.text}{table.complaint}".strip()
+            last = table.complaint.rpartition("\n")[2]
+            if "ModuleNotFoundError" in last and not spec.recipe.plugin:
+                raise Skipped(f"This engine does not use the kernels, and lacks what they need ({last}).")
+            if table.complaint:
+                raise _Failed(last, f"{table.text}{table.complaint}".strip())
+    return "pass", "", table.text.strip()
 
 
 async def _agree_to_start(spec: LaunchSpec, deployment: Deployment, ui: Ui) -> None:
@@ -150,13 +161,16 @@ async def _verify(deployment: Deployment, ui: Ui, full: bool) -> Outcome:
     target = await asyncio.to_thread(find_target, deployment)
     with ui.step("Verify") as step:
         run = await verify(target, select(quick=not full), step.say, quick=not full)
-    failed = ", ".join(check.name for check in run.failures)
-    return "fail" if failed else "pass", failed and f"Failed: {failed}.", run.model_dump(mode="json")
+        if failed := ", ".join(check.name for check in run.failures):
+            raise _Failed(f"Failed: {failed}.", run.model_dump(mode="json"))
+    return "pass", "", run.model_dump(mode="json")
 
 
 async def _bench(deployment: Deployment, ui: Ui, full: bool) -> Outcome:
     target = await asyncio.to_thread(find_target, deployment)
     with ui.step("Measure its speed") as step:
         run = await bench(target, FULL if full else QUICK, step.say)
+        if run.failure:
+            raise _Failed(run.failure, run.model_dump(mode="json"))
     speeds = "; ".join(f"{label}: {speed:.1f} tok/s" for label, speed in list(run.speeds.items())[:3])
-    return "fail" if run.failure else "pass", run.failure or speeds, run.model_dump(mode="json")
+    return "pass", speeds, run.model_dump(mode="json")
