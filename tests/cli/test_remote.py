@@ -1,12 +1,14 @@
 """`status`, `chat` and `connect` with --url, on a machine where no engine could run."""
 
 import json
+import socket
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from aiohttp import ThreadedResolver
 from typer.testing import CliRunner
 
 from sparkgap.cli import app
@@ -78,6 +80,40 @@ def test_only_the_owner_sees_the_launchs_settings(server, laptop):
         laptop(f"status --url {server.url}")
     with pytest.raises(SparkgapError, match="choose from default"):
         laptop(f"status --url {server.url} --key-env BOB --name other")
+
+
+@pytest.mark.parametrize(
+    ("url", "key", "said"),
+    [
+        ("https://{address}", "key", "does not speak HTTPS.*write http://"),
+        ("{address}", "wrong", "refused the key.*`sparkgap key` prints"),
+        ("{address}", "\u201ckey\u201d", "curly quote"),
+    ],
+)
+def test_a_slip_in_the_url_or_the_key_is_named(server, laptop, monkeypatch, url, key, said):
+    monkeypatch.setenv("KEY", key)
+    with pytest.raises(SparkgapError, match=f"(?s){said}"):
+        laptop(f"chat Hello --url {url.format(address=server.url.removeprefix('http://'))} --key-env KEY")
+
+
+def test_a_forgotten_port_or_an_unknown_name_is_named(laptop, monkeypatch):
+    def look_up(host, *_, **__):  # A stand-in for the resolver. It leads to a port of ours that nothing listens on.
+        if host != "spark-a":
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+        return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", closed.getsockname())]
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    monkeypatch.setattr("aiohttp.connector.DefaultResolver", ThreadedResolver)
+    slips = {
+        "spark-a": "refused\n  Fix: add the port, as in http://spark-a:8888",
+        "spark-a:8888": "refused\n.*host=0.0.0.0",
+        "sprak-a:8888": "the name sprak-a was not found",
+    }
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        for url, said in slips.items():
+            with pytest.raises(SparkgapError, match=said):
+                laptop(f"status --url {url}")
 
 
 def test_another_server_never_gets_the_stored_key(laptop):

@@ -93,7 +93,8 @@ async def _answer(target: Target, body: Json) -> str:
         async with open_client(target) as client:
             return (await client.chat(body, into=reply)).text
     except ServerError as error:
-        raise SparkgapError(f"The server did not answer: {error.cause}", fix="see `sparkgap status`.") from error
+        fix = error.fix or "see `sparkgap status`."
+        raise SparkgapError(f"The server did not answer: {error.cause}", fix=fix) from error
     finally:
         if reply.text or reply.reasoning:
             print(file=sys.stdout if reply.text else sys.stderr)

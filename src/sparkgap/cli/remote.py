@@ -12,7 +12,7 @@ from sparkgap.measure.server import CHECK_SERVER, connect
 from sparkgap.measure.target import Target, base_url, key_from_environment
 from sparkgap.state.status import LiveStatus
 
-UNREACHED = "The head listens only to itself until you run `sparkgap config set host=0.0.0.0` and apply that."
+UNREACHED = "On the head, `sparkgap status` shows where it listens: other machines need the setting host=0.0.0.0."
 
 
 def target(url: str, key_env: str | None, model: str | None = None) -> Target:
@@ -51,9 +51,8 @@ async def _status(server: Target, name: str | None) -> LiveStatus | None:
     except (Refused, ValidationError):
         return None
     except ServerError as error:
-        raise SparkgapError(
-            f"Cannot use {server.url}: {error.cause}", fix=error.fix or f"{CHECK_SERVER} {UNREACHED}"
-        ) from None
+        fix = error.fix or f"{CHECK_SERVER} {UNREACHED}"
+        raise SparkgapError(f"Cannot use {server.url}: {error.cause}", fix=fix) from None
 
 
 def listed_model(server: Target) -> tuple[str, int | None]:

@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 from pydantic import ValidationError
@@ -12,7 +14,8 @@ from pydantic import ValidationError
 from sparkgap.core.sse import EventParser
 from sparkgap.measure import wire
 from sparkgap.measure.reply import Refused, Reply, ServerError
-from sparkgap.measure.target import GIVE_KEY, Target
+from sparkgap.measure.target import GIVE_KEY, OWN_KEY, Target
+from sparkgap.recipes.common import CommonSettings
 
 Json = dict[str, Any]
 Reader = Callable[[bytes, Reply], None]
@@ -87,6 +90,8 @@ class Client:
             async with asyncio.timeout(limit_s) as deadline, request as response:
                 await self._raise_for_status(response)
                 yield response, deadline
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            raise _not_connected(error, url) from None
         except TimeoutError:
             raise ServerError(f"no answer after {now() - started:.0f} s") from None
         except aiohttp.ClientError as error:
@@ -99,8 +104,10 @@ class Client:
 
     async def _raise_for_status(self, response: aiohttp.ClientResponse) -> None:
         if response.status in (401, 403):
-            cause = "the server refused the key" if self.target.key else "the server wants a key"
-            raise ServerError(f"HTTP {response.status}: {cause}", fix=GIVE_KEY)
+            if self.target.key:
+                fix = f"check that it is this server's key, whole and with no quotes around it. {OWN_KEY}"
+                raise ServerError(f"HTTP {response.status}: the server refused the key", fix=fix)
+            raise ServerError(f"HTTP {response.status}: the server wants a key", fix=f"{GIVE_KEY} {OWN_KEY}")
         if response.status != 200:
             raise wire.failure(response.status, await _whole(response))
 
@@ -119,6 +126,22 @@ async def open_client(target: Target) -> AsyncIterator[Client]:
     timeout = aiohttp.ClientTimeout(total=None, sock_connect=10)
     async with aiohttp.ClientSession(headers=headers, connector=connector, timeout=timeout) as session:
         yield Client(target, session)
+
+
+def _not_connected(error: OSError, url: str) -> ServerError:
+    """Has a fix where the URL is the likely cause."""
+    parts = urlsplit(url)
+    if isinstance(error, aiohttp.ClientConnectorDNSError):
+        return ServerError(f"the name {parts.hostname} was not found", fix="correct it, or give the machine's address.")
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        cause = f"its certificate is not trusted: {getattr(error.certificate_error, 'verify_message', error)}"
+        return ServerError(cause, fix="use the name in its certificate, or set SSL_CERT_FILE to the issuer's.")
+    if isinstance(error, aiohttp.ClientSSLError):
+        return ServerError("it does not speak HTTPS", fix="write http://, unless a proxy adds TLS to the server.")
+    # asyncio words every failed connection alike, and Windows has numbers that `strerror` does not know.
+    why = os.strerror(error.errno) if error.errno and os.name == "posix" else error.strerror or "no answer"
+    usual = f"http://{parts.netloc}:{CommonSettings().port}"
+    return ServerError(f"the connection failed: {why}", fix="" if parts.port else f"add the port, as in {usual}")
 
 
 async def _chunks(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:

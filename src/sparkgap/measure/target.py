@@ -10,6 +10,7 @@ from sparkgap.measure.results import Reference, Setup, decode_label, prefill_lab
 from sparkgap.recipes.recipe import PublishedSpeed
 
 GIVE_KEY = "put the server's key in an environment variable, and name that with --key-env."
+OWN_KEY = "On the head, `sparkgap key` prints sparkgap's."
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,10 @@ def base_url(text: str) -> str:
 def key_from_environment(variable: str) -> str:
     key = os.environ.get(variable, "").strip()
     # The name is not repeated, in case it is the key itself.
-    if not key or not key.isascii() or not key.isprintable():
+    if not key:
         fix = "export the key in a variable, and give that variable's name."
         raise UsageError("--key-env does not name a variable that holds a key.", fix=fix)
+    if not key.isascii() or not key.isprintable():
+        cause = "The key of --key-env has a character that no key has, such as a curly quote or a line break."
+        raise UsageError(cause, fix="export it again, with nothing but the key after the `=`.")
     return key
