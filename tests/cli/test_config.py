@@ -123,6 +123,7 @@ def test_its_advice_brings_a_running_server_up_to_date(head):
     head.run("config", "set", "max_requests=3")
     entry = next(each for each in head.json("config")["settings"] if each["name"] == "max_requests")
     assert (entry["value"], entry["source"], entry["saved"]) == (2, "--set of the running launch", 3)
+    assert "sparkgap config apply --unset max_requests" in head.run("config", "apply").stderr
     *boots, now = follow("set", "max_requests=3")
     assert (boots, "max_requests" in now["overrides"]) == ([False, False], False)
 

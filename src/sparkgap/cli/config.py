@@ -10,6 +10,7 @@ import typer
 from sparkgap.cli import completion, options
 from sparkgap.cli.help import Command, Group
 from sparkgap.cli.specs import read_recipe
+from sparkgap.cli.terminal import TerminalUi
 from sparkgap.config import editing
 from sparkgap.config.request import PREFIX, Request
 from sparkgap.config.saving import Edits, save_all
@@ -102,6 +103,11 @@ def apply(
     spec = launch.amended_spec(deployment, None, None, unset or [])
     restart = settings.pending(deployment, plan, unset or []).restart
     launch.start(spec, deployment, yes, as_json, restart=restart, dropped=unset or [])
+    tables = editing.saved_tables()
+    saved = tables[None] | tables.get(spec.name, {})
+    if overridden := [name for name in spec.request.overrides if name in saved]:
+        for note in _advice(overridden, [spec.name])[1]:
+            TerminalUi().note(note)
 
 
 def _aimed_at(recipe: str, known: list[RecipeFile]) -> RecipeFile:
