@@ -148,8 +148,6 @@ def test_weights_are_held_once():
 def test_compute_sanitizer_is_clean(tool):
     # API errors are left out because cuda-bindings causes some as it probes the driver. Ours raise exceptions.
     options = ["--tool", tool, "--error-exitcode=1", "--report-api-errors=no", "--print-limit=10"]
-    # cuBLAS's kernels, which multiply by an unpacked matrix, fail racecheck on their own.
-    options += ["--kernel-name-exclude", "kns=nvjet"] * (tool == "racecheck")
     command = ["compute-sanitizer", *options, sys.executable, "-m", "tests.exl3.every_kernel"]
     # Without torch's allocator every tensor has bounds of its own.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}

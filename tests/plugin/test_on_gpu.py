@@ -125,6 +125,7 @@ def test_changed_hash_arguments_stop_the_engine_from_inside_a_graph(boots):
 @needs("twin", "two_ranks")
 def test_two_ranks_agree_with_stock_vllm_on_one(boots):
     assert max(differences(boots["two_ranks"]["plain"], boots["twin"]["plain"]).values()) <= TOLERANCE
+    assert "or more work in place" in (boots.folder / "rank-0.log").read_text()  # which the long prompt below tries
 
 
 @needs("twin", "on_disk", "two_ranks")
