@@ -18,7 +18,7 @@ LEADING_OR_PERIOD = re.compile(
 LAYER_IDS = re.compile(r"\w*(layer_ids|layer_indices|_idxs|layers|layers_enum)")
 NOT_BY_LAYER = re.compile("token|architectures")
 MOST_DRAFT_LAYERS = 8  # A list with a value for each layer may go on for the drafter's.
-GENERATED_EXPERTS = 16
+GENERATED_EXPERTS = 8
 
 
 def cut_down(config: Mapping[str, Any], least: int) -> Config:
