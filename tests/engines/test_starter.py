@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
@@ -64,13 +65,26 @@ def test_start_sh_in_a_fresh_clone(clone, user):
     assert user.stored()["phase"] == "stopped"
 
 
-def test_an_installed_package_outside_the_checkout(clone, user, tmp_path):
-    run(sys.executable, "-m", "build", "--outdir", tmp_path, clone)
-    run(sys.executable, "-m", "venv", tmp_path / "venv")
-    run(tmp_path / "venv/bin/pip", "install", *tmp_path.glob("*.whl"))
-    run(tmp_path / "venv/bin/sparkgap", "up", env=user.env, cwd="/")
+@pytest.fixture(scope="module")
+def wheel(clone, tmp_path_factory):
+    run(sys.executable, "-m", "build", "--outdir", folder := tmp_path_factory.mktemp("dist"), clone)
+    return next(folder.glob("*.whl"))
+
+
+def test_an_installed_package_outside_the_checkout(wheel, user, tmp_path):
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path)
+    run(sys.executable, "-m", "pip", "--python", tmp_path, "install", "--no-compile", wheel)
+    run(tmp_path / "bin/sparkgap", "up", env=user.env, cwd="/")
     assert_streams_sense(user)
-    run(tmp_path / "venv/bin/sparkgap", "down", env=user.env, cwd="/")
+    run(tmp_path / "bin/sparkgap", "down", env=user.env, cwd="/")
+
+
+def test_an_install_from_git_has_the_wheels_files(clone, wheel, tmp_path):
+    source = f"git+{clone.as_uri()}"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target", tmp_path, source)
+    with zipfile.ZipFile(wheel) as files:
+        names = [name for name in files.namelist() if not name.endswith("/RECORD")]
+        assert [name for name in names if (tmp_path / name).read_bytes() != files.read(name)] == []
 
 
 def test_a_model_that_is_only_named_serves_and_comes_back_with_no_hub(user, monkeypatch):

@@ -103,6 +103,7 @@ def start(owner: str, run: str, spec: RankSpec, env_file: str) -> None:
         (own_folder("cache") / KV_FOLDER).mkdir(mode=0o700, exist_ok=True)  # or Docker would make it, for root
     elif spec.environment:
         env["PATH"] = f"{spec.environment}/bin:{env.get('PATH') or os.environ.get('PATH', os.defpath)}"
+        env.setdefault("PYTHONDONTWRITEBYTECODE", "")  # It was installed with no bytecode, so each start would compile.
     write_whole(folder / "spec.json", json.dumps(asdict(spec) | {"env": env}))
     with (folder / "keeper.log").open("wb") as log:
         keeper = subprocess.Popen(

@@ -32,8 +32,9 @@ def build_environment(folder: str, requirements: list[str]) -> None:
             [sys.executable, "-I", "-m", "venv", "--clear", folder],
             CallError("could not make a virtual environment.", fix="sudo apt install python3-venv"),
         )
+        # Compiling every module is most of an install. The first start compiles the few that the engine imports.
         programs.follow(
-            [f"{folder}/bin/python", "-I", "-m", "pip", "install", "--no-input", "--", *requirements],
+            [f"{folder}/bin/python", "-I", "-m", "pip", "install", "--no-input", "--no-compile", "--", *requirements],
             CallError("could not install the engine.", fix="check the network, and `requirements` in the recipe."),
         )
         (target / BUILT).write_text("\n".join(requirements) + "\n")
