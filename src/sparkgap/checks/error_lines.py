@@ -75,10 +75,10 @@ def weigh(line: Line, raised: re.Match[str] | None, role: Role | None) -> Weight
         weight = Weight.PLAIN
     else:
         return None
-    if WRAPS.search(text) and not role:
+    if (wraps := WRAPS.search(text)) and not role:
         return Weight.WRAPPER if raised else Weight.HEADING
     # A wrapper that quotes a known cause still comes after that cause's own line.
-    return max(weight, OF_ROLE.get(role or "", Weight.LIKELY if WRAPS.search(text) else weight))
+    return max(weight, OF_ROLE.get(role or "", Weight.LIKELY if wraps else weight))
 
 
 def is_heading(text: str) -> bool:
