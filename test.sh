@@ -19,11 +19,12 @@ ruff check
 ruff format --check
 lint-imports --no-cache
 mypy
+pytest -qq --collect-only | tail -n 1 # compiles once what each worker would
 wait "$installing"
 trap - EXIT
 
-# These often wait for other processes, so more run at once than there are cores. Each worker costs 4 s of imports.
-pytest -q -m "not engine and not alone" -n 4 --dist loadgroup
-# In the two groups that tests/conftest.py makes.
-pytest -q -m "engine and not alone" -n 2 --dist loadgroup
+# Tests often wait for other processes, so more run at once than there are cores. Each worker costs 4 s of imports.
+in_groups=(--dist loadgroup --no-loadscope-reorder) # which tests/conftest.py makes and orders
+pytest -q -m "not engine and not alone" -n 4 "${in_groups[@]}"
+pytest -q -m "engine and not alone" -n 3 "${in_groups[@]}"
 pytest -q -m alone

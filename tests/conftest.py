@@ -20,6 +20,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # for an engine that is given more threads
 # Each worker imports torch as it collects, and would search its objects for garbage again and again.
 gc.set_threshold(100_000)
+# These groups start first, so that no core idles at the end while one of them finishes.
+LONGEST_FIRST = ["test_vllm_two_hosts", "test_starter", "ranks", "test_rehearsal_on_vllm", "test_drafts"]
+LONGEST_FIRST += ["test_on_vllm", "test_two_models", "test_tensorfold", "test_soak", "test_whole_engine"]
+LONGEST_FIRST += ["test_agents", "test_vllm_clients", "test_prompts"]
+LONGEST_FIRST += ["gateway", "compiler", "upgrade", "page"]
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` and xdist read the marks
@@ -27,10 +32,21 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "shared" in item.fixturenames:
             item.add_marker("external")
-        # Each group is about half of the work and mostly uses one core. No two models are served at once.
         if item.get_closest_marker("engine"):
-            serves = item.path.parent.name in ("engines", "measure")
-            item.add_marker(pytest.mark.xdist_group("served models" if serves else "engine code and containers"))
+            item.add_marker(pytest.mark.xdist_group(engine_group(item)))
+    items.sort(key=turn)
+
+
+def engine_group(item):
+    """Tests that share a process or a boot go to one worker."""
+    if "ranks" in item.fixturenames:
+        return "ranks"
+    return folder if (folder := item.path.parent.name) in ("checks", "recipes") else item.path.stem
+
+
+def turn(item):
+    group = (mark := item.get_closest_marker("xdist_group")) and mark.args[0]
+    return LONGEST_FIRST.index(group) if group in LONGEST_FIRST else len(LONGEST_FIRST)
 
 
 def pytest_collection_finish():

@@ -4,7 +4,7 @@ from benchmarks.soak import soak
 from tests.bed import hosts
 
 
-@pytest.mark.alone
+@pytest.mark.engine  # A whole deployment on two hosts, for minutes.
 def test_a_minute_of_faults_and_bad_clients_leaves_the_server_whole(tmp_path):
     if reason := hosts.why_not():
         pytest.skip(reason)

@@ -7,7 +7,7 @@ import pytest
 from tests.bed import engines, hosts
 from tests.bed.standin_hub import standin_hub
 
-pytestmark = [pytest.mark.engine, pytest.mark.alone]
+pytestmark = pytest.mark.engine
 # vLLM's build for the CPU has no kernel that turns weights into FP8.
 FP8 = {"default": False, "args": ["--quantization", "fp8", "--dtype", "bfloat16"]}
 
