@@ -14,14 +14,15 @@ wanted="$PWD $(sha256sum pyproject.toml)"
 [ -x .venv/bin/python ] && [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ] && exit 0
 
 if ! .venv/bin/python -m pip --version >/dev/null 2>&1; then
-    for python in python3 python3.1{4,3,2,1} ""; do
+    for python in ${PYTHON:-python3} python3 python3.1{4,3,2,1} ""; do
         [ -n "$python" ] || fail "sparkgap needs Python 3.11 or later." "sudo apt install python3 python3-venv"
         "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && break
     done
     "$python" -m venv --clear .venv >&2 || fail "Could not make a virtual environment." "sudo apt install python3-venv"
 fi
 echo "Installing sparkgap into $PWD/.venv" >&2
-if ! .venv/bin/python -m pip install --editable ".${extra:+[$extra]}" >.venv/install.log 2>&1; then
+# The test tools are large, and the tests compile the little of them that they import.
+if ! .venv/bin/python -m pip install ${extra:+--no-compile} --editable ".${extra:+[$extra]}" >.venv/install.log 2>&1; then
     tail -n 8 .venv/install.log >&2
     fail "Could not install sparkgap." "check the network; .venv/install.log has pip's whole output."
 fi
