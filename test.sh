@@ -19,7 +19,7 @@ ruff check
 ruff format --check
 lint-imports --no-cache
 mypy
-pytest -qq --collect-only | tail -n 1 # compiles once what each worker would
+pytest --collect-only >/dev/null || true # Compiles once what each worker would. They will report any error.
 wait "$installing"
 trap - EXIT
 
