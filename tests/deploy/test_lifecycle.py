@@ -216,7 +216,8 @@ class TestAStartThatFailed:
         made = [deployment.new_launch(deployment.last_plan()) for _ in range(10)]
         assert deployment.launches() == made
         for path in (home / "state").rglob("*.json"):
-            assert (json.loads(path.read_text())["format"], stat.S_IMODE(path.stat().st_mode)) == (2, 0o600)
+            version = 1 if path.parent.name == "uses" else 2
+            assert (json.loads(path.read_text())["format"], stat.S_IMODE(path.stat().st_mode)) == (version, 0o600)
 
 
 def test_the_unit_verifies_and_keeps_text_as_text(head, tmp_path):

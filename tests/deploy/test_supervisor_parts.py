@@ -260,4 +260,4 @@ def test_a_command_does_not_wait_for_ever_for_a_supervisor_that_cannot_read_its_
     Deployment().write_state(State(phase="ready", order="earlier", supervisor=processes.identify(os.getpid())))
     order = Deployment().place_order(make_plan(survey()), adopt=False)
     with pytest.raises(SparkgapError, match="does not take this launch"):
-        asyncio.run(up._wait_until_ready(order, Deployment(), TerminalUi(), placed=True))
+        asyncio.run(up.wait_until_ready(order, Deployment(), TerminalUi(), placed=True))

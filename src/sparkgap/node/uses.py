@@ -47,7 +47,8 @@ def record(use: Use, to_fetch: list[str]) -> None:
         with contextlib.suppress(OSError):
             if folder in own_folders() or folder.is_dir():
                 write_whole(path := folder / f"use-{use.id}.json", json.dumps(asdict(use)))
-                path.chmod(0o644)  # Several users may share a hub cache.
+                if folder.parent != own_folder("state"):  # Several users may share a cache.
+                    path.chmod(0o644)
 
 
 def read(names: Iterable[str]) -> tuple[list[Use], list[str]]:
