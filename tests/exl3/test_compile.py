@@ -17,7 +17,7 @@ from sparkgap_vllm.exl3.storage import MAX_INPUTS
 from tests.exl3.cases import FORMATS
 
 GB10, GB10_SHARED_BYTES, REGISTERS_OF_A_SCHEDULER = "sm_121a", 99 * 1024, 16384
-pytestmark = pytest.mark.xdist_group("compiler")  # Each kernel is compiled once.
+pytestmark = pytest.mark.engine  # NVRTC takes seconds for each kernel.
 SMALL = kernels.rotate_outputs(Arithmetic.DECODE_BYTES, 1, False)
 
 
