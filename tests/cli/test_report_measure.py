@@ -14,10 +14,13 @@ import pytest
 from sparkgap.cli.terminal import TerminalUi
 from sparkgap.cluster.node import HEAD, Node
 from sparkgap.cluster.stock import stock_spark
+from sparkgap.config.request import Request
 from sparkgap.deploy import measuring
 from sparkgap.deploy.anonymous import Anonymizer
 from sparkgap.deploy.measuring import why_no_kernels
+from sparkgap.deploy.report import bug_report
 from sparkgap.node import kernel_benchmark
+from sparkgap.state.deployment import Deployment
 from tests.bed import containers
 
 # A STAND-IN for the benchmark, which needs a GPU.
@@ -44,6 +47,9 @@ def anonymous(monkeypatch):
         ),
         ("[fe80::1%eth0]:22 ::ffff:10.9.9.9 4c:bb:47:00:11:22", "[<address-1>%eth0]:22 <address-2> <hardware-1>"),
         ("pull nas.lan:5000/vllm", "pull <domain-1>:5000/vllm"),
+        ("ssh: connect to host gpu.acme.com port 22: No route", "ssh: connect to host <host-4> port 22: No route"),
+        ("ssh: Could not resolve hostname attic: Name", "ssh: Could not resolve hostname <host-4>: Name"),
+        ("eve@attic: Permission denied (publickey).", "<user-4>@<host-4>: Permission denied (publickey)."),
         ("/srv/home/cache, the KV cache", None),
         (
             "annual slower 127.0.0.1 0.0.0.0 ::1 12:10:34 c10::Error cublas==13.1.0.3 threading.local() a/b@sha256:ab",
@@ -53,6 +59,13 @@ def anonymous(monkeypatch):
 )
 def test_names_and_addresses_become_labels_and_all_else_stays(anonymous, text, expected):
     assert anonymous({text: [text, 1]}) == {expected or text: [expected or text, 1]}
+
+
+def test_a_worker_that_only_the_command_line_names_is_removed_though_there_is_no_plan(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPARKGAP_HOME", str(tmp_path))
+    request, checked = Request.of("starter", ["workers=eve@attic"]), "worker eve@attic: it is unreachable."
+    report = bug_report(request, Deployment(), None, checked, None, {"Measured": "nothing"})
+    assert re.search(r"worker <user-\d>@<host-\d>: it is unreachable", report)
 
 
 def test_the_kernel_benchmark_never_runs_beside_a_server():

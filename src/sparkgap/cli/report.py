@@ -61,12 +61,12 @@ def report(
         summary = options.table([[part.name, part.result, part.reason.partition("\n")[0]] for part in parts])
         sections = {"Measured": summary} | {part.name.capitalize(): part.found for part in parts}
         launch = next(reversed(deployment.launches()), None)  # It may have started one.
-        write_whole(path, printable(bug_report(deployment, found, findings, launch, sections)))
+        write_whole(path, printable(bug_report(request, deployment, found, findings, launch, sections)))
         removed = "Secrets, addresses and the names of hosts and users are removed. Read it before you share it."
         text = f"{summary}\n\nWrote {path}\n{removed}"
         outcomes = [{"name": part.name, "result": part.result, "reason": part.reason} for part in parts]
         options.answer(as_json, text, file=str(path), measured=outcomes)
         return
-    write_whole(path, printable(bug_report(deployment, found, findings, launch)))
+    write_whole(path, printable(bug_report(request, deployment, found, findings, launch)))
     text = f"Wrote {path}\nRead it before you share it: host names, addresses and paths are still in it."
     options.answer(as_json, text, file=str(path))

@@ -10,8 +10,14 @@ from typing import Any
 # They name nobody, and are also the report's own words.
 COMMON = {"head", "worker", "localhost", "root", "user", "sparkgap", "config", "state", "cache", ""}
 # What a text shows to be a name, even if no setting has it.
-HOME = re.compile(r"/(?:home|Users|media)/([\w.@-]+)")
-NCCL_HOST = re.compile(r"([A-Za-z][\w-]{0,62}):\d+:\d+ \[")
+TELLTALES = [
+    ("user", re.compile(r"/(?:home|Users|media)/([\w.@-]+)")),
+    ("host", re.compile(r"([A-Za-z][\w-]{0,62}):\d+:\d+ \[")),  # NCCL's log
+    # ssh's errors have the names that an alias stands for.
+    ("host", re.compile(r"ssh: (?:connect to host|Could not resolve hostname) ([\w.-]+)(?: port|: )")),
+    ("host", re.compile(r"@([\w.-]{1,253}): Permission denied")),
+    ("user", re.compile(r"([\w.-]{1,64})@[\w.:%-]{1,253}: Permission denied")),
+]
 EDGE, END = r"(?<![^\W_])", r"(?![^\W_])"
 SHAPES = {
     "mail": r"(?<![\w.+-])[\w.+-]{1,64}@(?:[\w-]{1,63}\.){1,8}[a-z]{2,20}(?![\w/.-]*[\w/])",
@@ -55,7 +61,7 @@ class Anonymizer:
         return _each_text(data, lambda text: pattern.sub(self._replacement, text))
 
     def _notice(self, text: str) -> str:
-        for kind, pattern in (("user", HOME), ("host", NCCL_HOST)):
+        for kind, pattern in TELLTALES:
             for name in set(pattern.findall(text)):
                 self._learn(kind, [name])
         return text

@@ -14,6 +14,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from sparkgap.config.editing import saved_tables
+from sparkgap.config.request import Request
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.text import decode
 from sparkgap.deploy.anonymous import Anonymizer
@@ -30,6 +31,7 @@ LAST_BYTES = 2**21
 
 
 def bug_report(
+    request: Request,
     deployment: Deployment,
     found: Assessment | None,
     checked: str,
@@ -59,15 +61,18 @@ def bug_report(
     scrubber = Scrubber([*named_secrets([plan, current, dict(os.environ)]), *_stored_secrets()])
     parts = {title: scrubber.data(part) for title, part in parts.items() if part}
     if measured:
-        hosts = [[node.host, node.facts.hostname] for node in nodes] + [[host] for host in _workers([plan, current])]
+        hosts = [[node.host, node.facts.hostname] for node in nodes]
+        hosts += [[host] for host in _workers(request, deployment, current)]
         parts = dict(zip(parts, Anonymizer(hosts).data(list(parts.values())), strict=True))
     sections = [_section(title, part) for title, part in parts.items()]
     return "\n".join(["# sparkgap report\n", *sections])
 
 
-def _workers(plans: list[Any]) -> list[str]:
-    """Every worker that the plans, the environment or the saved settings name, whether or not it answers."""
+def _workers(request: Request, deployment: Deployment, current: Any) -> list[str]:
+    """Every worker that a plan or a setting names, answering or not. The supervisor's log tells of earlier ones too."""
+    plans = [current, *(_tried(launch.plan) for each in deployment.all() for launch in each.launches())]
     named = [plan["settings"]["workers"] for plan in plans if isinstance(plan, dict)]
+    named.append(request.overrides.get("workers", ""))
     with contextlib.suppress(SparkgapError):
         named += [table.get("workers", "") for table in saved_tables().values()]
     return " ".join(map(str, [*named, os.environ.get("SPARKGAP_WORKERS", "")])).replace(",", " ").split()
