@@ -13,6 +13,7 @@ import filelock
 import pytest
 from huggingface_hub import scan_cache_dir
 
+from sparkgap.cli import completion
 from sparkgap.cli.terminal import TerminalUi
 from sparkgap.core.errors import SparkgapError
 from sparkgap.deploy import systemd
@@ -189,3 +190,11 @@ def test_a_prune_that_is_killed_at_any_point_leaves_nothing_that_passes_for_whol
         assert not any("Blob missing" in str(warning) for warning in scan_cache_dir(hub_cache()).warnings)
         command("prune", "--yes")
         assert (everything(), scan_cache_dir(hub_cache()).warnings) == (wanted, []), point
+
+
+def test_tab_offers_the_users_own_recipes_to_the_commands_that_know_their_names():
+    Recipe("launched", model(0)).ran()
+    Recipe("prepared", model(1))
+    catalog = set(completion.recipes())
+    assert set(completion.recipes_on_disk()) - catalog == {"launched", "prepared"}
+    assert set(completion.known_recipes()) - catalog == {"launched"}

@@ -37,6 +37,26 @@ def recipes() -> list[str]:
     return sorted(path.stem for path in CATALOG.glob("*.toml"))
 
 
+def known_recipes() -> list[str]:
+    """The catalog, and the user's own recipes that have run here, which `config` and `disk` know by their names."""
+    from sparkgap.state.deployment import Deployment
+
+    names = set(recipes())
+    for each in Deployment().all():
+        with contextlib.suppress(SparkgapError, OSError):
+            names.update(plan.name for plan in (*each.plans_that_worked(), each.last_plan()) if plan)
+    return sorted(names)
+
+
+def recipes_on_disk() -> list[str]:
+    """Also those that were only prepared, or ran long ago."""
+    from sparkgap.node import uses
+    from sparkgap.state.deployment import Deployment
+
+    recorded = [use.recipe for use in uses.read([])[0] if use.home == Deployment().owner]
+    return sorted({*known_recipes(), *recorded})
+
+
 def deployments() -> list[str]:
     from sparkgap.state.deployment import Deployment
 

@@ -26,7 +26,7 @@ from sparkgap.recipes.words import render
 
 RECIPE_HELP = "Only this one: a catalog name, a file, ORG/MODEL or a model's folder"
 Recipe = Annotated[
-    str | None, typer.Option("--recipe", metavar="RECIPE", help=RECIPE_HELP, autocompletion=completion.recipes)
+    str | None, typer.Option("--recipe", metavar="RECIPE", help=RECIPE_HELP, autocompletion=completion.known_recipes)
 ]
 
 config = typer.Typer(cls=Group)

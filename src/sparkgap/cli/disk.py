@@ -33,7 +33,8 @@ REASONS: dict[Why, str] = {
     "past": "not removed yet",
 }
 Recipes = Annotated[
-    list[str], typer.Argument(help="As `disk` names them, or as `up` takes them", autocompletion=completion.recipes)
+    list[str],
+    typer.Argument(help="As `disk` names them, or as `up` takes them", autocompletion=completion.recipes_on_disk),
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="List what would be removed, and change nothing")]
 
