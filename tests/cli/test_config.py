@@ -94,6 +94,11 @@ def test_a_wrong_line_in_the_file_can_be_mended_without_opening_it(config):
     assert listed(config) == {("port", None): (9000, "saved")}
 
 
+def test_it_warns_whenever_a_change_can_leave_the_server_open(config):
+    lines = ["set host=0.0.0.0", "set api_key=off", "unset host", "set port=9", "set api_key=on --recipe starter"]
+    assert ["anyone who can reach" in config(line) for line in lines] == [False, True, True, False, False]
+
+
 def test_a_secret_is_saved_and_never_shown(config, monkeypatch):
     said = [config(f"set hub_token=swordfish{end} --recipe mine.toml") for end in ("1", "2 --json", "3")]
     assert saved_config().recipes["mine"] == {"hub_token": "swordfish3"}

@@ -141,6 +141,8 @@ def _edit(edits: Edits, names: Collection[str], recipe: str | None, notes: list[
             done.append({"name": name, "value": value and shown(name, value), "source": source, "recipe": scope})
     after = editing.saved_tables()
     notes = [*notes, *_still_saved(after, edits, names, recipe)]
+    if {"api_key", "host"} & {*names} and (after[None] | after.get(recipe, {})).get("api_key") == "off":
+        notes.append("Warning: with api_key=off, anyone who can reach the server can use it, with no key.")
     pending, advice = _advice(names, [recipe] if recipe else after.keys() | edits.keys())
     fields = {"config": str(config_path()), "changed": before != after, "pending": list(map(asdict, pending))}
     options.answer(as_json, "\n".join([*lines, *notes, *advice]), **fields, settings=done, notes=notes + advice)
