@@ -11,6 +11,6 @@ def test_a_download_with_no_terminal_shows_its_rate_and_the_time_left(monkeypatc
         step.advance(2 * 10**9)
     assert capsys.readouterr().err.splitlines() == [
         "...  Fetch",
-        "     Fetch (20.0 s): 20% of 10.0 GB, 100 MB/s, 1 min 20 s left",
+        "     Fetch (20.0 s): 20% of 9.3 GiB, 100 MB/s, 1 min 20 s left",
         "ok   Fetch (20.0 s)",
     ]

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from sparkgap.core.text import printable
 
-TRANSFER = progress.DownloadColumn(), progress.TransferSpeedColumn(), progress.TimeRemainingColumn()
+TRANSFER = progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn(), progress.TimeRemainingColumn()
 ELAPSED = progress.TimeElapsedColumn()
 
 

@@ -11,6 +11,7 @@ import typer
 from sparkgap.core.errors import Skipped
 from sparkgap.core.text import printable
 from sparkgap.core.ui import ProgressTask
+from sparkgap.core.value import size_text
 
 PLAIN_EVERY_S = 15
 
@@ -28,7 +29,7 @@ class _PlainTask:
         self._done += size
         total, rate = max(self._total, self._done), max(self._done, 1) / max(time.monotonic() - self._began, 0.1)
         left = _duration((total - self._done) / rate)
-        self.say(f"{self._done / total:.0%} of {total / 1e9:.1f} GB, {rate / 1e6:.0f} MB/s, {left} left")
+        self.say(f"{self._done / total:.0%} of {size_text(total)}, {rate / 1e6:.0f} MB/s, {left} left")
 
     def say(self, line: str) -> None:
         if time.monotonic() - self._shown > PLAIN_EVERY_S:
@@ -48,13 +49,13 @@ class TerminalUi:
         with contextlib.suppress(OSError):  # A closed terminal must not end a launch.
             print(printable(message), file=sys.stderr, flush=True)  # While rows are live, rich puts it above them.
 
-    def confirm(self, question: str, *, unattended: bool = False) -> bool:
+    def confirm(self, question: str, *, unattended: bool = False, on_enter: bool = False) -> bool:
         if self._yes or not sys.stdin.isatty():
             return self._yes or unattended
         # An event loop's handler would make Ctrl-C wait for the answer.
         handler = signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
-            return typer.confirm(printable(question), err=True)
+            return typer.confirm(printable(question), default=on_enter, err=True)
         finally:
             signal.signal(signal.SIGINT, handler)
 

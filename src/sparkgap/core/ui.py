@@ -17,5 +17,5 @@ class Ui(Protocol):
 
     def note(self, message: str) -> None: ...
 
-    def confirm(self, question: str, *, unattended: bool = False) -> bool:
-        """Returns the user's answer, or `unattended` if there is nobody to ask."""
+    def confirm(self, question: str, *, unattended: bool = False, on_enter: bool = False) -> bool:
+        """Returns the user's answer, or `unattended` if there is nobody to ask. A bare Enter means `on_enter`."""

@@ -153,7 +153,7 @@ class _NoToAll:
     def __init__(self, ui: Ui) -> None:
         self.note, self.step = ui.note, ui.step
 
-    def confirm(self, question: str, *, unattended: bool = False) -> bool:
+    def confirm(self, question: str, *, unattended: bool = False, on_enter: bool = False) -> bool:
         return False
 
 
