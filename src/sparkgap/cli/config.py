@@ -44,7 +44,7 @@ def _list(context: typer.Context, recipe: Recipe = None, as_json: options.Json =
     table = options.table([["SETTING", "VALUE", "FOR", "FROM"], *rows]) if rows else "Every setting has its default."
     pending, notes = _advice((), ())
     fields = {"config": str(config_path()), "settings": list(map(asdict, found)), "pending": list(map(asdict, pending))}
-    options.answer(as_json, "\n".join([table, *[""] * bool(notes), *notes]), **fields, notes=notes)
+    options.answer(as_json, "\n".join([table, "", *notes]) if notes else table, **fields, notes=notes)
 
 
 @config.command("set", cls=Command)
@@ -135,10 +135,10 @@ def _edit(edits: Edits, names: Collection[str], recipe: str | None, notes: list[
         for name, value in values.items():
             old = before.get(scope, {}).get(name)
             what = f"Removed {name}" if value is None else f"Saved {name}={_text(shown(name, value))}"
-            was = "" if old in (None, value) or old is None else f" (was {_text(shown(name, old))})"
+            was = "" if old is None or old == value else f" (was {_text(shown(name, old))})"
             lines.append(f"{what} for {scope or 'every recipe'}{was}.")
-            source = "default" if value is None else "saved"
-            done.append({"name": name, "value": value and shown(name, value), "source": source, "recipe": scope})
+            now, source = (None, "default") if value is None else (shown(name, value), "saved")
+            done.append({"name": name, "value": now, "source": source, "recipe": scope})
     after = editing.saved_tables()
     notes = [*notes, *_still_saved(after, edits, names, recipe)]
     if {"api_key", "host"} & {*names} and (after[None] | after.get(recipe, {})).get("api_key") == "off":

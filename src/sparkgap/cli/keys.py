@@ -61,7 +61,8 @@ def list_keys(as_json: options.Json = False) -> None:
 def _say_if_open() -> None:
     with contextlib.suppress(SparkgapError):
         if (plan := (deployment := Deployment.find(None)).running_plan()) and not plan.common.needs_key:
-            apply = "sparkgap config apply" + " --unset api_key" * ("api_key" in plan.request.overrides)
-            apply += f" --name {deployment.name}" * deployment.is_named
-            fix = f"To ask for one, with no boot:\n  sparkgap config set api_key=on && {apply}"
+            unset = " --unset api_key" if "api_key" in plan.request.overrides else ""
+            which = f" --name {deployment.name}" if deployment.is_named else ""
+            command = f"sparkgap config set api_key=on && sparkgap config apply{unset}{which}"
+            fix = f"To ask for one, with no boot:\n  {command}"
             typer.echo(f"The running server also answers clients that have no key. {fix}", err=True)

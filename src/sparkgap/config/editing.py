@@ -73,10 +73,16 @@ def removals(names: Iterable[str], recipe: str | None, main: str, valid: Iterabl
     valid = {*valid, *(name for table in tables.values() for name in table)}
     for name in names:
         if name not in valid:
-            fix = "give only the name." if "=" in name else suggest(name, valid)
-            raise UsageError(f"There is no setting `{name.partition('=')[0][:80]}{'=' * ('=' in name)}`.", fix=fix)
-        scopes = [recipe] if recipe else [None, main] if name in FOR_ONE_RECIPE else [None]
-        for scope in scopes if recipe or name in common_settings() else tables:
+            start, equals, _ = name.partition("=")  # The value may be a secret.
+            fix = "give only the name." if equals else suggest(name, valid)
+            raise UsageError(f"There is no setting `{start[:80]}{equals}`.", fix=fix)
+        if recipe:
+            scopes: list[str | None] = [recipe]
+        elif name in FOR_ONE_RECIPE:
+            scopes = [None, main]
+        else:
+            scopes = [None] if name in common_settings() else list(tables)
+        for scope in scopes:
             if name in tables.get(scope, {}):
                 edits.setdefault(scope, {})[name] = None
     return edits

@@ -55,7 +55,8 @@ def describe_reach(shared: Mapping[str, Scalar], own: ByRecipe) -> str:
         f"`{name}` is saved for {', '.join(recipe for recipe in own if name in own[recipe])}."
         for name in dict.fromkeys(name for values in own.values() for name in values)
     ]
-    lines += ["For another recipe file: sparkgap config set NAME=VALUE --recipe FILE"] * bool(lines)
+    if lines:
+        lines.append("For another recipe file: sparkgap config set NAME=VALUE --recipe FILE")
     lines += [
         f"Warning: {recipe} keeps its own {name}={render(values[name])}, which `sparkgap config` lists."
         for recipe, values in saved_config().recipes.items()

@@ -15,7 +15,7 @@ from sparkgap.deploy.history import with_key_floor
 from sparkgap.deploy.secrets import Scrubber, is_secret
 from sparkgap.plan.gateway_only import needs_no_boot
 from sparkgap.plan.launch import Plan
-from sparkgap.recipes.common import DEFAULT_NAME, common_settings
+from sparkgap.recipes.common import common_settings
 from sparkgap.recipes.recipe_file import RecipeFile
 from sparkgap.recipes.setting import Scalar, Setting
 from sparkgap.state import key_floor
@@ -155,7 +155,8 @@ def pending(deployment: Deployment, plan: Plan, unset: Sequence[str] = ()) -> Pe
         changed.append("hold_s")
     restart = not deployment.running_plan() or not needs_no_boot(spec.recipe, spec.settings, changed)
     words = ["sparkgap config apply", *(f"--unset {name}" for name in unset)]
-    words += [f"--name {deployment.name}"] * (deployment.name != DEFAULT_NAME)
+    if deployment.is_named:
+        words.append(f"--name {deployment.name}")
     return Pending(deployment.name, changed, restart, " ".join(words))
 
 

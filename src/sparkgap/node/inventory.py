@@ -150,8 +150,9 @@ class _Scan:
                 # Through a share, a worker's link leads to a file that only the head lists.
                 keys = [*(thing.key for thing in reached), *(key for hop in hops for key in HUB_FILE.findall(hop))]
                 owner.links = sorted({*owner.links, *keys} - {owner.key})
-            for thing in [] if owner else reached:
-                thing.held = thing.held or ALIASED
+            else:
+                for thing in reached:
+                    thing.held = thing.held or ALIASED
         return list(self._things.values())
 
     def repository(self, folder: Path, *, is_listed: bool) -> None:
@@ -176,12 +177,12 @@ class _Scan:
             same.aliases.append(key)
             same.held = same.held or ALIASED
             return
-        size = found.st_blocks * 512 * (inode not in self._counted)
+        size = 0 if inode in self._counted else found.st_blocks * 512
         self._counted.add(inode)
         thing = Thing(key, "model", str(repository), size, found.st_mtime, found.st_dev, held=held)
         if is_partial(path):
-            thing.aliases = [key.removesuffix(PARTIAL)] * (not os.path.lexists(str(path).removesuffix(PARTIAL)))
-            thing.held = BUSY * is_locked(path)
+            thing.aliases = [] if os.path.lexists(str(path).removesuffix(PARTIAL)) else [key.removesuffix(PARTIAL)]
+            thing.held = BUSY if is_locked(path) else ""
         elif fetched.has_changed(repository, repository / "blobs" / os.path.basename(os.path.realpath(path))):
             thing.held = CHANGED  # Its links stay too, or the edit would have no name.
         elif not fetched.is_ours(repository, path):

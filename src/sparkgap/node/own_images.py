@@ -148,12 +148,12 @@ def _scan(runtime: str, claims: list[Claim], names: Sequence[str]) -> list[Thing
         others = [tag for tag in image.tags if tag not in own_tags and not _is_untried(tag)]
         above = [each for each in stored.values() if each.is_built_on(image) and each not in listed]
         below = [each for each in stored.values() if image.is_built_on(each)]
-        reasons = [
-            UNKNOWN * (image.id not in ours),
-            "a container uses it" * (image.id in busy),
-            "it has another tag too" * bool(others),
-            "another image is built on it" * bool(above),
-        ]
+        reasons = {
+            UNKNOWN: image.id not in ours,
+            "a container uses it": image.id in busy,
+            "it has another tag too": bool(others),
+            "another image is built on it": bool(above),
+        }
         things.append(
             Thing(
                 key=f"{runtime}:{image.id}",
@@ -164,7 +164,7 @@ def _scan(runtime: str, claims: list[Claim], names: Sequence[str]) -> list[Thing
                 device=device,
                 aliases=[image_key(name) for name in known],
                 links=[f"{runtime}:{each.id}" for each in below],
-                held=next(filter(None, reasons), ""),
+                held=next((reason for reason, applies in reasons.items() if applies), ""),
                 command=[runtime, "rmi", *(image.tags or known[:1])],
             )
         )
@@ -202,7 +202,7 @@ def remove(key: str) -> None:
         tag for image in _stored(runtime).values() if image.id == image_id for tag in filter(_is_untried, image.tags)
     ]
     # Only a build has parents of its own. The claimed names go last: while one is left, the image is known as ours.
-    options = ["--no-prune"] * (not any(each.name.startswith(f"{OWN_NAME}built") for each in ours))
+    options = [] if any(each.name.startswith(f"{OWN_NAME}built") for each in ours) else ["--no-prune"]
     for name in [*untried, *(name for each in ours for name in (*each.tags, each.name))]:
         if _ids(runtime, [name]).get(name) == image_id:
             _ask(runtime, "rmi", *options, name)

@@ -79,7 +79,8 @@ async def read_known() -> Known:
 
 class _Reader:
     def __init__(self) -> None:
-        self.known, self._plans = Known(), list[Plan]()
+        self.known = Known()
+        self._worked: list[Plan] = []
         self._keys: dict[tuple[str, bool], set[str]] = {}
 
     @contextlib.contextmanager
@@ -106,7 +107,7 @@ class _Reader:
             known.former_workers += use.hosts[1:]
         with contextlib.suppress(SparkgapError):  # What a bare `up` would start, until it has served once.
             default = LaunchSpec.of(new_request(None, None))
-            served = {use.source for use in own if use.served} | {plan.request.recipe for plan in self._plans}
+            served = {use.source for use in own if use.served} | {plan.request.recipe for plan in self._worked}
             if default.request.recipe not in served:
                 known.launches.append(await of_spec(default, "default"))
         known.workers = list(dict.fromkeys(known.workers))
@@ -121,9 +122,10 @@ class _Reader:
         is_ordered = state.supervisor_pid and order and order.id != state.order  # `up` has let go of the lock by then.
         is_live = runs.active(deployment.owner) or bool(state.pids or is_ordered or deployment.running_plan())
         self.known.workers += state.workers
-        self.known.live_runs += [state.launch] * bool(is_live and started)
+        if is_live and started:
+            self.known.live_runs.append(state.launch)
         for plan in filter(None, [order.plan if order else None, started]):
-            await self._plan(plan, "running" if is_live else "restart", time.time() * is_live)
+            await self._plan(plan, "running" if is_live else "restart", time.time() if is_live else 0)
         for plan in history.worked if history else []:
             await self._plan(plan, "rollback")
         for launch in deployment.launches():
@@ -142,8 +144,10 @@ class _Reader:
             self._keys[key] = await _keys(spec_of(plan), is_kept=why != "past")
         keys = frozenset(needs.with_plan(self._keys[key], plan))
         self.known.launches.append(Launch(plan.name, plan.request.recipe, why, keys, used))
-        (self.known.former_workers if why == "past" else self.known.workers).extend(plan.hosts[1:])
-        self._plans += [plan] * (why == "rollback")
+        workers = self.known.former_workers if why == "past" else self.known.workers
+        workers.extend(plan.hosts[1:])
+        if why == "rollback":
+            self._worked.append(plan)
 
     async def _boot(self, request: Request) -> None:
         try:

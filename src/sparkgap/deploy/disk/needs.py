@@ -58,7 +58,9 @@ def at_most(spec: LaunchSpec) -> set[str]:
     recipe, overlay = spec.recipe, spec.common.overlay
     models = [recipe.model, overlay.partition("@")[0], *(each.hub for each in recipe.inputs.values())]
     keys = {"models/*" if model.startswith("/") else f"{repository_key(model)}/*" for model in models if model}
-    names = [*recipe.steps, *recipe.inputs, *[PLUGIN] * recipe.plugin, *[OVERLAID] * bool(overlay)]
+    names = [*recipe.steps, *recipe.inputs]
+    names += [PLUGIN] if recipe.plugin else []
+    names += [OVERLAID] if overlay else []
     keys |= {f"derived/{name}-*" for name in names} | ({"environments/*"} if recipe.requirements else set())
     keys |= {CONTAINER_CACHE} if recipe.docker_image else set()
     keys |= {KV_FOLDER} if any("{kv_folder}" in text for text in recipe.templates) else set()

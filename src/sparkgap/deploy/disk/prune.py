@@ -121,13 +121,13 @@ async def _known_with(scope: Scope) -> tuple[Known, set[str]]:
 
 def choose(usage: Usage, scope: Scope, sources: set[str], agreed: set[tuple[str, str]] | None = None) -> Choice:
     """Raises if what the launches need cannot be told, or if a named recipe is in use."""
-    for problem in usage.problems:
-        detail = "Until then nothing is removed, since a launch may need it."
+    if usage.problems:
+        problem, detail = usage.problems[0], "Until then nothing is removed, since a launch may need it."
         raise SparkgapError(problem.cause, detail=detail, fix=problem.fix)
-    for launch in (each for each in usage.launches if each.source in sources and each.why in IN_USE):
-        if launch.why == "running":
-            raise SparkgapError(f"{launch.recipe} is running.", fix="stop it with `sparkgap down`, and try again.")
-        raise SparkgapError(f"The systemd unit serves {launch.recipe}.", fix="run `sparkgap service remove` first.")
+    if in_use := next((each for each in usage.launches if each.source in sources and each.why in IN_USE), None):
+        if in_use.why == "running":
+            raise SparkgapError(f"{in_use.recipe} is running.", fix="stop it with `sparkgap down`, and try again.")
+        raise SparkgapError(f"The systemd unit serves {in_use.recipe}.", fix="run `sparkgap service remove` first.")
 
     def keeps(launch: Launch) -> bool:
         if launch.why in IN_USE or scope.everything:

@@ -28,8 +28,9 @@ class Usage:
     def items(self, keeps: Keeps = lambda launch: launch.why != "past", scope: InScope = lambda *_: True) -> list[Item]:
         things = {host: found.things for host, found in self.inventories.items()}
         items = judge(things, self.launches, self.others, keeps, scope)
-        for item in items if self.problems else []:
-            item.held = item.held or "what needs it cannot be told" * item.can_go
+        for item in items:
+            if self.problems and item.can_go:
+                item.held = "what needs it cannot be told"
         return items
 
 

@@ -88,9 +88,10 @@ def judge(
         outside = {thing.key for thing in own if not in_scope(host, thing, users[thing.key])}
         linked = _reach((key for it in own if it.held or it.key in outside for key in it.links), here)
         adopted = _reach((key for it in own if it.held == ADOPTED for key in it.links), here)
+        held_by_link = dict.fromkeys(linked, LINKED) | dict.fromkeys(adopted, ADOPTED)
         for thing in own:
             needed_by = _needed_by(filter(keeps, users[thing.key]))
-            held = thing.held or ADOPTED * (thing.key in adopted) or LINKED * (thing.key in linked)
+            held = thing.held or held_by_link.get(thing.key, "")
             fate = host, thing.kind, thing.path, needed_by, "" if needed_by else held, thing.key not in outside
             item = items.setdefault((fate, frozenset(launch.source for launch in users[thing.key])), Item(*fate))
             item.things.append(thing)
