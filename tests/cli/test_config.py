@@ -2,6 +2,8 @@
 
 import json
 import shlex
+import socket
+from urllib.parse import urlsplit
 
 import pytest
 from typer.testing import CliRunner
@@ -131,6 +133,14 @@ def test_its_advice_brings_a_running_server_up_to_date(head):
     assert "sparkgap config apply --unset max_requests" in head.run("config", "apply").stderr
     *boots, now = follow("set", "max_requests=3")
     assert (boots, "max_requests" in now["overrides"]) == ([False, False], False)
+
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        head.run("config", "set", f"port={other.getsockname()[1]}")
+        dropped = ["--unset=port"] if "port" in now["overrides"] else []
+        refusal = head.run("config", "apply", *dropped, status=1).stderr
+    assert "add --set port=NUMBER" in refusal and "`sparkgap config set`" in refusal
+    applied = head.run("config", "apply", f"--set=port={urlsplit(first['endpoint']).port}", "--set=drain_s=2").stderr
+    assert "ok   Apply the settings" in applied and "Start" not in applied
 
     *boots, now = follow("set", "label=b")
     assert (boots, now["model"], head.json("config")["pending"]) == ([True, True], "b", [])

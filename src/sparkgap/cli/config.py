@@ -87,6 +87,7 @@ def unset(
 @config.command(cls=Command)
 def apply(
     context: typer.Context,
+    assignments: options.Set = None,
     unset: options.Unset = None,
     name: options.Name = None,
     yes: options.Yes = False,
@@ -100,9 +101,14 @@ def apply(
     deployment = launch.to_change(name)
     if not (plan := settings.launches().get(deployment)):
         raise SparkgapError("Nothing is running.", fix="run `sparkgap up`, which reads the saved settings.")
-    spec = launch.amended_spec(deployment, None, None, unset or [])
-    restart = settings.pending(deployment, plan, unset or []).restart
-    launch.start(spec, deployment, yes, as_json, restart=restart, dropped=unset or [])
+    spec = launch.amended_spec(deployment, None, assignments, unset or [])
+    restart = settings.pending(deployment, plan, unset or [], assignments or []).restart
+    try:
+        launch.start(spec, deployment, yes, as_json, restart=restart, dropped=unset or [])
+    except SparkgapError as error:
+        if "--set " in error.fix:
+            error.fix += " --set holds for this launch; to save the value, use `sparkgap config set` and apply again."
+        raise
     tables = editing.saved_tables()
     saved = tables[None] | tables.get(spec.name, {})
     if overridden := [name for name in spec.request.overrides if name in saved]:

@@ -121,7 +121,7 @@ def with_swaps(recipe: Recipe, common: CommonSettings) -> Recipe:
     """Puts the user's own image or model, from the settings, in place of the recipe's."""
     changes: dict[str, object] = {}
     if common.image and common.dockerfile:
-        raise SparkgapError("Both `image` and `dockerfile` are set.", fix="empty one of them, as in --set image=")
+        raise SparkgapError("Both `image` and `dockerfile` are set.", fix="empty one of them, as `image=` does.")
     image = image_name(Path(common.dockerfile)) if common.dockerfile else common.image
     if image and image != recipe.docker_image:
         changes |= {"docker_image": image, "image_labels": {}, "requirements": []}

@@ -136,17 +136,18 @@ def _merged(found: list[Entry], tables: Mapping[str | None, Mapping[str, Scalar]
     return list(dict.fromkeys(merged))
 
 
-def next_spec(deployment: Deployment, plan: Plan, unset: Sequence[str] = ()) -> LaunchSpec:
+def next_spec(deployment: Deployment, plan: Plan, unset: Sequence[str], assignments: Sequence[str]) -> LaunchSpec:
     """The settings that `config apply` would give the launch, found with no node and no hub."""
-    spec = LaunchSpec(request := plan.request.amended([]).without(list(unset)), recipe_of(plan), {})
+    request = plan.request.amended(list(assignments)).without(list(unset))
+    spec = LaunchSpec(request, recipe_of(plan), {})
     resolved = resolve_settings(spec.recipe_file, request)
     saved = tuple(name for name, each in resolved.items() if each.origin == "saved")
     spec = replace(spec, settings={name: each.value for name, each in resolved.items()}, saved=saved)
     return with_shared_access(spec if "api_key" in unset else with_key_floor(spec, deployment), deployment)
 
 
-def pending(deployment: Deployment, plan: Plan, unset: Sequence[str] = ()) -> Pending:
-    spec, declared = next_spec(deployment, plan, unset), plan.recipe.all_settings
+def pending(deployment: Deployment, plan: Plan, unset: Sequence[str] = (), assignments: Sequence[str] = ()) -> Pending:
+    spec, declared = next_spec(deployment, plan, unset, assignments), plan.recipe.all_settings
     before = {name: each.default for name, each in declared.items()} | plan.settings | deployment.gateway_access()
     changed = [name for name, value in spec.settings.items() if value != before.get(name)]
     if deployment.is_named and sorted(spec.common.worker_list) == sorted(plan.common.worker_list):

@@ -76,7 +76,9 @@ async def up(
             elif running and changed:
                 _confirm_dropped_settings(found.plan, running, ui, dropped)
             order = supervisor.submit(found.plan, adopt=adopt) if changed else _current_order(found.plan, deployment)
-        await wait_until_ready(order, deployment, ui, placed=changed)  # With the lock free, `down` can end the wait.
+        title = f"Apply the settings to {found.plan.name}" if changed and not boots else ""
+        # With the lock free, `down` can end the wait.
+        await wait_until_ready(order, deployment, ui, placed=changed, title=title)
     except asyncio.CancelledError:
         if order and boots:
             await _abandon(order, deployment, ui)
@@ -161,7 +163,7 @@ async def _smoke_test(deployment: Deployment, ui: Ui) -> list[str]:
         raise
 
 
-async def wait_until_ready(order: Order, deployment: Deployment, ui: Ui, *, placed: bool) -> None:
+async def wait_until_ready(order: Order, deployment: Deployment, ui: Ui, *, placed: bool, title: str = "") -> None:
     """Shows the start's progress. Raises if it fails, or if another command stops or replaces it.
 
     `placed` says that the order is this command's own, and so is any refusal of it.
@@ -170,7 +172,7 @@ async def wait_until_ready(order: Order, deployment: Deployment, ui: Ui, *, plac
     if state.order == order.id and state.phase == "ready" and not placed:
         return
     follower, doing, deadline = Follower(deployment), "", time.monotonic() + ORDER_TAKEN_S
-    with ui.step(f"Start {order.plan.name}") as step:
+    with ui.step(title or f"Start {order.plan.name}") as step:
         # The smoke test's HTTP client takes a quarter of a second to import, which costs nothing while the ranks start.
         importlib.import_module("sparkgap.deploy.target")
         while True:
