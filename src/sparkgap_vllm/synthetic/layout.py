@@ -12,12 +12,13 @@ F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 # With these nearer to 1, one near tie in a router sets off others in later layers and tokens.
 EMBEDDING_SPREAD, ROUTED_GAIN = 3.0, 0.5
 QUERY_GAIN = 1.5  # At 1, attention averages so many tokens that its output hardly matters.
+FOUR_BIT_SHARED = {f"layers.{layer}" for layer in range(11, 30)}
 
 
 def weights(config: Config) -> Iterator[Weight]:
     c = SimpleNamespace(**config)
     yield Plain("embed.weight", (c.vocab_size, c.hidden_size), spread=EMBEDDING_SPREAD)
-    two_bits = range(18, 23) if c.num_hidden_layers == 40 else [4]  # as in the 2.9-bit packs, or one of each kind
+    two_bits = range(18, 23) if _is_whole(c) else [4]
     for layer in range(c.num_hidden_layers):
         yield from _block(c, f"layers.{layer}", c.n_routed_experts, expert_bits=2 if layer in two_bits else 3)
         yield from _long_range(c, layer)
@@ -27,6 +28,11 @@ def weights(config: Config) -> Iterator[Weight]:
     yield Projection("head", c.hidden_size, c.vocab_size, 6, BF16)
     yield from _drafter(c)
     yield from _vision(SimpleNamespace(**config.get("vision", VISION)), c.hidden_size)
+
+
+def _is_whole(c: SimpleNamespace) -> bool:
+    """Forty layers have the widths of the 2.9-bit packs. A smaller model mixes them, to meet every kind of layer."""
+    return bool(c.num_hidden_layers == 40)
 
 
 def _norm(name: str, width: int) -> Plain:
@@ -48,7 +54,8 @@ def _block(c: SimpleNamespace, name: str, experts: int, expert_bits: float) -> I
     yield _dense(f"{name}.ffn.gate", c.hidden_size, experts, F16)
     yield Plain(f"{name}.ffn.gate.bias", (experts,), F32, spread=0.02, dtype_in_exl3=F16)
     yield Plain(f"{name}.ffn.gate.bias_vl", (experts,), F32, spread=0.02)
-    yield from _expert(c, f"{name}.ffn.shared_experts", (5, 4, 5), torch.float8_e4m3fn, gain=1.0)
+    shared_bits = (4 if name in FOUR_BIT_SHARED else 5,) * 3 if _is_whole(c) else (5, 4, 5)
+    yield from _expert(c, f"{name}.ffn.shared_experts", shared_bits, torch.float8_e4m3fn, gain=1.0)
     for expert in range(experts):
         yield from _expert(c, f"{name}.ffn.experts.{expert}", (expert_bits,) * 3, torch.int8, ROUTED_GAIN)
 
@@ -59,7 +66,7 @@ def _attention(c: SimpleNamespace, name: str) -> Iterator[Weight]:
     yield _norm(f"{name}.q_norm", c.q_lora_rank)
     yield _norm(f"{name}.kv_norm", c.head_dim)
     yield Projection(f"{name}.wq_a", c.hidden_size, c.q_lora_rank, 5)
-    yield Projection(f"{name}.wkv", c.hidden_size, c.head_dim, 6)
+    yield Projection(f"{name}.wkv", c.hidden_size, c.head_dim, 5 if _is_whole(c) else 6)
     yield Projection(f"{name}.wq_b", c.q_lora_rank, heads, 5, gain=QUERY_GAIN)
     yield Projection(f"{name}.wo_a", heads // c.o_groups, groups, 5, slices=c.o_groups)
     yield Projection(f"{name}.wo_b", groups, c.hidden_size, 5)
