@@ -96,7 +96,7 @@ def test_the_kernels_compile_for_gb10():
     argv = [installed()[1], "-m", "tests.plugin.inside.draft_compile", "121"]
     env = os.environ | {"PYTHONPATH": f"{CHECKOUT / 'src'}:{CHECKOUT}"}
     compiled = subprocess.check_output(argv, env=env, text=True).split()
-    assert set(compiled[::2]) == {"_search", "_choose", "_add", "_screen", "_pick"}
+    assert set(compiled[::2]) == {"_search", "_choose", "_add", "_screen", "_rescore", "_pick"}
 
 
 def test_a_ring_must_hold_a_whole_wide_step(kernel):

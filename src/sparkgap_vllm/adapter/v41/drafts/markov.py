@@ -8,7 +8,7 @@ The copy takes 17 MB, so a GB10's L2 cache can keep it from one draft to the nex
 import torch
 from vllm.triton_utils import tl, triton
 
-TILE, FINALISTS = tl.constexpr(128), tl.constexpr(2)
+TILE, FINALISTS, GROUP = tl.constexpr(128), tl.constexpr(2), tl.constexpr(4)  # tokens; of each tile; tiles
 STREAMS = tl.constexpr(16)  # the fewest rows that a product on tensor cores takes
 MIDDLE = tl.constexpr(7.5)  # of the codes 0 to 15
 ROWS_AT_ONCE = 8192
@@ -31,18 +31,20 @@ class MarkovScreen:
         """
         (streams, drafts, vocabulary), rank = logits.shape, self._matrix.shape[1]
         tiles = triton.cdiv(vocabulary, TILE.value)
+        groups = triton.cdiv(tiles, GROUP.value)
         # By draft and then stream. Its first row is the anchors.
         chain = torch.empty(drafts + 1, streams, dtype=torch.int64, device=logits.device)
         chain[0] = anchors
-        scores = torch.empty(streams, tiles, dtype=torch.float32, device=logits.device)
+        biases = torch.empty(streams, vocabulary, dtype=torch.float32, device=logits.device)
+        scores = torch.empty(streams, groups, dtype=torch.float32, device=logits.device)
         tokens = torch.empty_like(scores, dtype=torch.int32)
-        weights = self._embeddings, self._spreads, self._codes, self._scales, self._matrix
         for draft in range(drafts):
-            grid = tiles, triton.cdiv(streams, STREAMS.value)
-            _screen[grid](
-                scores, tokens, logits, *logits.stride()[:2], chain, draft, streams, *weights, vocabulary, rank
+            step, sizes = (chain, draft, streams, self._embeddings), (vocabulary, rank)
+            _screen[tiles, triton.cdiv(streams, STREAMS.value)](
+                biases, *step, self._spreads, self._codes, self._scales, *sizes
             )
-            _pick[(streams,)](chain, draft, scores, tokens, tiles, triton.next_power_of_2(tiles))
+            _rescore[groups, streams](scores, tokens, biases, logits, *logits.stride()[:2], *step, self._matrix, *sizes)
+            _pick[(streams,)](chain, draft, scores, tokens, groups, triton.next_power_of_2(groups))
         out.copy_(chain[1:].T)
         return self._embeddings[chain[:-1].T]
 
@@ -55,15 +57,33 @@ def _pack(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 @triton.jit
-def _product(embedding, spreads, column, codes):
-    values = tl.load(embedding[:, None] + column).to(tl.float32) * tl.load(spreads + column)
-    return tl.dot(values.to(tl.float16), tl.trans((codes.to(tl.float32) - MIDDLE).to(tl.float16)))
+def _product(codes, embedding, spreads, column):
+    values = tl.load(embedding[None, :] + column).to(tl.float32) * tl.load(spreads + column)
+    sixteen_more = (codes.to(tl.uint16) << 6 | 0x4C00).to(tl.uint16).to(tl.float16, bitcast=True)  # with no conversion
+    return tl.dot(sixteen_more - tl.full([1, 1], 16 + MIDDLE, tl.float16), values.to(tl.float16))
 
 
 @triton.jit(do_not_specialize=["draft", "streams"])
 def _screen(
+    biases, chain, draft, streams, embeddings, spreads, codes, scales, VOCABULARY: tl.constexpr, RANK: tl.constexpr
+):
+    """The rough biases of one tile of tokens."""
+    token, stream = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.program_id(1) * STREAMS + tl.arange(0, STREAMS)
+    half, is_stream, is_token = tl.arange(0, RANK // 2), stream < streams, token < VOCABULARY
+    packed = tl.load(codes + token[:, None] * (RANK // 2) + half[None, :], mask=is_token[:, None], other=0)
+    scale = tl.load(scales + token, mask=is_token, other=0.0)
+    embedding = embeddings + tl.load(chain + draft * streams + stream, mask=is_stream, other=0) * RANK
+    bias = _product(packed & 15, embedding, spreads, half[:, None])
+    bias += _product(packed >> 4, embedding, spreads, half[:, None] + RANK // 2)
+    to = biases + stream[None, :] * VOCABULARY + token[:, None]
+    tl.store(to, bias * scale[:, None], mask=is_token[:, None] & is_stream[None, :])
+
+
+@triton.jit(do_not_specialize=["draft", "streams"])
+def _rescore(
     scores,
     tokens,
+    biases,
     logits,
     stream_stride,
     draft_stride,
@@ -71,42 +91,35 @@ def _screen(
     draft,
     streams,
     embeddings,
-    spreads,
-    codes,
-    scales,
     matrix,
     VOCABULARY: tl.constexpr,
     RANK: tl.constexpr,
 ):
-    """Each stream's best token of one tile, and its exact score."""
-    tile, stream = tl.program_id(0), tl.program_id(1) * STREAMS + tl.arange(0, STREAMS)
-    token, half, whole = tile * TILE + tl.arange(0, TILE), tl.arange(0, RANK // 2)[None, :], tl.arange(0, RANK)[None, :]
-    is_stream, is_token = stream < streams, token < VOCABULARY
-    embedding = embeddings + tl.load(chain + draft * streams + stream, mask=is_stream, other=0) * RANK
-    base = logits + stream * stream_stride + draft * draft_stride
+    """One stream's best token of a group of tiles, and its exact score."""
+    group, stream, whole = tl.program_id(0), tl.program_id(1), tl.arange(0, RANK)[None, :]
+    first = (group * GROUP + tl.arange(0, GROUP)) * TILE
+    token, base = first[:, None] + tl.arange(0, TILE)[None, :], logits + stream * stream_stride + draft * draft_stride
+    values = tl.load(embeddings + tl.load(chain + draft * streams + stream) * RANK + whole).to(tl.float32)
+    rough = tl.load(biases + stream * VOCABULARY + token, mask=token < VOCABULARY, other=-float("inf"))
+    rough += tl.load(base + token, mask=token < VOCABULARY, other=0.0)
+    rough = tl.where(rough == rough, rough, -float("inf"))
 
-    packed = tl.load(codes + token[:, None] * (RANK // 2) + half, mask=is_token[:, None], other=0)
-    bias = _product(embedding, spreads, half, packed & 15) + _product(embedding, spreads, half + RANK // 2, packed >> 4)
-    rough = bias * tl.load(scales + token, mask=is_token, other=0.0)[None, :]
-    rough += tl.load(base[:, None] + token[None, :], mask=is_stream[:, None] & is_token[None, :], other=0.0)
-    rough = tl.where(is_token[None, :] & (rough == rough), rough, -float("inf"))
-
-    values = tl.load(embedding[:, None] + whole).to(tl.float32)
-    best_score, best = tl.full([STREAMS], -float("inf"), tl.float32), tl.full([STREAMS], 0, tl.int32)
+    best_score, best = tl.full([GROUP], -float("inf"), tl.float32), tl.full([GROUP], 0, tl.int32)
     for _ in tl.static_range(FINALISTS):
-        finalist = tl.minimum(tile * TILE + tl.argmax(rough, 1), VOCABULARY - 1)
-        rough = tl.where(token[None, :] == finalist[:, None], -float("inf"), rough)
-        row = tl.load(matrix + finalist[:, None] * RANK + whole, mask=is_stream[:, None], other=0.0).to(tl.float32)
-        score = tl.sum(values * row, 1) + tl.load(base + finalist, mask=is_stream, other=0.0).to(tl.float32)
+        finalist = tl.minimum(first + tl.argmax(rough, 1), VOCABULARY - 1)
+        rough = tl.where(token == finalist[:, None], -float("inf"), rough)
+        row = tl.load(matrix + finalist[:, None] * RANK + whole).to(tl.float32)
+        score = tl.sum(values * row, 1) + tl.load(base + finalist).to(tl.float32)
         best = tl.where(score > best_score, finalist, best)
         best_score = tl.where(score > best_score, score, best_score)
-    tl.store(scores + stream * tl.num_programs(0) + tile, best_score, mask=is_stream)
-    tl.store(tokens + stream * tl.num_programs(0) + tile, best, mask=is_stream)
+    top = tl.max(best_score)
+    tl.store(scores + stream * tl.num_programs(0) + group, top)
+    tl.store(tokens + stream * tl.num_programs(0) + group, tl.min(tl.where(best_score == top, best, VOCABULARY - 1)))
 
 
 @triton.jit(do_not_specialize=["draft"])
-def _pick(chain, draft, scores, tokens, TILES: tl.constexpr, LANES: tl.constexpr):
-    stream, tile = tl.program_id(0), tl.arange(0, LANES)
-    best = tl.argmax(tl.load(scores + stream * TILES + tile, mask=tile < TILES, other=-float("inf")), 0)
-    token = tl.load(tokens + stream * TILES + tl.minimum(best, TILES - 1))
+def _pick(chain, draft, scores, tokens, GROUPS: tl.constexpr, LANES: tl.constexpr):
+    stream, group = tl.program_id(0), tl.arange(0, LANES)
+    best = tl.argmax(tl.load(scores + stream * GROUPS + group, mask=group < GROUPS, other=-float("inf")), 0)
+    token = tl.load(tokens + stream * GROUPS + tl.minimum(best, GROUPS - 1))
     tl.store(chain + (draft + 1) * tl.num_programs(0) + stream, token.to(tl.int64))
