@@ -22,12 +22,13 @@ from vllm.v1.worker.gpu.sample.trace_replay import TraceReplayState
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 
 from benchmarks import scripted_text
-from sparkgap_vllm.exl3 import Experts
+from sparkgap_vllm.exl3.batch import Batch
+from sparkgap_vllm.exl3.storage import Storage
 
 add_requests, sample, propose = GPUModelRunner.add_requests, GPUModelRunner.sample, DFlashSpeculator.propose
-prepare_capture, run_experts = DeepseekV41ModelState.prepare_dummy_inputs, Experts.products
+prepare_capture, begin_batch = DeepseekV41ModelState.prepare_dummy_inputs, Batch.__init__
 # By streams, rows and layer, the tensor into which a CUDA graph writes its experts. Keeping it adds no kernel.
-routes: dict[tuple[int, int], dict[Experts, torch.Tensor]] = defaultdict(dict)
+routes: dict[tuple[int, int], dict[Storage, torch.Tensor]] = defaultdict(dict)
 
 
 class Drafter:
@@ -144,16 +145,16 @@ def noting_the_graph(model_state: Any, num_reqs: int, num_tokens: int) -> Any:
     return prepare_capture(model_state, num_reqs, num_tokens)
 
 
-def keeping_routes(experts: Experts, x: torch.Tensor, ids: torch.Tensor) -> Any:
+def keeping_routes(batch: Batch, layer: Storage, rows: int, ids: torch.Tensor | None = None) -> None:
     # Decode steps replay whole graphs. vLLM captures piecewise ones of the same sizes for prompts.
-    is_capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
+    is_capturing = ids is not None and ids.is_cuda and torch.cuda.is_current_stream_capturing()
     if is_capturing and get_forward_context().cudagraph_runtime_mode != CUDAGraphMode.PIECEWISE:
-        routes[state.capturing][experts] = ids
-    return run_experts(experts, x, ids)
+        routes[state.capturing][layer] = ids
+    begin_batch(batch, layer, rows, ids)
 
 
 GPUModelRunner.add_requests, GPUModelRunner.sample = adding_scripts, recording_steps
-DFlashSpeculator.propose, Experts.products = proposing_the_script, keeping_routes
+DFlashSpeculator.propose, Batch.__init__ = proposing_the_script, keeping_routes
 DeepseekV41ModelState.prepare_dummy_inputs = noting_the_graph
 
 

@@ -14,6 +14,7 @@ from sparkgap_vllm import in_place
 from sparkgap_vllm.exl3 import DECODE_ROWS, Codebook, jit, kernels
 from sparkgap_vllm.exl3.kernels import Arithmetic
 from sparkgap_vllm.exl3.storage import MAX_INPUTS
+from sparkgap_vllm.fused import kernels as fused
 from tests.exl3.cases import FORMATS
 
 GB10, GB10_SHARED_BYTES, REGISTERS_OF_A_SCHEDULER = "sm_121a", 99 * 1024, 16384
@@ -36,6 +37,7 @@ def chosen_kernels():
         yield kernels.rotate_inputs(arithmetic, 5120, 2)
         yield kernels.rotate_swiglu(arithmetic, 1152)
         yield kernels.rotate_outputs(arithmetic, 6, False)
+    yield from fused.of_layer(Arithmetic.DECODE_BYTES, fused.Widths(5120, 1280, 512, 4096, 4096, 1152), 384, 6)
 
 
 def all_other_kernels():

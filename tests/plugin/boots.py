@@ -99,11 +99,11 @@ class Boots:
 
     def _plugin(self, form, **options):
         flag, model = self._model(form)
-        return [flag, *with_plugin(model, **{"engram": self.folder / "engram"} | options)]
+        return [flag, *with_plugin(model, **{"engram": self.folder / "engram", "fused_decode": True} | options)]
 
-    def _record(self, name, runs, flags, **env):
+    def _record(self, name, runs, flags, recorder=None, **env):
         out, log = self.folder / f"{name}.pt", self.folder / f"{name}.log"
-        argv = [sys.executable, "-m", self.recorder, out, ",".join(runs), *FLAGS, *flags]
+        argv = [sys.executable, "-m", recorder or self.recorder, out, ",".join(runs), *FLAGS, *flags]
         with log.open("w") as file:
             done = subprocess.run(argv, env=self._env | env, stdout=file, stderr=file)
         assert done.returncode == 0, f"{log} ends:\n{log.read_text()[-6000:]}"

@@ -13,6 +13,7 @@ def test_the_contract_lists_every_name_that_the_plugin_imports_from_vllm():
         contract.DRAFT_METHOD,
         contract.DRAFTS,
         contract.IN_PLACE,
+        contract.FUSED_DECODE,
         contract.DISK_CACHE,
     )
     for module, names in (entry for part in parts for entry in part.items()):

@@ -199,7 +199,7 @@ def test_the_plugins_recipe_gives_vllm_what_the_plugin_needs():
     assert changed["speculative_config"]["draft_sample_method"] == "probabilistic"
     assert parsed["reasoning_effort_map"] == {"minimal": "low", "medium": "high"}
     assert 0 < parsed["long_prefill_token_threshold"] < parsed["max_num_batched_tokens"]
-    levers = "unpack_dense", "tail_skip", "in_place", "bulk_load"
+    levers = "unpack_dense", "tail_skip", "in_place", "bulk_load", "fused_decode"
     assert all(parsed["model_loader_extra_config"][key] is True for key in levers)
     assert parsed["encoder_cache_size"] < parsed["max_num_batched_tokens"]
     assert parsed["kv_transfer_config"] is None

@@ -120,6 +120,27 @@ IN_PLACE = {
         mhc_shifted_post_pre(x,residual,post_layer_mix,comb_res_mix,fn,hc_scale,hc_base,rms_eps,hc_pre_eps)""",
 }
 
+FUSED_DECODE = {
+    "vllm.distributed": "get_tp_group GroupCoordinator.all_reduce",
+    "vllm.forward_context": "get_forward_context in_piecewise_cudagraph",
+    "vllm.model_executor.kernels.mhc.tilelang": "mhc_post_tilelang(x,residual,post_layer_mix,comb_res_mix)",
+    "vllm.model_executor.layers.fused_moe.router.base_router": "get_moe_padding_mask(num_tokens)",
+    "vllm.models.deepseek_v41.attention": """DeepseekV4Attention.accepts_unnormed_unroped_query
+        DeepseekV4Attention._alloc_attn_out(self,num_tokens,hidden_states) DeepseekV4Attention._sparse_indexer_and_attn
+        DeepseekV4Indexer._produce_k(self,latent,positions,rotary_emb)
+        DeepseekV4Indexer.forward_q(self,qr,qr_scale,indexer_weights,positions,rotary_emb)
+        """,
+    "vllm.models.deepseek_v41.common.ops": """
+        compute_global_topk_indices_and_lens(topk_indices,token_to_req_indices,block_table,block_size,is_valid_token)
+        """,
+    "vllm.models.deepseek_v41.compressor": "DeepseekCompressor.forward DeepseekCompressor.insert_cache",
+    "vllm.models.deepseek_v41.nvidia.dspark": "_insert_context_kv(attn,kv,positions,slot_mapping)",
+    "vllm.models.deepseek_v41.nvidia.model": """
+        DeepseekV4DecoderLayer.forward(self,x,positions,input_ids,pre_mix,post_mix,res_mix,residual,engram_hashes,engram_mask)
+        """,
+    "vllm.models.deepseek_v41.nvidia.ops.mhc": "hc_expand(x,hc_mult)",
+}
+
 DISK_CACHE = {
     "vllm.distributed": "get_tensor_model_parallel_rank",
     "vllm.distributed.kv_transfer.kv_connector.v1.base": """SupportsHMA.request_finished_all_groups

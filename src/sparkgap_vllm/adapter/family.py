@@ -16,6 +16,7 @@ from sparkgap_vllm.adapter.options import Options
 from sparkgap_vllm.checkpoint.pack import Pack
 from sparkgap_vllm.checkpoint.shards import Stored
 from sparkgap_vllm.errors import Refusal
+from sparkgap_vllm.exl3 import Kernel
 
 # ExLlamaV3 stores these parts one by one, even where the original checkpoint has them fused.
 FUSED: Mapping[str, Sequence[str]] = {
@@ -43,6 +44,10 @@ class Family:
     def building(self) -> AbstractContextManager[None]:
         """Surrounds the building of the model."""
         return nullcontext()
+
+    def kernels(self, model: Any) -> set[Kernel]:
+        """Those that the model needs besides its matrices' own."""
+        return set()
 
     def built(self, model: Any) -> None:
         """Called once the model is built, before anything is loaded."""

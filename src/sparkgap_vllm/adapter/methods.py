@@ -16,7 +16,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from sparkgap_vllm.checkpoint.pack import Piece
 from sparkgap_vllm.checkpoint.shares import Axis, Expert, padded, share_dense, share_experts
 from sparkgap_vllm.errors import Refusal
-from sparkgap_vllm.exl3 import Experts, Kernel, Linear, Matrix, Spec, experts_kernels, linear_kernels
+from sparkgap_vllm.exl3 import Codebook, Experts, Kernel, Linear, Matrix, Spec, experts_kernels, linear_kernels
 from sparkgap_vllm.exl3.layers import MAX_TOP_K, Role
 
 Destination = tuple[Piece, Callable[[Matrix], None]]
@@ -26,6 +26,7 @@ class Exl3Method(ABC):
     """Building the model only works out this rank's share. The loader then compiles its kernels and allocates it."""
 
     matrices: list[str]  # the checkpoint's names for the whole layer's
+    codebook: Codebook
 
     @abstractmethod
     def kernels(self) -> set[Kernel]: ...
@@ -40,6 +41,7 @@ class Exl3LinearMethod(Exl3Method, LinearMethodBase):
 
     def __init__(self, pieces: list[Piece], unpacks: bool) -> None:
         self.matrices, self._pieces, self._unpacks = [piece.name for piece in pieces], pieces, unpacks
+        self.codebook = pieces[0].spec.codebook
 
     def create_weights(self, layer: Any, *_: Any, **__: Any) -> None:
         share = share_dense(self._pieces, *axes_of(layer))
@@ -49,6 +51,7 @@ class Exl3LinearMethod(Exl3Method, LinearMethodBase):
             raise Refusal(
                 f"vLLM pads {layer.prefix} wider than {self.matrices[-1]} is. Use a pack that leaves it plain."
             )
+        self.is_whole_blocks = not any(share.padding) and sum(p.spec.outputs for p in share.pieces) == self._outputs
 
     def kernels(self) -> set[Kernel]:
         return linear_kernels([piece.spec for piece in self._pieces])
@@ -92,13 +95,14 @@ def _(x: torch.Tensor, handle: torch.Tensor, outputs: int) -> torch.Tensor:
 class Exl3MoEMethod(Exl3Method, FusedMoEMethodBase):
     def __init__(self, moe: Any, experts: Sequence[Expert], turn: int) -> None:
         super().__init__(moe)
-        self._turn = turn
+        self._turn, self.codebook = turn, experts[0][0].spec.codebook
         self.matrices, self._pieces = [piece.name for expert in experts for piece in expert], experts
 
     def create_weights(self, layer: Any, hidden_size: int, **_: Any) -> None:
         self.hidden_size = hidden_size
         width, rank, ranks = self.moe.intermediate_size, self.moe.tp_rank, self.moe.tp_size
         self._pieces = share_experts(self._pieces, hidden_size, width, rank, ranks, self._turn)
+        self.width = self._pieces[0][0].spec.outputs  # this rank's share of an expert
         self._swiglu_limit, self._padding = layer.swiglu_limit or math.inf, padded(hidden_size) - hidden_size
 
     def kernels(self) -> set[Kernel]:

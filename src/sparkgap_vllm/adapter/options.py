@@ -22,6 +22,7 @@ class Options(BaseModel, frozen=True, strict=True, extra="forbid"):
     engram_threads: int = Field(4, ge=1, le=16)
     fit_cache: bool = False
     unpack_dense: bool = False
+    fused_decode: bool = False
     tail_skip: bool = False
     in_place: bool = False
     full_steps: bool = False

@@ -21,7 +21,7 @@ from sparkgap_vllm.checkpoint.pack import Pack, Piece
 from sparkgap_vllm.checkpoint.read_ahead import read_ahead
 from sparkgap_vllm.checkpoint.shares import padded
 from sparkgap_vllm.errors import Refusal
-from sparkgap_vllm.exl3 import Kernel, Matrix, compile_ahead, reference
+from sparkgap_vllm.exl3 import Matrix, compile_ahead, reference
 
 # A drafter is given the model's own once it is loaded.
 BORROWED_BY_DRAFTER = ("embed_tokens.weight", "lm_head.weight", "shared_head.head.weight")
@@ -49,7 +49,7 @@ class Weights:
 
     def compile_kernels(self) -> None:
         """The compiler needs memory, which a Spark has little of once the weights are in."""
-        kernels: set[Kernel] = set()
+        kernels = self._family.kernels(self._model)
         for method in self._methods:
             with _refusing(method):
                 kernels |= method.kernels()

@@ -62,25 +62,33 @@ class Batch:
 
     def rotate(self, layer: Storage, rotation: jit.Kernel, *source: bytes, blocks: int = 0) -> Rotated:
         """`rotation` makes the activations from its `source`."""
+        rotated = self.room_for(layer)
+        # A thread block for each part of each slot, or more if those would be slow to clear the products.
+        clearing = min(rotated.products.values.nbytes // (32 * rotation.threads), jit.multiprocessors(self.device))
+        blocks = max(self.slot_count * layer.parts, blocks, clearing)
+        self.launch(rotation, blocks, *source, rotated.products.projection, self.slots)
+        return rotated
+
+    def room_for(self, layer: Storage) -> Rotated:
         activations = self._empty(torch.int16, layer.parts, self.slot_count, layer.inputs)
         scales = self._empty(torch.int64, self.slot_count, layer.parts)
         values = self._empty(torch.int32, self.slot_count, layer.outputs)
         tensors = layer.suh, layer.svh, layer.part_of_block, activations, scales, values
         projection = PROJECTION.pack(*map(torch.Tensor.data_ptr, tensors), layer.inputs, layer.outputs, layer.parts)
-        # A thread block for each part of each slot, or more if those would be slow to clear the products.
-        clearing = min(values.nbytes // (32 * rotation.threads), jit.multiprocessors(self.device))
-        self.launch(rotation, max(self.slot_count * layer.parts, blocks, clearing), *source, projection, self.slots)
         return Rotated(layer, activations, Products(projection, layer.outputs, scales, values))
 
-    def multiply(self, rotated: Rotated) -> Products:
+    def multiply(self, rotated: Rotated, at_once: bool = False) -> Products:
+        """If another multiplication was queued since the rotation, this one may start `at_once`, as that one ends."""
         layer, _, products = rotated
         for trellis in layer.trellises:
-            self._decode(layer, trellis, products.projection)
+            self._decode(layer, trellis, products.projection, at_once)
+            at_once = True
         return products
 
-    def _decode(self, layer: Storage, trellis: Trellis, projection: bytes) -> None:
+    def _decode(self, layer: Storage, trellis: Trellis, projection: bytes, at_once: bool) -> None:
         kernel = kernels.decode(trellis.bits, layer.codebook, self.rows, self.ids is not None)
-        self.launch(kernel, jit.resident_blocks(kernel, self.device), projection, packed(trellis), self.slots)
+        arguments = projection, packed(trellis), self.slots, INT.pack(at_once)
+        self.launch(kernel, jit.resident_blocks(kernel, self.device), *arguments)
 
     def _empty(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)

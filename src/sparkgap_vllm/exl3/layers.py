@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 
 from sparkgap_vllm.exl3 import kernels, unpacked
-from sparkgap_vllm.exl3.batch import Batch, Products
+from sparkgap_vllm.exl3.batch import Batch
 from sparkgap_vllm.exl3.format import Matrix, Spec
 from sparkgap_vllm.exl3.prefill import Prefill
 from sparkgap_vllm.exl3.storage import Storage
@@ -92,17 +92,18 @@ class Experts:
         ids, weights = expert_ids.int().contiguous(), expert_weights.float().contiguous()
         with torch.cuda.device(x.get_device()):
             if kernels.decodes(*ids.shape):
-                batch, products = self.products(x, ids)
-                return batch.finish(products, weights, out_dtype)
+                batch = Batch(self._gate_up, len(x), ids)
+                down = batch.project_swiglu(self._down, batch.project(self._gate_up, x), self._swiglu_limit)
+                return batch.finish(down, weights, out_dtype)
             prefill = Prefill(self._gate_up, len(x), ids)
             prefill.project(self._gate_up, x)
             prefill.project_swiglu(self._down, self._swiglu_limit)
             return prefill.finish(weights, out_dtype)
 
-    def products(self, x: torch.Tensor, ids: torch.Tensor) -> tuple[Batch, Products]:
-        """All of a decode call but its checks and its last kernel, for a caller with a last kernel of its own."""
-        batch = Batch(self._gate_up, len(x), ids)
-        return batch, batch.project_swiglu(self._down, batch.project(self._gate_up, x), self._swiglu_limit)
+    @property
+    def storages(self) -> tuple[Storage, Storage]:
+        """Of the gates and ups, and of the downs."""
+        return self._gate_up, self._down
 
 
 def _activations(x: torch.Tensor, layer: Storage, out_dtype: torch.dtype) -> torch.Tensor:

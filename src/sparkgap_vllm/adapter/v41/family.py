@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.models.deepseek_v41.quant_config import DeepseekV4FP8Config
 
+from sparkgap_vllm.adapter import contract, log
 from sparkgap_vllm.adapter.family import Family
 from sparkgap_vllm.adapter.options import Options
 from sparkgap_vllm.adapter.quantization import Exl3Config
@@ -16,6 +17,10 @@ from sparkgap_vllm.checkpoint import shards
 from sparkgap_vllm.checkpoint.shards import Stored
 from sparkgap_vllm.engram import tables
 from sparkgap_vllm.errors import Refusal
+from sparkgap_vllm.exl3 import Kernel
+
+if TYPE_CHECKING:
+    from sparkgap_vllm.adapter.v41.fused.layer import FusedLayer
 
 DRAFTER = "DSparkV41DraftModel"
 
@@ -25,6 +30,8 @@ class V41(Family):
 
     def __init__(self, stored: Mapping[str, Stored], vllm_config: Any, model_config: Any, options: Options) -> None:
         self._config, self._is_exl3 = model_config.hf_config, isinstance(vllm_config.quant_config, Exl3Config)
+        # Only vLLM's own router reports its choices.
+        self._fuses = options.fused_decode and not vllm_config.aux_output_config.enable_return_routed_experts
         self._context = vllm_config.model_config.max_model_len
         self._is_drafter = is_drafter = DRAFTER in model_config.architectures
         if options.fit_cache:
@@ -56,7 +63,13 @@ class V41(Family):
     def building(self) -> AbstractContextManager[None]:
         return rebinding.layers(exl3=self._is_exl3, engram_on_disk=bool(self._on_disk))
 
+    def kernels(self, model: Any) -> set[Kernel]:
+        self._fused = _fused_layers(model) if self._fuses else []
+        return {kernel for layer in self._fused for kernel in layer.kernels()}
+
     def built(self, model: Any) -> None:
+        for layer in self._fused:
+            layer.install()
         if not self._is_drafter:
             rebinding.check_took_effect(model, self._context, exl3=self._is_exl3, engram_on_disk=bool(self._on_disk))
         if self._on_disk:
@@ -97,6 +110,20 @@ class V41(Family):
 
     def experts_of(self, layer: Any, prefix: str) -> list[list[str]]:
         return names.experts_of(prefix, layer.moe_config.num_logical_experts, self._config)
+
+
+def _fused_layers(model: Any) -> Sequence["FusedLayer"]:
+    """They stand in for a pass of vLLM's, which another release could change without changing a name."""
+    if not contract.is_tested():
+        log.warning("sparkgap: fused_decode is off, since it needs vLLM %s.", contract.TESTED)
+        return []
+    contract.require(contract.FUSED_DECODE)
+
+    from sparkgap_vllm.adapter.v41.fused.layer import FusedLayer
+
+    layers = FusedLayer.of(model)
+    log.info("sparkgap: %d layers decode with fused kernels.", len(layers))
+    return layers
 
 
 def _takes_images(model_config: Any) -> bool:

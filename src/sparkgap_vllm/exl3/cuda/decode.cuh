@@ -27,6 +27,8 @@ struct Decoder {
   const Trellis& trellis;
   const Slots& slots;
   const Plan& jobs;
+  // The kernel before is a multiplication too. It let this one start only when the activations of both were final.
+  bool at_once;
 
   DEVICE Stretch stretch_of(int team) const {
     return Stretch::of<TEAMS>(team, jobs, trellis.blocks, projection.steps());
@@ -40,12 +42,13 @@ struct Decoder {
     if constexpr (LINES_IN_RING) {
       for (int stage = 0; stage < STAGES; ++stage) fetch_panels(panel_ring, panels);
       int part = part_of(lines.block);
-      wait_for_previous_kernel();
+      if (!at_once) wait_for_previous_kernel();
       for (int stage = 0; stage < STAGES; ++stage) fetch_lines(line_ring, lines, part);
       while (fetch_panels(panel_ring, panels)) fetch_lines(line_ring, lines, part);
     } else {
       while (fetch_panels(panel_ring, panels)) continue;
     }
+    if (at_once) wait_for_previous_kernel();  // so that the next kernel's wait covers that one too
   }
 
   // False when no team has any left.
@@ -86,7 +89,7 @@ struct Decoder {
     Stretch at = stretch_of(team);
     at = {uniform(at.length), uniform(at.job), uniform(at.block), uniform(at.step)};
     int part = part_of(at.block);
-    wait_for_previous_kernel();
+    if (!at_once) wait_for_previous_kernel();
     let_next_kernel_start();
     while (at.length > 0) {
       const int steps = min(at.length, projection.steps() - at.step);
@@ -180,12 +183,13 @@ struct Decoder {
 template <int HALF_BITS, Codebook CODEBOOK, int RUNS, int MAX_TILES, int STAGES, int TEAMS, int REGISTERS>
 __global__ void __maxnreg__(SMALL_SHARED_MEMORY&& RUNS == RUNS_PER_TILE ? 168 : REGISTERS)
     decode(const __grid_constant__ Projection projection, const __grid_constant__ Trellis trellis,
-           const __grid_constant__ Slots slots) {
+           const __grid_constant__ Slots slots, int at_once) {
   using Self = Decoder<HALF_BITS, CODEBOOK, RUNS, MAX_TILES, STAGES, TEAMS>;
   __shared__ typename Self::Plan jobs;
   const typename Self::Stages ring(Self::LINES_IN_RING ? 2 : 1, TEAMS * Self::TEAM_WARPS);
   jobs.plan(slots, trellis);
-  const Self decoder = {projection, trellis, slots, jobs};
+  // The experts' kernels have more runs, and no register to spare for the choice. Waiting is always safe.
+  const Self decoder = {projection, trellis, slots, jobs, RUNS <= 2 && at_once};
   const int team = warp() / Self::TEAM_WARPS;
   if (team == TEAMS) decoder.fetch(ring);
   else decoder.multiply(ring, team, warp() % Self::TEAM_WARPS * RUNS);

@@ -22,6 +22,7 @@ struct Jobs {
   Job led_by[MAX_DECODE_SLOTS];
 
   DEVICE void plan(const Slots& slots, const Trellis& trellis) {
+    if (!slots.ids) return plan_dense(slots.count);
     for (int slot = threadIdx.x; slot < slots.count; slot += blockDim.x) {
       matrix_of[slot] = max(trellis.index(slots.expert(slot)), -1);
     }
@@ -43,6 +44,19 @@ struct Jobs {
       const int heavy_jobs = LIGHT_ROWS < MAX_ROWS ? collect(0, slots.count, LIGHT_ROWS + 1, MAX_ROWS) : 0;
       const int all_jobs = collect(heavy_jobs, slots.count, 1, LIGHT_ROWS);
       if (lane() == 0) heavy = heavy_jobs, count = all_jobs;
+    }
+    __syncthreads();
+  }
+
+  // A dense layer's rows are in order already, and only its last job can be light.
+  DEVICE void plan_dense(int rows) {
+    for (int row = threadIdx.x; row < rows; row += blockDim.x) {
+      sorted_slots[row] = row;
+      if (row % MAX_ROWS == 0) list[row / MAX_ROWS] = {0, short(row), short(min(rows - row, MAX_ROWS))};
+    }
+    if (threadIdx.x == 0) {
+      count = (rows + MAX_ROWS - 1) / MAX_ROWS;
+      heavy = LIGHT_ROWS < MAX_ROWS ? (rows + MAX_ROWS - 1 - LIGHT_ROWS) / MAX_ROWS : 0;
     }
     __syncthreads();
   }

@@ -79,11 +79,10 @@ __global__ void __launch_bounds__(512)
   writer.write(row);
 }
 
-// From the products of gate and up to the activations of down. A thread block for each slot, and any more as above.
+// From the products of gate and up to the activations of down, by a thread block. Past the last slot it only clears.
 template <Arithmetic ARITHMETIC, int QUADS>
-__global__ void __launch_bounds__(512) rotate_swiglu(Projection from, float limit, Projection to, Slots slots) {
-  let_next_kernel_start();
-  const int slot = blockIdx.x, expert = slot < slots.count ? slots.expert(slot) : -1;
+DEVICE void gate_slot(const Projection& from, float limit, const Projection& to, const Slots& slots, int slot) {
+  const int expert = slot < slots.count ? slots.expert(slot) : -1;
   if (expert < 0) {
     wait_for_previous_kernel();
     return clear_products<ARITHMETIC>(to, slots);
@@ -113,6 +112,12 @@ __global__ void __launch_bounds__(512) rotate_swiglu(Projection from, float limi
     row[i] = row[i] * from_f16(scales[i]);
   }
   writer.write(row);
+}
+
+template <Arithmetic ARITHMETIC, int QUADS>
+__global__ void __launch_bounds__(512) rotate_swiglu(Projection from, float limit, Projection to, Slots slots) {
+  let_next_kernel_start();
+  gate_slot<ARITHMETIC, QUADS>(from, limit, to, slots, blockIdx.x);
 }
 
 // Adds up a row's slots in their order. A thread block has a warp for each slot, and takes one block of one row.
