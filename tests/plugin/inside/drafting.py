@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 from vllm import SamplingParams
 from vllm.distributed import get_tp_group, get_world_group
+from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 from vllm.models.deepseek_v41.compressor import DeepseekCompressor
 from vllm.sampling_params import StructuredOutputsParams
 
@@ -21,10 +22,12 @@ from benchmarks.scripted_text import ACCEPTANCE
 from sparkgap_vllm.adapter.v41.drafts import dead_rows
 from sparkgap_vllm.adapter.v41.drafts.rings import Rings
 from sparkgap_vllm.adapter.v41.drafts.speculator import Speculator
+from sparkgap_vllm.adapter.v41.fused.layer import FusedLayer
 from tests.plugin.inside import logits, standin_nccl
 
 FLAGS = ["--worker-extension-cls", "benchmarks.scripted.Scripted"]
 PROSE_TOKENS, FILE_TOKENS, EDIT_EVERY = 96, 240, 80
+PROSE_PROMPT = 40  # With copy drafts, vLLM would give 32 tokens or fewer to its attention for decode.
 BEGUN = 24  # of a copy, at the end of its prompt
 KEPT_LOGITS = 4096  # of each row
 # What the one compressor of pairs made of a step's rows. One wrong pair would hardly move the logits.
@@ -48,7 +51,7 @@ def request(prompt, reply, kind, **sampling):
 
 
 def prose(seed=0):
-    return request(logits.tokens(9, seed), logits.tokens(PROSE_TOKENS, seed + 100), "prose")
+    return request(logits.tokens(PROSE_PROMPT, seed), logits.tokens(PROSE_TOKENS, seed + 100), "prose")
 
 
 def edited(file):
@@ -61,6 +64,12 @@ def rewrite(seed=0, before=0):
     return request([*file, *logits.tokens(before + 5, seed), *file[:BEGUN]], edited(file)[BEGUN:], "rewrite")
 
 
+def one_chunk(seed=0):
+    """Prose and then copies with edits. The prompt is so short that every engine takes it whole."""
+    file = logits.tokens(PROSE_PROMPT, seed + 300)
+    return request(file, [*logits.tokens(PROSE_TOKENS // 2, seed + 400), *edited(5 * file)], "mixed")
+
+
 def constrained(tokenizer):
     """Its grammar and its penalties make each row's logits depend on the drafts before it."""
     draws = logits.tokens(FILE_TOKENS, 7)
@@ -71,7 +80,7 @@ def constrained(tokenizer):
     return request([*file, *logits.tokens(5, 0), *file[:BEGUN]], reply, "code", **sampling)
 
 
-def serve(engine, requests):
+def serve(engine, requests, one_by_one=False):
     """The logits of the requests' tokens in order, the real drafter's tokens, and the steps that it took."""
     (worker,) = engine.collective_rpc(lambda worker: worker)
     runner, rows, pairs, drafts, last = worker.model_runner, defaultdict(list), defaultdict(list), {}, []
@@ -108,6 +117,8 @@ def serve(engine, requests):
         worker.start_steps("routes")
         for name, (prompt, sampling) in zip(names, requests, strict=True):
             engine.add_request(name, {"prompt_token_ids": prompt}, sampling)
+            if one_by_one:  # so that no step has more than 64 rows
+                engine.step()
         replies = {}
         while engine.has_unfinished_requests():
             replies |= {output.request_id: list(output.outputs[0].token_ids) for output in engine.step()}
@@ -137,6 +148,29 @@ def unscripted(engine):
     (reply,) = outputs[-1].outputs
     logprobs = [each[token].logprob for token, each in zip(reply.token_ids, reply.logprobs, strict=True)]
     return {"tokens": list(reply.token_ids), "logprobs": logprobs, "steps": worker.steps()}
+
+
+def both_passes(engine):
+    """For each result of each layer, the fused pass's errors against vLLM's own on the same inputs, with no graph."""
+    (worker,), errors, fused = engine.collective_rpc(lambda worker: worker), defaultdict(list), FusedLayer._forward
+    graphs = worker.model_runner.cudagraph_manager, worker.model_runner.speculator.query_cudagraph_manager
+
+    def compared(layer, *args, **more):
+        exact, found = layer._stock(*args, **more), fused(layer, *args, **more)
+        is_dead = get_moe_padding_mask(len(found[0]))
+        is_live = slice(None) if is_dead is None else ~is_dead
+        for name, ours, theirs in zip(("output", "streams", "post", "comb", "pre", "mean"), found, exact, strict=True):
+            if theirs is not None:
+                ours, theirs = (each[is_live].flatten(1).float() for each in (ours, theirs))
+                errors[layer._layer.attn.layer_id, name] += ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).tolist()
+        return found
+
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.object(FusedLayer, "_forward", compared))
+        for manager in graphs:
+            patches.enter_context(mock.patch.object(manager, "_graphs_captured", False))
+        serve(engine, [request(logits.tokens(logits.LONG_PROMPT, 13), logits.tokens(BEGUN, 14), "mixed")])
+    return dict(errors)
 
 
 def masks_differ(engine, mark=dead_rows.mark, verify=dead_rows.DeadRowSampler.__call__):
@@ -202,7 +236,12 @@ def raw_drafts(engine):
 RUNS = {
     "prose": lambda engine: serve(engine, [prose()]),
     "rewrite": lambda engine: serve(engine, [rewrite()]),
+    "both_passes": both_passes,
+    "one_chunk": lambda engine: serve(engine, [one_chunk()]),
+    "four_chunks": lambda engine: serve(engine, [one_chunk(seed) for seed in range(4)], one_by_one=True),
     "long": lambda engine: serve(engine, [rewrite(before=logits.LONG_PROMPT)]),
+    "rewrite_among_four": lambda engine: serve(engine, [rewrite(), *map(prose, range(3))]),
+    "long_among_four": lambda engine: serve(engine, [rewrite(before=logits.LONG_PROMPT), *map(prose, range(3))]),
     "two": lambda engine: serve(engine, [rewrite(1), rewrite(2)]),
     "three": lambda engine: serve(engine, [constrained(engine.get_tokenizer()), rewrite(), prose()]),
     "four": lambda engine: serve(engine, [rewrite(3), prose(4), rewrite(5), prose(6)]),

@@ -16,6 +16,7 @@ from tests.plugin.inside import drafting, logits, standins
 
 FLAGS = [*whole.FLAGS, "--max-model-len", "1024", "--max-num-batched-tokens", "256", "--max-num-seqs", "4"]
 logits.TOKEN_IDS = (10, 900)
+drafting.PROSE_PROMPT = 9
 drafting.PROSE_TOKENS, drafting.FILE_TOKENS, drafting.EDIT_EVERY = 8, 52, 44
 
 
