@@ -5,7 +5,7 @@ Nothing here is fitted. The constants are owners' measurements of a GB10's parts
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 BYTES_A_MS = 240e6
@@ -42,6 +42,7 @@ class Weights:
     target: int  # in every step, without the routed experts
     expert: int  # one routed expert of every layer
     drafter: int  # in one pass
+    screened: int  # of those, the bytes that the Markov screen spares
 
     @classmethod
     def of(cls, sizes: Mapping[str, int]) -> Self:
@@ -53,10 +54,12 @@ class Weights:
         head = total(r"head\.") // 2
         chosen = DRAFTS * 3  # Each draft picks three experts, which other drafts seldom share.
         drafter = total(r"mtp\.\d+\.(?!ffn\.experts|markov_head)") + chosen * total(r"mtp\.\d+\.ffn\.experts\.0\.")
+        markov = DRAFTS * total(r"mtp\.\d+\.markov_head\.head")
         return cls(
             target=total(r"layers\.\d+\.(?!ffn\.experts)") + head,
             expert=total(r"layers\.\d+\.ffn\.experts\.0\."),
-            drafter=drafter + head + DRAFTS * total(r"mtp\.\d+\.markov_head\.head"),
+            drafter=drafter + head + markov,
+            screened=markov * 3 // 4,  # It reads 4 bits for every 16.
         )
 
 
@@ -78,12 +81,14 @@ def by_class(kernels_ms: Mapping[str, float]) -> dict[str, float]:
     return {kind: round(ms, 3) for kind, ms in totals.items()}
 
 
-def decode_tok_s(weights: Weights, gpu: Gpu, step: Mapping[str, Any], reads_beside_the_graph: bool) -> float:
+def decode_tok_s(weights: Weights, gpu: Gpu, step: Mapping[str, Any], levers_on: bool) -> float:
     """From the means of a step. The time in which the measured GPU waited is taken to be the same on a Spark."""
     passes = step["drafter_passes"]
+    if levers_on:
+        weights = replace(weights, drafter=weights.drafter - weights.screened)
     kernels = _kernels_ms(weights, gpu, step["kernels_ms"], step["distinct_experts"], passes)
     disk = step["engram_reads"] / DISK_READS_A_MS
-    if reads_beside_the_graph:  # One layer comes before the first table, and thirteen more before the second.
+    if levers_on:  # One layer comes before the first table, and thirteen more before the second.
         disk = max(0, disk / 2 - kernels / LAYERS, disk - 14 * kernels / LAYERS)
     link = _link_ms(LAYERS + passes * DRAFTER_LAYERS, step["rows"])
     return 1e3 * step["tokens"] / (kernels + disk + link + max(0, step["wall_ms"] - step["gpu_ms"]))

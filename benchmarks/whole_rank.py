@@ -34,6 +34,7 @@ OFF = [
     "engram_threads=1",
     "engram_cache_mib=0",
     "engram_repack=false",
+    "fused_decode=false",
     "markov_screen=false",
     "confident_drafts=false",
     "copy_drafts=0",
@@ -85,7 +86,7 @@ def summary(off: dict[str, Any], on: dict[str, Any], weights: gb10.Weights, gpu:
     def projected(run: dict[str, Any], kind: str) -> int:
         if kind == "prefill":
             return round(gb10.prefill_tok_s(weights, gpu, run[kind], skips_tails=run is on))
-        return round(gb10.decode_tok_s(weights, gpu, run[kind], reads_beside_the_graph=run is on))
+        return round(gb10.decode_tok_s(weights, gpu, run[kind], levers_on=run is on))
 
     yield (
         "work",
