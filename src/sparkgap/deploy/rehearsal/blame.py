@@ -21,7 +21,7 @@ def blame(
     frames = [line for line in takewhile(lambda line: line not in found.lines, log) if 'File "' in line]
     if re.search(known.dummy_words, "\n".join([*frames[-1:], *found.lines])) or any(word in lines for word in flags):
         return "own"
-    if ids & {*known.certain, *known.certain_if_generated * generated}:
+    if ids & set(known.certain) or (generated and ids & set(known.certain_if_generated)):
         return "certain"
     if ids & set(known.own) or re.search(known.own_words, lines) or any(folder in lines for folder in folders):
         return "own"

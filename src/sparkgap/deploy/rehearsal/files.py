@@ -61,16 +61,17 @@ def _write_blank_engram(folder: Path, shape: Shape) -> None:
     layers, heights = (shape.text.get(key) or [] for key in ("engram_layer_ids", "engram_num_embeddings"))
     for layer, rows in zip(layers, heights, strict=False):
         for part, dtype, columns in (("weight", "F8_E4M3", width), ("scale", "F8_E8M0", width // VALUES_PER_SCALE)):
-            span = [end, end := end + rows * columns]
+            start, end = end, end + rows * columns
             header[f"layers.{layer}.engram.embed.{part}"] = {
                 "dtype": dtype,
                 "shape": [rows, columns],
-                "data_offsets": span,
+                "data_offsets": [start, end],
             }
     if header and shape.is_v41:
         text, name = json.dumps(header).encode().ljust(4096 - 8), "model-00001-of-00001.safetensors"
         with (folder / name).open("wb") as file:
-            file.truncate(file.write(struct.pack("<Q", len(text)) + text) + end)
+            file.write(struct.pack("<Q", len(text)) + text)
+            file.truncate(file.tell() + end)  # The tables are a hole, which reads as zeros.
         (folder / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(header, name)}))
 
 
@@ -83,13 +84,13 @@ def _step(small: SmallModel, description: str) -> steps.StepSpec:
         folder=small.folder,
         title="Make the small model",
         start_from=[(description, [])],
-        run=[[python, "-m", GENERATOR, "."]] * small.generated,
+        run=[[python, "-m", GENERATOR, "."]] if small.generated else [],
         env=paths,
         makes=[],
         reads=[],
         runtime=survey.nodes[0].facts.runtime,
         image=rank.local_image or "",
-        mounts=mountable(survey.mounts([PLUGIN] * small.generated, 0, 0)),
+        mounts=mountable(survey.mounts([PLUGIN] if small.generated else [], 0, 0)),
     )
 
 

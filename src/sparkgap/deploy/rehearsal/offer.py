@@ -35,8 +35,8 @@ async def before_download(found: Assessment, deployment: Deployment, ui: Ui, *, 
     if done.failure and not done.failure.certain:
         ui.note(str(done.failure.error))
     if done.failure and not done.failure.certain and ui.confirm(f"{UNSURE} Go on as it is?", unattended=True):
-        cure = f" If the real start fails so too, add --set {assignments(done.settings, ' --set ')}." * done.is_cured
-        ui.note(f"Warning: the launch goes on unchanged. {UNSURE}{cure}")
+        cure = f" If the real start fails so too, add --set {assignments(done.settings, ' --set ')}."
+        ui.note(f"Warning: the launch goes on unchanged. {UNSURE}{cure if done.is_cured else ''}")
     elif done.failure:
         if not offer_to_save(done, spec, ui):
             raise as_error(done, spec)

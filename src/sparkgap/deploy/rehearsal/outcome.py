@@ -41,9 +41,10 @@ class Rehearsal:
 
     def as_text(self) -> str:
         rows = [f"  {s.result}  {s.name:<11} {s.seconds:6.1f} s  {s.detail.splitlines()[0]}" for s in self.steps]
-        with_settings = f" with {assignments(self.settings)}" * bool(self.settings)
+        with_settings = f" with {assignments(self.settings)}" if self.settings else ""
         verdict = {"pass": "passed", "fail": "failed", "skip": "could not try the engine"}[self.result]
-        return "\n".join([f"The rehearsal {verdict}{with_settings}.", *rows, *[self.reason] * (self.result == "skip")])
+        why = [self.reason] if self.result == "skip" else []
+        return "\n".join([f"The rehearsal {verdict}{with_settings}.", *rows, *why])
 
     def as_json(self) -> dict[str, Any]:
         steps = [asdict(step) for step in self.steps]

@@ -43,7 +43,7 @@ async def drafts(server: Server, real: RecipeContext) -> str:
 
 async def prompt(server: Server, real: RecipeContext) -> str:
     # A little more, since the length of a text in tokens is only an estimate. A shorter prompt first sharpens that.
-    tokens = min(PROMPT_TOKENS * 27 // 25, (server.stated_context or 2**30) * 4 // 5)
+    tokens = min(round(PROMPT_TOKENS * 1.08), (server.stated_context or 2**30) * 4 // 5)
     server.calibrate(sample := await server.fresh_text(tokens // 6), await _ask(server, sample))
     read = (await _ask(server, await server.fresh_text(tokens))).prompt_tokens
     if read < PROMPT_TOKENS:

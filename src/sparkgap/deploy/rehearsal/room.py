@@ -21,8 +21,9 @@ def shortage(found: Assessment, small: SmallModel | None) -> str:
         is_planned = small and memory and memory.available_bytes is not None
         needed = small.node_bytes(memory) if small and memory and is_planned else 0
         needed = max(needed, TIGHT_BYTES if serves and (node.is_spark or (small and not is_planned)) else 0)
-        if facts.available_bytes < (needed := needed + int(floor * GIB)):
-            held = " A server is running there; `sparkgap down` stops it." * serves
+        needed += int(floor * GIB)
+        if facts.available_bytes < needed:
+            held = " A server is running there; `sparkgap down` stops it." if serves else ""
             return (
                 f"{name}: it needs about {gib(needed)} of memory, and {gib(facts.available_bytes)} is available.{held}"
             )

@@ -168,9 +168,11 @@ def without_flags(words: Sequence[str], flags: Collection[str]) -> list[str]:
     for word in words:
         if FLAG.match(word):
             is_dropped = re.split("[=.]", word)[0].replace("_", "-") in flags
-            kept, takes_value = kept + [word] * (not is_dropped), is_dropped and "=" not in word
+            takes_value = is_dropped and "=" not in word
         else:
-            kept, takes_value = kept + [word] * (not takes_value), False
+            is_dropped, takes_value = takes_value, False
+        if not is_dropped:
+            kept.append(word)
     return kept
 
 
