@@ -1,5 +1,6 @@
 """What launches keep, and what happens when that cannot be told or a prune is killed."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -17,6 +18,7 @@ from sparkgap.cli import completion
 from sparkgap.cli.terminal import TerminalUi
 from sparkgap.core.errors import SparkgapError
 from sparkgap.deploy import systemd
+from sparkgap.deploy.disk import prune, room
 from sparkgap.node import processes, software
 from sparkgap.node.disk import hub_cache
 from sparkgap.state.deployment import Deployment
@@ -198,3 +200,15 @@ def test_tab_offers_the_users_own_recipes_to_the_commands_that_know_their_names(
     catalog = set(completion.recipes())
     assert set(completion.recipes_on_disk()) - catalog == {"launched", "prepared"}
     assert set(completion.known_recipes()) - catalog == {"launched"}
+
+
+def test_a_lack_of_room_is_promised_only_what_each_command_would_free():
+    Recipe("oldest", model(0))
+    Recipe("shared", model(1)).ran()
+    Recipe("last", model(2)).ran()
+    fetch_as_another_tool("shared", {}, ref="main")
+    going = room._what_would_go(asyncio.run(prune.look()))
+    promised = {line.removeprefix("sparkgap disk "): sum(item.size for item in going[line]) for line in going}
+    assert {"prune", "remove shared", "remove last"} <= promised.keys()
+    assert promised == {line: command(*line.split(), "--dry-run")["bytes"] for line in promised}
+    assert promised["remove shared"] < promised["remove last"]
