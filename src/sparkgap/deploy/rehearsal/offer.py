@@ -6,6 +6,7 @@ from dataclasses import replace
 from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.ui import Ui
+from sparkgap.core.value import gib
 from sparkgap.deploy.assess import Assessment, assess
 from sparkgap.deploy.rehearsal.outcome import Rehearsal, assignments
 from sparkgap.plan.jobs import Download
@@ -14,6 +15,7 @@ from sparkgap.state.deployment import Deployment
 OFFER_OVER_BYTES = 50 * 10**9
 BEGUN_FROM_BYTES = 10**8  # more than another program's look at the configuration and the tokenizer leaves
 UNSURE = "The cause may lie in the small model, and not in the launch."
+CERTAIN = "The real launch would meet this too. If you know that it would not, `up --no-rehearse` leaves out this test."
 
 
 def first_download_bytes(found: Assessment) -> int:
@@ -48,8 +50,8 @@ async def before_download(found: Assessment, deployment: Deployment, ui: Ui, *, 
 def _is_accepted(found: Assessment, ui: Ui) -> bool:
     if not (size := first_download_bytes(found)):
         return False
-    ui.note(f"A rehearsal tries these nodes and the engine in some minutes, before {size / 1e9:.0f} GB are downloaded.")
-    if not (accepted := ui.confirm("Rehearse first?")):
+    ui.note(f"A rehearsal tries these nodes and the engine in some minutes, before {gib(size)} are downloaded.")
+    if not (accepted := ui.confirm("Rehearse first?", on_enter=True)):
         ui.note("Going on without one; `sparkgap check --rehearse` runs it.")
     return accepted
 
@@ -71,10 +73,14 @@ def offer_to_save(done: Rehearsal, spec: LaunchSpec, ui: Ui) -> bool:
 def as_error(done: Rehearsal, spec: LaunchSpec) -> SparkgapError:
     """The failure of the launch as it was asked for."""
     assert done.failure
-    error = done.failure.error
-    fix = f"run {_config('set', assignments(done.settings), spec)}." if done.is_cured else error.fix
-    note = "`up --no-rehearse` downloads the model all the same." if done.failure.certain else UNSURE
-    return SparkgapError(f"The rehearsal failed. {error.cause}", detail=f"{error.detail}\n{note}".lstrip(), fix=fix)
+    error, note = done.failure.error, CERTAIN if done.failure.certain else UNSURE
+    verdict, fix = "The rehearsal failed.", error.fix
+    if done.is_cured:
+        cure = assignments(done.settings)
+        verdict = f"The launch fails the rehearsal as it is, but not with {cure}."
+        own = ", ".join(name for name in done.settings if name in spec.request.overrides)
+        fix = f"run {_config('set', cure, spec)}" + (f", and leave out your own {own}." if own else ".")
+    return SparkgapError(f"{verdict} {error.cause}", detail=f"{error.detail}\n{note}".lstrip(), fix=fix)
 
 
 def _config(verb: str, words: str, spec: LaunchSpec) -> str:
