@@ -71,6 +71,8 @@ def test_what_is_set_is_listed_with_its_source_until_it_is_unset(config, monkeyp
         ("set port=1 label=c --recipe mine.toml", "one of: a, b"),
         (f"set dtype=float32 --recipe {V41}", "unknown setting `dtype`"),
         ("set port=1 --recipe startr", "did you mean `starter`"),
+        ("set port=1 --recipe ''", "--recipe is empty"),
+        ("--recipe '' unset port", "--recipe is empty"),
         ("set port 1", "NAME=VALUE"),
         (f"set dockerfile=/no/Dockerfile --recipe {V41}", "is no file"),
         ("set image=a/b:c dockerfile=/no/Dockerfile", "Both `image` and `dockerfile`"),

@@ -24,9 +24,20 @@ from sparkgap.recipes.recipe_file import RecipeFile
 from sparkgap.recipes.setting import Scalar
 from sparkgap.recipes.words import render
 
+
+def _not_empty(recipe: str | None) -> str | None:
+    """A script's unset variable must not turn a change for one recipe into a change for all."""
+    if recipe == "":
+        raise UsageError("--recipe is empty.", fix="name a recipe, or leave the option out for every recipe.")
+    return recipe
+
+
 RECIPE_HELP = "Only this one: a catalog name, a file, ORG/MODEL or a model's folder"
 Recipe = Annotated[
-    str | None, typer.Option("--recipe", metavar="RECIPE", help=RECIPE_HELP, autocompletion=completion.known_recipes)
+    str | None,
+    typer.Option(
+        "--recipe", metavar="RECIPE", help=RECIPE_HELP, callback=_not_empty, autocompletion=completion.known_recipes
+    ),
 ]
 
 config = typer.Typer(cls=Group)
