@@ -10,11 +10,14 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from typer.testing import CliRunner
 
+from sparkgap.cli import app
 from sparkgap.cli.terminal import TerminalUi
 from sparkgap.cluster.node import HEAD, Node
 from sparkgap.cluster.stock import stock_spark
 from sparkgap.config.request import Request
+from sparkgap.core.errors import SparkgapError
 from sparkgap.deploy import measuring
 from sparkgap.deploy.anonymous import Anonymizer
 from sparkgap.deploy.measuring import why_no_kernels
@@ -66,6 +69,14 @@ def test_a_worker_that_only_the_command_line_names_is_removed_though_there_is_no
     request, checked = Request.of("starter", ["workers=eve@attic"]), "worker eve@attic: it is unreachable."
     report = bug_report(request, Deployment(), None, checked, None, {"Measured": "nothing"})
     assert re.search(r"worker <user-\d>@<host-\d>: it is unreachable", report)
+
+
+def test_a_folder_that_cannot_take_the_file_is_refused_before_anything_is_measured(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPARKGAP_HOME", str(tmp_path))
+    monkeypatch.setattr("os.access", lambda *_: False)  # A stand-in for the refusal, which root never meets.
+    words = ["report", "absent.toml", "--measure", "-o", str(tmp_path / "report.md")]
+    with pytest.raises(SparkgapError, match="cannot be written to"):
+        CliRunner().invoke(app, words, catch_exceptions=False)
 
 
 def test_the_kernel_benchmark_never_runs_beside_a_server():

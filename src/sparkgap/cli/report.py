@@ -1,6 +1,7 @@
 """`report`."""
 
 import contextlib
+import os
 import time
 from pathlib import Path
 from typing import Annotated
@@ -47,6 +48,9 @@ def report(
         raise UsageError(f"{path} is not a plain file.", fix="name a file with --output.")
     if path.exists() and not TerminalUi(yes=yes).confirm(f"Replace {path}?"):
         raise SparkgapError(f"{path} exists.", fix="name another file with --output, or add --yes to replace it.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path.parent, os.W_OK):  # Found now, and not after an hour of measuring.
+        raise SparkgapError(f"{path.parent} cannot be written to.", fix="name a file elsewhere with --output.")
     deployment, request = Deployment.find(name or DEFAULT_NAME), None
     launch = earlier_launch(deployment, back) if back or deployment.launches() else None
     with contextlib.suppress(SparkgapError):  # The report says that the plan is damaged.
