@@ -50,7 +50,7 @@ def test_the_plugins_cache_is_planned_as_the_plugin_fits_it(desk, context, given
 def test_the_plugins_recipe_has_room_for_a_million_tokens_on_two_sparks(desk):
     memory = plan_of_the_plugins_recipe(desk).memory
     assert (memory.context, memory.prompt_tokens, memory.fits) == (2**20, None, True)
-    # A calibration: one rank takes about 111.7 GiB on an H200, and the head of two adds a process and NCCL.
+    # From an H200's figures, one rank takes about 111.7 GiB. The head of two adds a process and NCCL.
     planned = memory.weights_bytes_per_rank + memory.kv_bytes + memory.workspace_bytes
     assert planned / GIB == pytest.approx(111.7 + 1.5, abs=0.3)
 
