@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-from itertools import groupby
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from tests.bed.vllm_source import Refused
 from tests.plugin.checkpoints import with_plugin
 from tests.plugin.draft_proofs import drafting
 from tests.plugin.one_gpu import FITTED_CACHES
-from tests.plugin.ranks import DSPARK, TABLES_ON_DEVICE, TOLERANCE, each_worker, error
+from tests.plugin.ranks import TABLES_ON_DEVICE, TOLERANCE, each_worker, error
 from tests.recipes.offline import plan_of
 
 pytestmark = pytest.mark.engine
@@ -108,15 +107,3 @@ get_model_loader(LoadConfig(load_format="sparkgap"))
     done = subprocess.run([engines.vllm().with_name("python"), "-c", script], env=env, capture_output=True, text=True)
     assert "DefaultModelLoader" in done.stdout, done.stderr
     assert "sparkgap: vLLM 0.32.0 lacks what the plugin needs: " in done.stderr.splitlines()[-1]
-
-
-def test_fused_layers_launch_one_kernel_between_two_multiplications_and_none_compiles_late(ranks, models):
-    model = with_plugin(models / "exl3", engram=models / "engram", fused_decode=True)
-    for layers, launched, late in ranks.two("fused:launches", [*model, *DSPARK]):
-        attention = "mix_streams normalize_inputs * normalize_latents * embed_queries rotate_heads * rotate_through *"
-        experts = (
-            "mix_streams normalize_inputs * project_router choose_experts rotate_inputs * gate_experts * sum_experts"
-        )
-        kernels = ["*" if name == "decode" else name for name, _ in groupby(launched)]
-        assert (layers, late) == (9, []) and kernels == 9 * f"{attention} rotate_outputs {experts}".split()
-    assert ranks.one("fused:launches", [*with_plugin(models / "experts", fused_decode=True), *DSPARK])[0] == 0

@@ -1,4 +1,4 @@
-"""Every place where vLLM has no hook, and a name is rebound in memory. Read this first when vLLM changes.
+"""Where vLLM has no hook, a name is rebound in memory. Read this first when vLLM changes, then `in_place` and `fused`.
 
 The classes are rebound only while the plugin's loader builds a model. The functions are called later, so they stay
 rebound, and leave any other model to vLLM's own. `contract` lists each name.
