@@ -1,6 +1,7 @@
 """Podman with a store of its own, and an image that holds the system's Python and the stand-in engine."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -73,13 +74,16 @@ def make_image(env, name, files=None, changes=()):
 
 
 @contextlib.contextmanager
-def podman_store(*, empty=False):
-    """Yields the variables that lead `podman` to a store of its own, with IMAGE in it unless it is `empty`."""
+def podman_store(*, empty=False, volumes=()):
+    """Yields the variables that lead `podman` to a store of its own, with IMAGE in it unless it is `empty`.
+
+    Every container gets `volumes`, which stand in for what would make an image too large to copy in a test.
+    """
     folder = Path(tempfile.mkdtemp(prefix="podman-"))  # where every host of the bed can see it
     storage = f'[storage]\ndriver = "overlay"\ngraphroot = "{folder}/store"\nrunroot = "{folder}/run"\n'
     registries = f'[[registry]]\nlocation = "{REGISTRY}"\ninsecure = true\n'
-    env = {}
-    for kind, text in {"": CONTAINERS_CONF, "STORAGE_": storage, "REGISTRIES_": registries}.items():
+    settings, env = CONTAINERS_CONF.replace("[engine]", f"volumes = {json.dumps(list(volumes))}\n[engine]"), {}
+    for kind, text in {"": settings, "STORAGE_": storage, "REGISTRIES_": registries}.items():
         (folder / f"{kind}conf").write_text(text)
         env[f"CONTAINERS_{kind}CONF"] = f"{folder}/{kind}conf"
     try:
@@ -112,10 +116,10 @@ def published(head, files, changes):
 
 
 @contextlib.contextmanager
-def bare_runtimes(bed, runtime="podman"):
+def bare_runtimes(bed, runtime="podman", volumes=()):
     """Gives each host a runtime with an empty store of its own, and yields the stores."""
     with contextlib.ExitStack() as stack:
-        stores = [stack.enter_context(podman_store(empty=True)) for _ in bed.hosts]
+        stores = [stack.enter_context(podman_store(empty=True, volumes=volumes)) for _ in bed.hosts]
         for host, store in zip(bed.hosts, stores, strict=True):
             stack.enter_context(runtime_on(host, runtime, store))
         yield stores

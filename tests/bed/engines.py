@@ -18,6 +18,7 @@ EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "1110a243fdf4706b3f4
 VLLM_ARGS = ["--enforce-eager", "--max-model-len", "2048", "--kv-cache-memory-bytes", "256M"]
 VLLM_ARGS += ["--dtype", "float32"]  # A CPU without AVX-512 takes four to seven times as long in bfloat16.
 VLLM_ENV = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}
+QUICK_VLLM = Path(__file__).with_name("quick_vllm.py")
 TOOL_ARGS = ["--chat-template", str(Path(__file__).with_name("tools.jinja")), "--enable-auto-tool-choice"]
 TOOL_ARGS += ["--tool-call-parser", "hermes", "--reasoning-parser", "olmo3"]
 
@@ -27,7 +28,7 @@ def vllm():
     subprocess.run([Path(__file__).with_name("install-vllm.sh"), CACHE / "vllm"], check=True)
     program = CACHE / "vllm/bin/quick-vllm"
     draft = program.with_suffix(f".{os.getpid()}")  # Another test may be starting it.
-    draft.write_text(f"#!{program.with_name('python')}\n{Path(__file__).with_name('quick_vllm.py').read_text()}")
+    draft.write_text(f"#!{program.with_name('python')}\n{QUICK_VLLM.read_text()}")
     draft.chmod(0o755)
     return draft.replace(program)
 
@@ -37,6 +38,14 @@ def download(model, revision):
 
     patterns = ["*.json", "*.safetensors", "*.txt"]
     return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns="onnx/*"))
+
+
+def two_rank_files():
+    """The text model for a stand-in hub, with one head for each of two ranks. Only dummy weights fit that."""
+    source = download(*TEXT_MODEL)
+    files = {path.name: path if path.suffix == ".safetensors" else path.read_bytes() for path in source.iterdir()}
+    changes = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64, "max_position_embeddings": 2**14}
+    return files | {"config.json": json.dumps(json.loads(files["config.json"]) | changes).encode()}
 
 
 def with_even_heads(target):

@@ -16,11 +16,7 @@ FP8 = {"default": False, "args": ["--quantization", "fp8", "--dtype", "bfloat16"
 def rig(tmp_path_factory):
     if reason := hosts.why_not():
         pytest.skip(reason)
-    folder, source = tmp_path_factory.mktemp("rehearsal"), engines.download(*engines.TEXT_MODEL)
-    files = {path.name: path if path.suffix == ".safetensors" else path.read_bytes() for path in source.iterdir()}
-    # One head for each rank, so that the long prompt is quick.
-    two_ranks = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64, "max_position_embeddings": 2**14}
-    files["config.json"] = json.dumps(json.loads(files["config.json"]) | two_ranks).encode()
+    folder, files = tmp_path_factory.mktemp("rehearsal"), engines.two_rank_files()
     with hosts.Bed(folder / "bed", 2, private=[folder]) as bed, bed.on_head(), standin_hub(files) as hub:
         for host in bed.hosts:
             (host.disk / "bin/vllm").symlink_to(engines.vllm())
