@@ -28,7 +28,15 @@ def test_a_misspelt_command_gets_a_suggestion():
 
 
 @pytest.mark.parametrize(
-    ("typed", "hint"), [("stop", "'down'"), ("key rm bob", "'remove'"), ("up --port 9000", "--set port=VALUE")]
+    ("typed", "hint"),
+    [
+        ("stop", "'down'"),
+        ("key rm bob", "'remove'"),
+        ("up --port 9000", "--set port=VALUE"),
+        ("rehearse", "'check --rehearse'"),
+        ("config get context", "'sparkgap config'"),
+        ("disk list", "'sparkgap disk'"),
+    ],
 )
 def test_another_tools_word_gets_a_hint(typed, hint):
     result = CliRunner().invoke(app, typed.split(), env={"COLUMNS": "200"})

@@ -5,6 +5,8 @@ from typing import Any
 from typer.core import TyperCommand, TyperGroup
 
 MEANT = {"stop": "down", "start": "up", "serve": "up", "ps": "status", "rm": "remove", "delete": "remove", "ls": "list"}
+MEANT |= {"rehearse": "check --rehearse", "prune": "disk prune", "set": "config set", "unset": "config unset"}
+LISTING = ("list", "ls", "show", "get")  # `config` and `disk` do that with no further word.
 
 
 def _plain(params: list[Any]) -> list[Any]:
@@ -35,9 +37,14 @@ class Command(TyperCommand):
 
 class Group(TyperGroup):
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
-        if args[0] not in self.commands and MEANT.get(args[0]) in self.commands and not ctx.resilient_parsing:
-            ctx.fail(f"No such command {args[0]!r}. Did you mean {MEANT[args[0]]!r}?")
+        if args[0] not in self.commands and not ctx.resilient_parsing and (meant := self._meant(args[0], ctx)):
+            ctx.fail(f"No such command {args[0]!r}. Did you mean {meant!r}?")
         return super().resolve_command(ctx, args)
+
+    def _meant(self, word: str, ctx: Any) -> str | None:
+        if (meant := MEANT.get(word, "")).partition(" ")[0] in self.commands:
+            return meant
+        return f"sparkgap {self.name}" if word in LISTING and ctx.parent and self.invoke_without_command else None
 
     def get_params(self, ctx: Any) -> list[Any]:
         return _plain(super().get_params(ctx))
