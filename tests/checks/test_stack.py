@@ -164,9 +164,9 @@ def test_a_folder_with_no_engine_is_not_called_sound(tmp_path):
         probe_folder(launch(tmp_path), tmp_path / "absent")
 
 
-def of_image(tmp_path, processor="aarch64", drivers=("580.142",) * 2, env=None, **variables):
+def of_image(tmp_path, processor="aarch64", drivers=("580.142",) * 2, env=None, plugin=False, **variables):
     probe = Probe(node_processor="aarch64", image=ImageBuild(processor=processor, variables=variables))
-    ctx = StackContext(*launch(tmp_path, docker_image="a/b:1", env=env or {}), probe, {}, "", drivers)
+    ctx = StackContext(*launch(tmp_path, docker_image="a/b:1", env=env or {}, plugin=plugin), probe, {}, "", drivers)
     return list(stack_rule.run("vllm", ctx))
 
 
@@ -175,6 +175,13 @@ def test_an_image_for_rtx_cards_on_x86_shows_both_gaps(tmp_path):
     assert severities(found) == {"image-not-for-this-processor": "error", "compiles-for-another-gpu": "warning"}
     assert of_image(tmp_path, TORCH_CUDA_ARCH_LIST="12.0a;12.1a", CUDA_VERSION="13.0.2") == []
     assert of_image(tmp_path, env={"CUTE_DSL_ARCH": "sm_121a"}, CUTE_DSL_ARCH="sm_120a") == []
+
+
+def test_an_images_own_python_path_is_not_dropped_for_the_plugins_in_silence(tmp_path):
+    (found,) = of_image(tmp_path, plugin=True, PYTHONPATH="/patches:/more:")
+    assert found.id == "plugin-hides-image-path" and 'PYTHONPATH = "/patches:/more:"' in found.fix
+    assert of_image(tmp_path, plugin=True, env={"PYTHONPATH": "/patches:/more:"}, PYTHONPATH="/patches:/more:") == []
+    assert of_image(tmp_path, PYTHONPATH="/patches") == of_image(tmp_path, plugin=True) == []
 
 
 def test_a_driver_behind_the_images_cuda_is_named_with_its_node(tmp_path):

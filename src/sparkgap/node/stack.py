@@ -15,7 +15,7 @@ from sparkgap.node.disk import own_folder, read_json, write_whole
 
 TIMEOUT_S = 240
 SEALED = ["--network", "none", "--env", "NVIDIA_VISIBLE_DEVICES=void"]
-BUILD_VARIABLES = ("CUDA_VERSION", "TORCH_CUDA_ARCH_LIST", "FLASHINFER_CUDA_ARCH_LIST", "CUTE_DSL_ARCH")
+BUILD_VARIABLES = ("CUDA_VERSION", "PYTHONPATH", "TORCH_CUDA_ARCH_LIST", "FLASHINFER_CUDA_ARCH_LIST", "CUTE_DSL_ARCH")
 CacheUse = Literal["cache", "either", "fresh"]
 PROCESSORS = {"amd64": "x86_64", "arm64": "aarch64"}
 
