@@ -100,7 +100,7 @@ def check_files(options):
     require(json.loads((model / "config.json").read_text())["model_type"] == "deepseek_v41", "this is another model")
     for name in json.loads((model / "model.safetensors.index.json").read_text())["weight_map"]:
         tensor(model, name)
-    for layer in ENGRAM_LAYERS:
+    for layer in ENGRAM_LAYERS if options.load_format != "dummy" else ():
         name, content = packed(model, layer, int(options.node_rank), int(options.tp_size))
         require(Path(ENV["DSV41_PACKED_DIR"], name).read_bytes() == content, f"{name} does not hold this rank's rows")
 

@@ -12,7 +12,8 @@ from tests.bed.standin_hub import standin_hub
 pytestmark = pytest.mark.engine
 
 RECIPE = "deepseek-v4.1-flash-4x"
-CONFIG = {"model_type": "deepseek_v41", "text_config": {"num_attention_heads": 64, "engram_layer_ids": [1, 14]}}
+TEXT = {"num_hidden_layers": 40, "num_attention_heads": 64, "engram_layer_ids": [1, 14], "engram_head_dim": 256}
+CONFIG = {"model_type": "deepseek_v41", "text_config": TEXT}
 
 
 def shard(tensors):
@@ -57,7 +58,7 @@ def packed_files(folder):
     return sorted(path.name for path in folder.rglob("engram-l*.bin"))
 
 
-def test_from_four_bare_hosts_to_a_reply(bed, stores, cluster, tmp_path):
+def test_from_four_bare_hosts_through_a_rehearsal_to_a_reply(bed, stores, cluster, tmp_path):
     (flags := tmp_path / "flags.json").write_text(json.dumps(sglang_source.flags()))
     programs = dict.fromkeys(["/usr/bin/sglang", "/opt/dsv41/scripts/pack_engram.py"], standin_sglang.__file__)
     programs[str(standin_sglang.FLAGS)] = flags
@@ -65,13 +66,14 @@ def test_from_four_bare_hosts_to_a_reply(bed, stores, cluster, tmp_path):
     lines = ["ENV PATH=/usr/bin", 'ENTRYPOINT ["python3", "-u", "/opt/dsv41/boot.py"]']
     recipe = loading.load(RECIPE).recipe
     cluster.env |= {"SPARKGAP_CONTAINER_RUNTIME": "podman", "HF_TOKEN": "hf_secret"}
-    # The recipe is as it ships, so it asks for a Spark's memory and disk.
-    up = ["up", RECIPE, "--yes", "--set=min_avail_gib=0", "--set=waive=disk-space", "--set=parallel=6"]
+    # The recipe is as it ships, so it asks for a Spark's memory and disk, and for a drafter.
+    up = ["up", RECIPE, "--yes", "--set=min_avail_gib=0", "--set=waive=disk-space,drafter-missing", "--set=parallel=6"]
 
     with bed.on_head(), standin_hub({}) as hub, containers.published(bed.hosts[0], programs, lines) as image:
         hub.publish(recipe.model, files := checkpoint(), recipe.model_revision)
         cluster.env["HF_ENDPOINT"] = hub.url
-        cluster.run(*up, f"--set=image={image}")
+        started = cluster.run(*up, f"--set=image={image}", "--rehearse").stderr
+        assert "The rehearsal passed." in started.partition("Download ")[0], started
         request = {"model": "deepseek-v4.1-flash", "messages": []}
         key = {"Authorization": f"Bearer {cluster.run('key').stdout.strip()}"}
         assert cluster.http("/v1/chat/completions", request)[0] == 401
