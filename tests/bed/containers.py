@@ -148,3 +148,22 @@ def runtime_on(host, runtime, env):
 def names(env):
     command = ["podman", "ps", "--all", "--format", "{{.Names}}"]
     return subprocess.run(command, env=os.environ | env, capture_output=True, text=True, check=True).stdout.split()
+
+
+def plug_in_gpu(host):
+    """A STAND-IN for a GPU on a host of the bed: an `nvidia-smi` that knows its name and nothing else."""
+    script = '#!/usr/bin/bash\n[ "$1" != --query-gpu=name ] || echo NVIDIA GB10\n'
+    (host.disk / "bin/nvidia-smi").write_text(script)
+    (host.disk / "bin/nvidia-smi").chmod(0o755)
+
+
+def offer_gpu(host):
+    """Tells that host's Podman of the GPU, as NVIDIA's Container Toolkit does."""
+    mount = {"hostPath": "/srv/bin/nvidia-smi", "containerPath": "/usr/bin/nvidia-smi", "options": ["ro", "bind"]}
+    devices = [{"name": "all", "containerEdits": {"mounts": [mount]}}]
+    (host.disk / "cdi").mkdir()
+    (host.disk / "cdi/gpu.json").write_text(
+        json.dumps({"cdiVersion": "0.3.0", "kind": "nvidia.com/gpu", "devices": devices})
+    )
+    Path("/run/cdi").mkdir(exist_ok=True)
+    subprocess.run([*host.enter, "mount", "--bind", "/srv/cdi", "/run/cdi"], check=True)

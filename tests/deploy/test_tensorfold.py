@@ -141,3 +141,25 @@ def test_from_bare_hosts_to_a_reply(bed, stores, cluster):
     assert served_weights(cluster) == stock
     cluster.run("down")
     assert [containers.names(store) for store in stores] == [[], []]
+
+
+@pytest.mark.parametrize("stores", ["podman"], indirect=True)
+def test_its_rehearsal_finds_the_node_whose_containers_get_no_gpu(bed, stores, cluster):
+    cluster.env |= {"SPARKGAP_CONTAINER_RUNTIME": "podman", "SPARKGAP_HOST": "127.0.0.1"}
+    for host in bed.hosts:
+        containers.plug_in_gpu(host)
+    programs = dict.fromkeys(standin_tensorfold.PROGRAMS, standin_tensorfold.__file__)
+    with bed.on_head(), standin_hub({}) as hub, containers.published(bed.hosts[0], programs, IMAGE_LINES) as image:
+        cluster.env["HF_ENDPOINT"] = hub.url
+        (recipe := cluster.folder / "tensorfold.toml").write_text(pointed_at(hub, image))
+        containers.offer_gpu(bed.hosts[0])
+        error = cluster.run("up", recipe, "--rehearse", "--yes", status=1).stderr
+        assert (
+            "worker worker1: a container of the image does not get the GPU." in error and "Container Toolkit" in error
+        )
+        assert not list(cluster.folder.rglob("models--*"))
+
+        containers.offer_gpu(bed.hosts[1])
+        done = cluster.json("check", recipe, "--rehearse")["rehearsal"]
+    steps = {step["name"]: (step["result"], step["detail"]) for step in done["steps"]}
+    assert (done["result"], steps["link"][0], steps["gpu"]) == ("skip", "pass", ("pass", "The image sees NVIDIA GB10."))
