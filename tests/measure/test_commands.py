@@ -16,7 +16,8 @@ from sparkgap.state.deployment import Deployment
 from tests.bed.head import CHECKOUT, Head, eventually, free_port
 from tests.measure.scripted import Script, ScriptedServer
 
-TINY = ["--kinds=prose", "--streams=1", "--tokens=9", "--prefill=none", "--repeats=2"]
+# Add --tokens that take a while. On a busy machine a short reply is read all at once, and has no speed.
+TINY = ["--kinds=prose", "--streams=1", "--prefill=none", "--repeats=2"]
 SCRIPT = '{"step_s": {step_s}, "instant_checks": true, "tokens_per_step": {draft}, "faults": ["{fault}"]}'
 SETTINGS = {"draft": {"default": 1, "tune": [8]}, "step_s": 0.001, "fault": "none", "hub_token": "hf_secret"}
 
@@ -72,11 +73,11 @@ class TestOneDeployment:
         assert run["needles"][-1]["low_water_gib"]["head"] > 0
 
     def test_bench_records_the_deployment_and_no_secret(self, deployed, tmp_path):
-        first = deployed.json("bench", *TINY)
+        first = deployed.json(*(bench := ["bench", *TINY, "--tokens=300"]))
         assert (first["setup"]["recipe"], first["setup"]["gpu_clocks_mhz"]) == ("scripted", {"head": 2200})
         assert first["setup"]["settings"] == {"draft": "1", "step_s": "0.001"}
         assert first["warnings"] == ["A fast path may be off: the log lacks 'kernels fused'."]
-        shown = deployed.run("bench", *TINY, "--html", tmp_path / "r.html", "--markdown", tmp_path / "r.md").stdout
+        shown = deployed.run(*bench, "--html", tmp_path / "r.html", "--markdown", tmp_path / "r.md").stdout
         for text in (shown, (tmp_path / "r.html").read_text(), (tmp_path / "r.md").read_text()):
             assert "86.4" in text
             assert first["id"] in text
@@ -105,7 +106,7 @@ class TestOneDeployment:
 
 def test_tune_survives_a_kill_then_resumes_saves_its_winner_and_leaves_the_way_back(head):
     head.up(recipe(head), step_s=0.025)
-    command = ["tune", "--yes", "--quick", *TINY, "--repeats=4"]
+    command = ["tune", "--yes", "--quick", *TINY, "--tokens=33", "--repeats=4"]
     process = head.spawn(*command)
     eventually(lambda: len(list(head.state.glob("launches/*"))) == 2, within_s=120)
     process.send_signal(signal.SIGTERM)
