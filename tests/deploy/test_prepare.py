@@ -50,7 +50,8 @@ def test_a_killed_prepare_goes_on_where_it_stopped(bed, cluster, hub, recipe, sn
     process = cluster.spawn("prepare", recipe)
     # The copy has followed the download into a file that is not whole yet.
     partial = snapshots[1].parents[1] / f"blobs/{hashlib.sha256(FILES[THIRD]).hexdigest()}.sparkgap-partial"
-    eventually(lambda: len(contents(snapshots[1])) == 2 and partial.exists() and partial.stat().st_size >= 2**20)
+    eventually(lambda: len(list(snapshots[1].glob("[!.]*"))) == 2)  # A link is made under a hidden name.
+    eventually(lambda: partial.exists() and partial.stat().st_size >= 2**20)
     process.kill()
     process.wait()
     eventually(lambda: not partial.exists() and not any("hub_client" in line for line in bed.hosts[0].strays()))
