@@ -9,10 +9,15 @@ from typing import Any
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
+def temporary_name(path: Path) -> Path:
+    """A hidden name beside `path`. It is random, since another thread or node may be making the same file."""
+    return path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+
+
 def write_whole(path: Path, text: str | bytes, *, durable: bool = True, mode: int = 0o600) -> None:
     """Replaces a file atomically. If `durable`, a power cut leaves one whole version."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")  # Another thread or node may be writing it too.
+    partial = temporary_name(path)
     try:
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
             file.write(text.encode() if isinstance(text, str) else text)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from sparkgap.node import fetched
+from sparkgap.node.disk import temporary_name
 
 CHUNK_BYTES = 2**20
 FLUSH_BYTES = 32 * 2**20  # how often the page cache is dropped
@@ -96,7 +97,7 @@ def link_blob(folder: str, file: ModelFile) -> None:
     path = Path(folder, file.name)
     path.parent.mkdir(parents=True, exist_ok=True)
     _move_aside_if_edited(path, folder, file)
-    link = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    link = temporary_name(path)
     target = target_of(folder, file)
     relative = os.path.relpath(target, path.parent)
     # `..` leads elsewhere if the snapshot's folder is itself a link to another disk.
