@@ -27,7 +27,8 @@ def shard(tensors):
 
 def checkpoint():
     """Tiny, with Engram tables whose rows do not divide by four, as the real ones' do not."""
-    shards = {"model-00001-of-00003.safetensors": {"layers.0.attn.wq_a.weight": ("F8_E4M3", 1024, 1024)}}
+    matrices = dict.fromkeys(["layers.0.attn.wq_a.weight", "mtp.0.attn.wq_a.weight"], ("F8_E4M3", 1024, 1024))
+    shards = {"model-00001-of-00003.safetensors": matrices}
     for number, layer in enumerate(standin_sglang.ENGRAM_LAYERS, 2):
         shards[f"model-0000{number}-of-00003.safetensors"] = {
             f"layers.{layer}.engram.embed.weight": ("F8_E4M3", 1000 + layer, 256),
@@ -66,8 +67,8 @@ def test_from_four_bare_hosts_through_a_rehearsal_to_a_reply(bed, stores, cluste
     lines = ["ENV PATH=/usr/bin", 'ENTRYPOINT ["python3", "-u", "/opt/dsv41/boot.py"]']
     recipe = loading.load(RECIPE).recipe
     cluster.env |= {"SPARKGAP_CONTAINER_RUNTIME": "podman", "HF_TOKEN": "hf_secret"}
-    # The recipe is as it ships, so it asks for a Spark's memory and disk, and for a drafter.
-    up = ["up", RECIPE, "--yes", "--set=min_avail_gib=0", "--set=waive=disk-space,drafter-missing", "--set=parallel=6"]
+    # The recipe is as it ships, so it asks for a Spark's memory and disk.
+    up = ["up", RECIPE, "--yes", "--set=min_avail_gib=0", "--set=waive=disk-space", "--set=parallel=6"]
 
     with bed.on_head(), standin_hub({}) as hub, containers.published(bed.hosts[0], programs, lines) as image:
         hub.publish(recipe.model, files := checkpoint(), recipe.model_revision)
