@@ -16,6 +16,7 @@ REGISTRY = "127.0.0.1:5000"
 # crun fails on hybrid cgroups, and Podman's default limits are above what a sandbox allows.
 CONTAINERS_CONF = """[containers]
 default_ulimits = ["nofile=4096:4096", "nproc=4096:4096"]
+volumes = {volumes}
 [engine]
 runtime = "runc"
 cgroup_manager = "cgroupfs"
@@ -82,7 +83,7 @@ def podman_store(*, empty=False, volumes=()):
     folder = Path(tempfile.mkdtemp(prefix="podman-"))  # where every host of the bed can see it
     storage = f'[storage]\ndriver = "overlay"\ngraphroot = "{folder}/store"\nrunroot = "{folder}/run"\n'
     registries = f'[[registry]]\nlocation = "{REGISTRY}"\ninsecure = true\n'
-    settings, env = CONTAINERS_CONF.replace("[engine]", f"volumes = {json.dumps(list(volumes))}\n[engine]"), {}
+    settings, env = CONTAINERS_CONF.format(volumes=json.dumps(volumes)), {}
     for kind, text in {"": settings, "STORAGE_": storage, "REGISTRIES_": registries}.items():
         (folder / f"{kind}conf").write_text(text)
         env[f"CONTAINERS_{kind}CONF"] = f"{folder}/{kind}conf"

@@ -41,7 +41,7 @@ def download(model, revision):
 
 
 def two_rank_files():
-    """The text model for a stand-in hub, with one head for each of two ranks. Only dummy weights fit that."""
+    """The text model for a stand-in hub, with one head a rank so that prompts are quick. It needs dummy weights."""
     source = download(*TEXT_MODEL)
     files = {path.name: path if path.suffix == ".safetensors" else path.read_bytes() for path in source.iterdir()}
     changes = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64, "max_position_embeddings": 2**14}

@@ -11,7 +11,7 @@ from tests.bed import containers, engines, standin_plugin_rank, vllm_source
 from tests.bed.standin_hub import standin_hub
 
 pytestmark = pytest.mark.engine
-UP_TO_THE_PROMPT = ["checks", "engine", "link", "collectives", "model", "start", "decode"]
+BEFORE_THE_PROMPT = ["checks", "engine", "link", "collectives", "model", "start", "decode"]
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def test_a_sound_recipe_passes_on_real_vllm_with_a_few_mb_of_its_model(rehearse,
     hub.publish("org/model", engines.two_rank_files())
     keys = {"args": [*engines.VLLM_ARGS, "--max-model-len", "16384"], "env": engines.VLLM_ENV}
     recipe = cluster.recipe(engine="vllm", model="org/model", required_nodes=2, docker_image="localhost/any:1", **keys)
-    assert rehearse(recipe, script=engines.QUICK_VLLM) == [*UP_TO_THE_PROMPT, "prompt"]
+    assert rehearse(recipe, script=engines.QUICK_VLLM) == [*BEFORE_THE_PROMPT, "prompt"]
     assert hub.sent.total() < 20e6
 
 
@@ -67,4 +67,4 @@ def test_the_plugins_recipe_generates_its_model_in_the_image_and_repacks_it_on_e
     hub.publish(tables.hub, dict.fromkeys(tables.files, b"never fetched"), tables.revision)
     words = ["--set=min_avail_gib=0", "--set=waive=disk-space", "--set=rdma=false", "--set=context=4096"]
     passed = rehearse(name, *words, script=Path(standin_plugin_rank.__file__), packages=[vllm_source.installed()[0]])
-    assert passed[: len(UP_TO_THE_PROMPT)] == UP_TO_THE_PROMPT
+    assert passed[: len(BEFORE_THE_PROMPT)] == BEFORE_THE_PROMPT
