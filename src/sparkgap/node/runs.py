@@ -1,4 +1,8 @@
-"""Starts, watches and stops ranks. Each has a folder, `runs/OWNER/RUN`; an owner is one head's state folder."""
+"""Starts, watches and stops ranks. Each has a folder, `runs/OWNER/RUN`; an owner is one head's state folder.
+
+TCP can deliver a call that was sent into a cut link after the head has given up on it, and after a newer connection's
+calls. So a start needs a reservation, which a stop takes away, and a stop names the runs that it means.
+"""
 
 import contextlib
 import functools
@@ -21,6 +25,7 @@ from sparkgap.node.values import SECRET, Container
 MARK = "_SPARKGAP_RUN"
 ENV_FILE = "rank.env"
 CONTAINER_CACHE, KV_FOLDER = "containers", "kv-cache"
+STOP_S = 240
 KEEPER = "import sys; sys.path.insert(0, sys.argv[1]); from sparkgap.node.keeper import main; main()"
 # These hold all of any program's memory but the GPU's, be it private, shared, locked or the kernel's on its behalf.
 LISTED_MEMORY = ("MemFree", "Active", "Inactive", "Unevictable", "Hugetlb", "Slab", "PageTables", "KernelStack")
@@ -88,11 +93,16 @@ def active(owner: str) -> bool:
 
 
 @call()
+def reserve(owner: str, run: str) -> None:
+    _folder(owner, run).mkdir(mode=0o700, parents=True)
+
+
+@call()
 def start(owner: str, run: str, spec: RankSpec, env_file: str) -> None:
     """Starts a keeper, which starts the rank. `env_file` is the text of a container's --env-file."""
-    folder = _folder(owner, run)
+    if not (folder := _folder(owner, run)).exists():
+        raise CallError("the launch was stopped before this rank started.", fix="start it again.")
     neighbours.mark_sizes(neighbours.running(folder.parents[1]))
-    folder.mkdir(mode=0o700, parents=True)
     shutil.copyfile(sys.path[0], folder / "node.zip")  # the node program, as the head sent it
     env = spec.env | {MARK: run}
     if spec.private_file:
@@ -190,10 +200,18 @@ def _is_marked(process: processes.Process, run: str) -> bool:
     return f"{MARK}={run}" in read_text(f"/proc/{process.pid}/environ").split("\0")
 
 
-@call(timeout_s=240)
-def stop(owner: str) -> None:
-    """Stops every rank that this owner ever started here."""
-    folders = sorted(_folder(owner).glob("*"))
+@call(timeout_s=STOP_S)
+def names(owner: str) -> list[str]:
+    """Returns every run that this owner has reserved here, and has not forgotten."""
+    return sorted(folder.name for folder in _folder(owner).glob("*"))
+
+
+@call(timeout_s=STOP_S)
+def stop(owner: str, runs: list[str]) -> None:
+    folders = [_folder(owner, run) for run in runs]
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            folder.rmdir()  # It is empty only as a reservation.
     for keeper in filter(None, map(_keeper_pid, folders)):
         processes.send(keeper, signal.SIGTERM)
         processes.send(keeper, signal.SIGCONT)
@@ -224,6 +242,9 @@ def _clear(folder: Path) -> None:
 
 
 @call()
-def forget(owner: str) -> None:
+def forget(owner: str, runs: list[str]) -> None:
     """Deletes the folders of stopped ranks, once the head has their logs."""
-    shutil.rmtree(_folder(owner), ignore_errors=True)
+    for run in runs:
+        shutil.rmtree(_folder(owner, run), ignore_errors=True)
+    with contextlib.suppress(OSError):
+        _folder(owner).rmdir()

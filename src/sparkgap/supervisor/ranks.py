@@ -94,6 +94,7 @@ class RankGroup:
             env |= dict.fromkeys(rank.gid.variables, str(index))
         inherited = client_env(env) if rank.container else env
         spec = RankSpec(rank.command, inherited, rank.container, rank.environment, limits, rank.private_file)
+        await node.run(runs.reserve, self._owner, self._run_name(node))
         await node.run(runs.start, self._owner, self._run_name(node), spec, env_file_text(env))
 
     async def mark_sizes(self) -> None:
@@ -171,11 +172,12 @@ async def stop_ranks(deployment: Deployment, nodes: Sequence[Node], launch_id: s
     launch = deployment.launch(launch_id)
 
     async def stop(node: Node) -> None:
-        await node.run(runs.stop, deployment.owner)
+        names = await node.run(runs.names, deployment.owner)
+        await node.run(runs.stop, deployment.owner, names)
         with surviving("copy the end of a rank's log"):
             if (plan := launch.plan()) and plan.hosts[node.rank : node.rank + 1] == [node.host]:
                 await RankGroup(deployment, launch, plan, []).poll(RankMonitor(node))
-        await node.run(runs.forget, deployment.owner)
+        await node.run(runs.forget, deployment.owner, names)
 
     outcomes = zip(nodes, await asyncio.gather(*map(stop, nodes), return_exceptions=True), strict=True)
     return {node.host: explained(outcome) for node, outcome in outcomes if isinstance(outcome, Exception)}
