@@ -164,9 +164,9 @@ def test_a_folder_with_no_engine_is_not_called_sound(tmp_path):
         probe_folder(launch(tmp_path), tmp_path / "absent")
 
 
-def of_image(tmp_path, processor="aarch64", drivers=("580.142",) * 2, env=None, plugin=False, **variables):
+def of_image(tmp_path, processor="aarch64", drivers=("580.142",) * 2, env=None, **variables):
     probe = Probe(node_processor="aarch64", image=ImageBuild(processor=processor, variables=variables))
-    ctx = StackContext(*launch(tmp_path, docker_image="a/b:1", env=env or {}, plugin=plugin), probe, {}, "", drivers)
+    ctx = StackContext(*launch(tmp_path, docker_image="a/b:1", env=env or {}), probe, {}, "", drivers)
     return list(stack_rule.run("vllm", ctx))
 
 
@@ -175,13 +175,6 @@ def test_an_image_for_rtx_cards_on_x86_shows_both_gaps(tmp_path):
     assert severities(found) == {"image-not-for-this-processor": "error", "compiles-for-another-gpu": "warning"}
     assert of_image(tmp_path, TORCH_CUDA_ARCH_LIST="12.0a;12.1a", CUDA_VERSION="13.0.2") == []
     assert of_image(tmp_path, env={"CUTE_DSL_ARCH": "sm_121a"}, CUTE_DSL_ARCH="sm_120a") == []
-
-
-def test_an_images_own_python_path_is_not_dropped_for_the_plugins_in_silence(tmp_path):
-    (found,) = of_image(tmp_path, plugin=True, PYTHONPATH="/patches:/more:")
-    assert found.id == "plugin-hides-image-path" and 'PYTHONPATH = "/patches:/more:"' in found.fix
-    assert of_image(tmp_path, plugin=True, env={"PYTHONPATH": "/patches:/more:"}, PYTHONPATH="/patches:/more:") == []
-    assert of_image(tmp_path, PYTHONPATH="/patches") == of_image(tmp_path, plugin=True) == []
 
 
 def test_a_driver_behind_the_images_cuda_is_named_with_its_node(tmp_path):
@@ -275,6 +268,9 @@ def test_a_real_image_is_probed_inside_and_remembered_by_its_id(tmp_path, store)
     assert on_this_machine(tmp_path, docker_image=image, cached_only=True) == refused
     mounted = on_this_machine(tmp_path, docker_image=image, container_options=["--volume", "/patch:/site/vllm"])
     assert mounted == ({"engine-older-than-model": "warning"}, [])
+
+    # The engine is found by the image's own path, which the plugin's must not hide.
+    assert on_this_machine(tmp_path, docker_image=image, plugin=True)[0]["engine-older-than-model"] == "error"
 
     # The same tag, moved to an image with no engine.
     subprocess.run(["podman", "tag", containers.IMAGE, image], check=True)

@@ -68,6 +68,17 @@ def test_ranks_run_in_real_containers_on_both_hosts(store, runtime, cluster):
 
 
 @pytest.mark.engine  # It takes as long as one.
+def test_the_plugin_goes_before_the_images_own_python_path(store, runtime, cluster):
+    containers.make_image(store, image := "localhost/patched:1", changes=["ENV PATH=/usr/bin", "ENV PYTHONPATH=/a:/b"])
+    cluster.standin = ["/standin_engine.py"]
+    cluster.up(cluster.standin_recipe(required_nodes=2, docker_image=image, plugin=True), container_runtime=runtime)
+    for rank in range(2):
+        plugin, *rest = received(cluster, rank)[1]["PYTHONPATH"].split(":")
+        assert (Path(plugin).name.startswith("plugin-"), rest) == (True, ["/a", "/b"])
+    cluster.run("down")
+
+
+@pytest.mark.engine  # It takes as long as one.
 def test_a_dockerfile_is_built_once_on_the_head_and_reaches_the_worker(store, bed, cluster):
     (dockerfile := cluster.folder / "mine/Dockerfile").parent.mkdir()
     dockerfile.write_text(f"FROM {containers.IMAGE}\nENV BUILT=yes\n")

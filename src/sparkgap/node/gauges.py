@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from sparkgap.node import inside, programs
+from sparkgap.node import inside, programs, python_path
 from sparkgap.node.calls import call
 from sparkgap.node.stack_scan import interpreter
 
@@ -133,6 +133,7 @@ def collective(
     runtime: str, image: str, options: list[str], program: str, env: dict[str, str], group: dict[str, object]
 ) -> Measurement:
     """Runs `collective.run(**group)` with the engine's own PyTorch and NCCL."""
+    env = python_path.resolved(env, runtime, image)
     try:
         if image:
             options = [*options, *(word for name, value in env.items() for word in ("--env", f"{name}={value}"))]

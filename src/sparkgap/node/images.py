@@ -4,6 +4,7 @@ import hashlib
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from sparkgap.node import programs
 from sparkgap.node.calls import CallError, call
@@ -29,6 +30,11 @@ def inspect(runtime: str, image: str) -> Image | None:
     traits = [config.get(key) or None for key in ("Env", "Entrypoint", "Cmd", "WorkingDir")]
     fingerprint = hashlib.sha256(json.dumps([about["RootFS"].get("Layers"), traits]).encode()).hexdigest()
     return Image(fingerprint, config.get("Labels") or {}, about.get("Size") or 0)
+
+
+def variables(about: dict[str, Any]) -> dict[str, str]:
+    """`about` is what `image inspect` says of one image."""
+    return dict(each.partition("=")[::2] for each in (about.get("Config") or {}).get("Env") or [])
 
 
 def store_folder(runtime: str) -> str:

@@ -1,13 +1,12 @@
 """Runs the plugin's kernel benchmark where the engine lives: in its image, or under its Python."""
 
-import os
 import secrets
 import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from sparkgap.node import containers, programs
+from sparkgap.node import containers, programs, python_path
 from sparkgap.node.calls import CallError, call
 from sparkgap.node.stack_scan import interpreter
 
@@ -28,9 +27,9 @@ def run(plugin: str, runtime: str, image: str, options: list[str], program: str,
     with tempfile.TemporaryDirectory() as folder:
         shutil.copytree(plugin, f"{folder}/sparkgap_vllm", ignore=shutil.ignore_patterns("__pycache__"))
         (table := Path(folder, "table")).touch()
+        env = python_path.resolved(python_path.with_first(folder, env), runtime, image)
         # No bytecode, since a container's would be root's and could not be removed.
-        variables = [f"PYTHONPATH={os.pathsep.join([folder, env.get('PYTHONPATH', '')]).rstrip(os.pathsep)}"]
-        variables += ["PYTHONDONTWRITEBYTECODE=1"]
+        variables = [f"PYTHONPATH={env['PYTHONPATH']}", "PYTHONDONTWRITEBYTECODE=1"]
         if image:
             command = [runtime, "run", "--rm", "--name", name, "--pull", "never", "--network", "none", *options]
             command += ["--oom-score-adj", "800", "--volume", f"{folder}:{folder}"]

@@ -9,13 +9,13 @@ import subprocess
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from sparkgap.node import inside, programs
+from sparkgap.node import images, inside, programs, python_path
 from sparkgap.node.calls import call
 from sparkgap.node.disk import own_folder, read_json, write_whole
 
 TIMEOUT_S = 240
 SEALED = ["--network", "none", "--env", "NVIDIA_VISIBLE_DEVICES=void"]
-BUILD_VARIABLES = ("CUDA_VERSION", "PYTHONPATH", "TORCH_CUDA_ARCH_LIST", "FLASHINFER_CUDA_ARCH_LIST", "CUTE_DSL_ARCH")
+BUILD_VARIABLES = ("CUDA_VERSION", "TORCH_CUDA_ARCH_LIST", "FLASHINFER_CUDA_ARCH_LIST", "CUTE_DSL_ARCH")
 CacheUse = Literal["cache", "either", "fresh"]
 PROCESSORS = {"amd64": "x86_64", "arm64": "aarch64"}
 
@@ -49,6 +49,7 @@ def probe(runtime: str, image: str, question: dict[str, Any], scanner: str, use:
             return replace(found, why_not="it cannot run here")
     else:
         subject = shutil.which(question["program"], path=question["env"].get("PATH")) or ""
+    question = question | {"env": python_path.resolved(question["env"], runtime, image)}
     key = hashlib.sha256(json.dumps([subject, question, scanner], sort_keys=True).encode()).hexdigest()[:16]
     path = own_folder("cache") / "probes" / f"{key}.json"
     kept = read_json(path)
@@ -71,8 +72,7 @@ def probe(runtime: str, image: str, question: dict[str, Any], scanner: str, use:
 
 
 def _described(image: dict[str, Any]) -> tuple[str, ImageBuild]:
-    variables = dict(each.partition("=")[::2] for each in (image.get("Config") or {}).get("Env") or [])
-    architecture = image.get("Architecture", "")
+    variables, architecture = images.variables(image), image.get("Architecture", "")
     of_build = {name: variables[name] for name in BUILD_VARIABLES if name in variables}
     return image["Id"], ImageBuild(PROCESSORS.get(architecture, architecture), of_build)
 

@@ -2,10 +2,10 @@
 
 import fnmatch
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sparkgap.node import containers, derived, files, programs
+from sparkgap.node import containers, derived, files, programs, python_path
 from sparkgap.node.calls import CallError, call
 from sparkgap.node.env_file import env_options
 
@@ -29,6 +29,7 @@ class StepSpec:
 @call(timeout_s=None)
 def run(step: StepSpec, fingerprint: str) -> None:
     """Makes the step's folder, and records the image's `fingerprint` with it."""
+    step = replace(step, env=python_path.resolved(step.env, step.runtime, step.image))
     with derived.making(step.folder, fingerprint) as partial:
         for source, names in step.start_from:
             every = (str(path.relative_to(source)) for path in Path(source).rglob("*") if path.is_file())

@@ -39,6 +39,11 @@ class Rank(Value):
     private_file: str | None = None  # the engine's socket or key; without one, its port is open to the head's accounts
 
     @property
+    def runtime(self) -> str:
+        """Empty for a plain process."""
+        return self.container.runtime if self.container else ""
+
+    @property
     def options(self) -> Options:
         return Options(self.argv, self.env)
 

@@ -7,7 +7,7 @@ from sparkgap.cluster.fabric import NodePorts
 from sparkgap.core.errors import SparkgapError
 from sparkgap.engines import ENGINES
 from sparkgap.engines.base import ENGINE_HOST, OwnedFlags, RankContext, flag_values
-from sparkgap.node import private
+from sparkgap.node import private, python_path
 from sparkgap.node.runs import container_name
 from sparkgap.node.software import environment_folder
 from sparkgap.node.values import Container
@@ -143,7 +143,7 @@ def _rank(survey: Survey, context: RankContext) -> Rank:
     command = argv = engine.argv(recipe, context)
     env = ENGINE_ENV | (CONTAINER_ENV if recipe.docker_image else {}) | ports.env | engine.env(context)
     if recipe.plugin:
-        env["PYTHONPATH"] = ":".join(filter(None, [survey.folder(PLUGIN, rank, rank), env.get("PYTHONPATH")]))
+        env = python_path.with_first(survey.folder(PLUGIN, rank, rank), env)
     reads = _reads(survey, rank, texts := [*argv, *env.values()])
     private_file = _private_file(survey, rank, context.args)
     container = environment = local_image = None

@@ -12,7 +12,7 @@ from sparkgap.checks.rules.preflight import memory_problem
 from sparkgap.cluster.node import Node
 from sparkgap.core.errors import NodeError, SparkgapError
 from sparkgap.core.tasks import gather_or_cancel
-from sparkgap.node import facts, files, guard, network, runs
+from sparkgap.node import facts, files, guard, network, python_path, runs
 from sparkgap.node.env_file import env_file_text
 from sparkgap.node.runs import RankSpec, RankStatus
 from sparkgap.plan.container import client_env
@@ -89,7 +89,7 @@ class RankGroup:
         limits = guard.Limits(
             floor_gib=common.memguard_gib, hold_s=common.memguard_hold_s, hard_gib=common.memguard_hard_gib
         )
-        env = dict(rank.env)
+        env = await node.run(python_path.resolved, rank.env, rank.runtime, rank.local_image or "")
         if rank.gid and (index := await node.run(network.gid_index, rank.gid.device, rank.gid.address)) is not None:
             env |= dict.fromkeys(rank.gid.variables, str(index))
         inherited = client_env(env) if rank.container else env

@@ -124,8 +124,8 @@ async def _take_part(node: Node, rank: Rank, end: Interface, group: Mapping[str,
     image = rank.local_image or ""
     options = rank.command[: rank.command.index(image)] if image in rank.command else []
     options = [word for pair in pairwise(options) if pair[0] in DEVICE_OPTIONS for word in pair]
-    runtime = rank.container.runtime if rank.container else ""
-    return await node.run(gauges.collective, runtime, image, options, rank.argv[0], env, {**group, "rank": node.rank})
+    member = {**group, "rank": node.rank}
+    return await node.run(gauges.collective, rank.runtime, image, options, rank.argv[0], env, member)
 
 
 def collective_outcomes(survey: Survey, names: Sequence[str], answers: Sequence[Measurement]) -> Iterator[Outcome]:

@@ -73,7 +73,7 @@ async def _ask(head: Node, rank: Rank, question: dict[str, Any], use: stack.Cach
     sources = sorted(Path(stack.__file__).parent.glob("stack*.py"))
     return await head.run(
         stack.probe,
-        runtime=rank.container.runtime if rank.container else "",
+        runtime=rank.runtime,
         image=rank.local_image or "",
         question=question | {"program": rank.argv[0], "env": search_paths(rank)},
         scanner=hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest(),

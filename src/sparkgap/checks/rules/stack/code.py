@@ -1,7 +1,6 @@
 """Rules about whether the engine fits the recipe's flags, its own compiled kernels and its kernel libraries."""
 
 import difflib
-import json
 import re
 from collections.abc import Collection, Iterator
 
@@ -133,17 +132,6 @@ def _plugin(ctx: StackContext) -> Iterator[Finding]:
         cause = f"there is {ctx.named(ctx.package)}, and sparkgap's plugin was tested with {TESTED}."
         severity = ctx.severity(certain=release < OLDEST)  # The plugin itself judges the others, at the start.
         yield ctx.finding("plugin-needs-other-vllm", severity, cause, fix=f"use vLLM {TESTED}.")
-
-
-@stack_rule("plugin-hides-image-path", engines=[Vllm])
-def _image_path(ctx: StackContext) -> Iterator[Finding]:
-    """A container's variable replaces the image's, and a launch is planned before its image is there."""
-    own = ctx.probe.image.variables.get("PYTHONPATH", "") if ctx.probe.image else ""
-    kept = ctx.plan.ranks[0].env.get("PYTHONPATH", "").split(":")
-    if ctx.plan.recipe.plugin and (lost := [folder for folder in own.split(":") if folder and folder not in kept]):
-        cause = f"PYTHONPATH has {':'.join(lost)}. The plugin's takes its place, so the code there would not be used."
-        fix = f"add PYTHONPATH = {json.dumps(own)} under [env] in the recipe; the plugin is then put before it."
-        yield ctx.finding("plugin-hides-image-path", "warning", cause, fix=fix)
 
 
 @stack_rule("cancel-ignored", engines=[Sglang])
