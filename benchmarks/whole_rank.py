@@ -4,7 +4,7 @@
 
 It runs the catalog's recipe deepseek-v4.1-flash-vllm through `sparkgap up`, with its own flags and variables, on one
 rank. It needs V4.1's tokenizer, a GPU with 125 GiB to itself, vLLM 0.36.0 on the PATH and 24 GB under --folder, and
-takes about ten minutes. The weights are random (see whole_rank_model.py), so the replies and the drafts are scripted
+takes 10 to 15 minutes. The weights are random (see whole_rank_model.py), so the replies and the drafts are scripted
 from real text (see scripted.py). The default folder is in memory, so that the figures do not depend on a disk.
 """
 

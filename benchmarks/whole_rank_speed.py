@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks import gb10, scripted_text
 from benchmarks.v41_on_one_gpu import fetch
@@ -20,6 +20,11 @@ PROMPT_TOKENS, LONG_PROMPT_TOKENS, ROUNDS = 8192, 131_072, 3
 TRACED_TOKENS = 400
 
 
+class Round(NamedTuple):
+    wall_ms: float  # of a step
+    exchanges: list[Exchange]
+
+
 @dataclass(frozen=True)
 class Timer:
     server: Server
@@ -29,19 +34,12 @@ class Timer:
         """All clock times come first, since a process that has been traced stays a little slower."""
         self._reply("mixed", self.texts.fresh_exchanges(1))  # compiles the script's own kernels
         work = {kind: self._one_by_one(kind, self.texts.exchanges(kind)) for kind in KINDS}
-        together = {streams: self.texts.fresh_exchanges(streams) for streams in STREAMS}
-        walls = {streams: self._timed("mixed", each) for streams, each in together.items()}
+        # A reply takes about a second, so one pause of the host would decide a lone round.
+        rounds = {streams: sorted(self._mixed_round(streams) for _ in range(ROUNDS)) for streams in STREAMS}
         prompts = [self.prompt(self.texts.unseen(PROMPT_TOKENS)) for _ in range(ROUNDS)]
         yield "long_prefill", self.prompt(self.texts.unseen(LONG_PROMPT_TOKENS))
 
-        decode = []
-        for streams, (took, groups, _) in walls.items():
-            wall_ms, gpu_ms = (
-                1e3 * took / _steps(groups),
-                sum(self._kernels_a_step("mixed", together[streams]).values()),
-            )
-            decode.append({"streams": streams, "wall_ms": round(wall_ms, 2), "gpu_ms": round(gpu_ms, 2)})
-        yield "decode", decode
+        yield "decode", [{"streams": streams} | self._beside_gpu_time(each) for streams, each in rounds.items()]
         for kind, figures in work.items():
             prompt, reply = self.texts.exchanges(kind)[0]
             yield kind, figures | _kernels(self._kernels_a_step(kind, [(prompt, reply[:TRACED_TOKENS])]))
@@ -56,6 +54,16 @@ class Timer:
         took, cached = time.monotonic() - began, (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
         counts = {"tokens": len(tokens), "cached_tokens": cached, "engram_reads": self._reads() - reads}
         return {"tok_s": round(len(tokens) / took), "seconds": round(took, 3)} | counts
+
+    def _mixed_round(self, streams: int) -> Round:
+        took, groups, _ = self._timed("mixed", exchanges := self.texts.fresh_exchanges(streams))
+        return Round(round(1e3 * took / _steps(groups), 2), exchanges)
+
+    def _beside_gpu_time(self, rounds: Sequence[Round]) -> dict[str, Any]:
+        """Traces the median round again. The rounds are in the order of their times."""
+        wall_ms, exchanges = rounds[len(rounds) // 2]
+        gpu_ms = round(sum(self._kernels_a_step("mixed", exchanges).values()), 2)
+        return {"wall_ms": wall_ms, "gpu_ms": gpu_ms, "rounds_wall_ms": [each.wall_ms for each in rounds]}
 
     def _one_by_one(self, kind: str, exchanges: Sequence[Exchange]) -> dict[str, float]:
         """The rate, and the means of a step."""
