@@ -55,7 +55,7 @@ def page(browser):
         page.on("console", lambda line: "Content Security Policy" in line.text and errors.append(line.text))
         yield page
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-        own = rf"data:.*|{re.escape(page.url)}((vendor/)?[\w.-]+\.(css|js|json)|v1/chat/completions)?"
+        own = rf"data:.*|{re.escape(page.url)}((vendor/)?[\w.-]+\.(css|js|json)(\?name=\w+)?|v1/chat/completions)?"
         assert (errors, [url for url in fetched if not re.fullmatch(own, url)]) == ([], [])
 
 
@@ -192,3 +192,35 @@ def test_each_key_sees_its_own_use_and_the_page_follows_a_restart_and_down(head,
     expect(page.locator("#figures dd")).to_have_text(["\N{EN DASH}"] * 4)
     say(page, "anyone?")
     expect(page.locator("#chat-error")).to_have_text("The server does not answer.")
+
+
+def test_the_page_shows_and_asks_the_model_that_is_chosen(head, page, expect):
+    def asked():
+        with page.expect_request(CHAT) as request:
+            say(page, "hello")
+        page.wait_for_selector("#send:enabled")
+        return request.value.post_data_json["model"]
+
+    head.up(head.standin_recipe("--name", "first"))
+    page.goto(head.url)
+    expect(page.locator("#model")).to_have_text("first")
+    expect(page.locator("#deployment")).to_be_hidden()
+    head.run("up", head.standin_recipe("--name", "second", name="second"), "--name=extra")
+    page.select_option("#deployment", "extra")
+    assert asked() == "second"
+    page.reload()
+    expect(page.locator("#model")).to_have_text("second")
+    expect(page.locator("#deployment")).to_have_value("extra")
+
+    head.run("down", "--name=extra")
+    expect(page.locator("#model")).to_have_text("first")
+    assert asked() == "first"
+
+    with head.spawn("up", head.standin_recipe("--boot-s", 600, name="slow"), "--name=extra") as starting:
+        try:
+            page.select_option("#deployment", label="extra (starting)")
+        finally:
+            starting.kill()
+    say(page, "too early")
+    expect(page.locator("#chat-error")).to_have_text("This model has not started yet.")
+    expect(page.locator("#prompt")).to_have_value("too early")

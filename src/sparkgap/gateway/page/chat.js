@@ -133,6 +133,8 @@ function userMessage({ text, pictures }) {
 
 // Yields each chunk's first choice, for the last of `turns`.
 async function* choices(signal) {
+  // With no name, the request would go to another deployment's model.
+  if (server.several && !server.model) throw new Error("This model has not started yet.");
   const earlier = turns.slice(0, -1).filter((turn) => turn.said);
   const messages = [...earlier.flatMap((turn) => [userMessage(turn), { role: "assistant", content: turn.said }]), userMessage(turns.at(-1))];
   const on = $("thinking").checked;

@@ -1,7 +1,7 @@
 // Shows /status.json once a second, and asks for the key. Everything from the server is set as text, never as markup.
 
 export const $ = (id) => document.getElementById(id);
-export const server = { model: "", key: sessionStorage.getItem("key") ?? "" };
+export const server = { model: "", several: false, key: sessionStorage.getItem("key") ?? "" };
 export const authorization = () => (server.key ? { Authorization: `Bearer ${server.key}` } : {});
 export const get = (path) => fetch(path, { headers: authorization(), signal: AbortSignal.timeout(5000) });
 export const gib = (bytes) => `${(bytes / 2 ** 30).toFixed(1)}\u00a0GiB`;
@@ -21,6 +21,12 @@ export function fill(id, data, render) {
 }
 
 let asksForKey = false; // on a server that needs none
+let chosen = sessionStorage.getItem("deployment") ?? ""; // Until the reader chooses, the gateway does.
+
+function choose(name) {
+  chosen = name;
+  sessionStorage.setItem("deployment", name);
+}
 
 function showState(state, label = state) {
   $("state").textContent = label;
@@ -54,9 +60,19 @@ function showFigures({ rates, requests }) {
   $("queue").textContent = requests ? `${requests.running} / ${requests.waiting}` : "–";
 }
 
+function showDeployments({ name, deployments = [] }) {
+  server.several = deployments.length > 1;
+  $("deployment").hidden = !server.several;
+  const option = ({ name, model, state }) => Object.assign(new Option(state === "ready" ? name : `${name} (${state})`, name), { model });
+  fill("deployment", deployments, (all) => all.map(option));
+  // Setting it again would move the mark in a list that is open.
+  if ($("deployment").value !== name) $("deployment").value = name;
+}
+
 function show(status) {
   const { state, doing, failure } = status;
   server.model = status.model ?? "";
+  showDeployments(status);
   if (state === "ready" && !status.healthy) showState("degraded");
   else showState(state, doing ? `${state}: ${doing[0].toLowerCase()}${doing.slice(1)}` : state);
   $("model").textContent = [status.model, status.restarts && `restarts: ${status.restarts}`].filter(Boolean).join(" · ");
@@ -75,14 +91,24 @@ function showOffline() {
   fill("nodes", null, () => [element("span", "faint", "Not known while the server does not answer.")]);
 }
 
+// Returns null if the server wants a key.
+async function readStatus() {
+  const name = chosen;
+  const reply = await get(name ? `status.json?${new URLSearchParams({ name })}` : "status.json");
+  const status = reply.ok ? await reply.json() : null;
+  if (name && name === chosen && reply.status === 404) choose(""); // It has been stopped.
+  if (name !== chosen) return readStatus();
+  if (!reply.ok && reply.status !== 401) throw new Error(reply.statusText);
+  return status;
+}
+
 async function refresh() {
   let offline = false;
   try {
-    const reply = await get("status.json");
-    const locked = reply.status === 401;
-    if (!locked && !reply.ok) throw new Error(reply.statusText);
+    const status = await readStatus();
+    const locked = !status;
     if (locked) showState("locked");
-    else show(await reply.json());
+    else show(status);
     document.querySelector("main").hidden = locked;
     $("unlock").hidden = !locked && !asksForKey;
     $("wrong-key").hidden = !server.key;
@@ -107,6 +133,12 @@ $("unlock").addEventListener("submit", (submit) => {
   $("key").value = "";
   asksForKey = false;
   dispatchEvent(new Event("keychange"));
+  refresh();
+});
+
+$("deployment").addEventListener("change", ({ target }) => {
+  choose(target.value);
+  server.model = target.selectedOptions[0].model ?? ""; // for a message that is sent before the status comes
   refresh();
 });
 
