@@ -1,6 +1,5 @@
 """An extension of vLLM's worker for whole_rank.py. vLLM imports it before it loads the model."""
 
-import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -16,9 +15,9 @@ FLASHINFER_WORKSPACE_BYTES = 128 * 2**20  # which GB10's attention has, and Hopp
 in_files = shards.checkpoint_in
 
 
-def with_repeated_experts(folder: Path) -> dict[str, shards.Stored]:
+def with_repeated_experts(folder: Path, prefix: str = "") -> dict[str, shards.Stored]:
     """Each block gets a file under its own name, so that the loader cannot read two blocks as one."""
-    found, repeats = in_files(folder), json.loads((folder / "repeats.json").read_text())
+    found, repeats = in_files(folder, prefix), json.loads((folder / "repeats.json").read_text())
     files: dict[str, DirectFile] = {}
     for name, hole in found.items():
         block, is_expert, rest = name.partition(".ffn.experts.")
@@ -27,7 +26,7 @@ def with_repeated_experts(folder: Path) -> dict[str, shards.Stored]:
             if block not in files:
                 files[block] = DirectFile(stored.file.path)
                 files[block].path = hole.file.path
-            found[name] = dataclasses.replace(stored, file=files[block])
+            found[name] = shards.Stored(files[block], stored.offset, stored.dtype, stored.shape)
     return found
 
 

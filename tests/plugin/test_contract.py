@@ -14,6 +14,7 @@ def test_the_contract_lists_every_name_that_the_plugin_imports_from_vllm():
         contract.DRAFTS,
         contract.IN_PLACE,
         contract.FUSED_DECODE,
+        contract.STOCK_KERNELS,
         contract.DISK_CACHE,
     )
     for module, names in (entry for part in parts for entry in part.items()):

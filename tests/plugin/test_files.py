@@ -95,6 +95,16 @@ def test_unfinished_download_is_refused(tmp_path):
         shards.checkpoint_in(tmp_path)
 
 
+def test_only_the_files_of_the_wanted_tensors_are_opened(tmp_path):
+    checkpoints.write_sparse(tmp_path / "two.safetensors", {"mtp.t": ("F32", (4,))})
+    (tmp_path / "one.safetensors").write_text("not a header")
+    files = {"t": "one.safetensors", "mtp.t": "two.safetensors"}
+    (tmp_path / shards.INDEX).write_text(json.dumps({"weight_map": files}))
+    assert list(shards.checkpoint_in(tmp_path, "mtp.")) == ["mtp.t"]
+    with pytest.raises(Refusal, match=r"one\.safetensors is not a safetensors file"):
+        shards.checkpoint_in(tmp_path)
+
+
 LEAVES = st.none() | st.integers(-2, 9) | st.sampled_from(["F32", "F7", 0.5])
 ENTRIES = st.fixed_dictionaries(
     {key: LEAVES | st.lists(LEAVES, max_size=2) for key in ("dtype", "shape", "data_offsets")}

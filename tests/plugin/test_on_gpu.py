@@ -78,6 +78,7 @@ def test_up_serves_four_streams_a_long_prompt_and_an_image(head, boots):
         (boots.folder / "up.log").write_text(log := head.spawn("logs").communicate()[0])
         print(re.sub(r".*GET /(metrics|health).*\n", "", log)[-6000:])
     assert "Graph capturing finished" in log and "sparkgap: Engram rows are read from" in log
+    assert log.index("mHC kernels were ready") < log.index("EXL3 matrices.") and "ll_bf16 router" not in log
     assert "Kernel JIT monitor activated" in log and late == []
 
 

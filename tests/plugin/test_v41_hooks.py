@@ -9,6 +9,7 @@ import torch
 from sparkgap_vllm.synthetic import FORTY_LAYERS, SIX_LAYERS, TINY, Form, files
 from tests.bed import engines
 from tests.bed.head import CHECKOUT
+from tests.bed.standin_gpu import GB10, HOPPER
 from tests.bed.vllm_source import Refused
 from tests.plugin.checkpoints import with_plugin
 from tests.plugin.draft_proofs import drafting
@@ -72,6 +73,15 @@ def test_the_fitted_cache_holds_the_context_by_vllms_own_count(ranks, tmp_path):
 def test_the_indexers_buffer_is_one_context_for_the_plugins_model_alone(ranks, models, exl3):
     assert ranks.one("hooks:indexer_buffers", exl3) == {"layers": 256, "metadata": 256}
     assert ranks.one("hooks:indexer_buffers", [models / "decoded", *TABLES_ON_DEVICE])["layers"] == 40 * 256
+
+
+def test_mhc_is_compiled_before_the_weights_take_the_memory(ranks, exl3):
+    assert ranks.one("hooks:order_of_a_start", exl3) == ["mHC", "weights"]
+
+
+@pytest.mark.parametrize(("gpu", "is_compiled"), [(HOPPER, True), (GB10, False)])
+def test_router_kernels_are_compiled_only_where_they_are_called(ranks, exl3, gpu, is_compiled):
+    assert ranks.one("hooks:router_kernels_compiled", exl3, gpu=gpu) is is_compiled
 
 
 def test_a_vllm_that_builds_past_a_rebound_name_is_refused(ranks, exl3):

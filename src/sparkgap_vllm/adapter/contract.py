@@ -141,6 +141,12 @@ FUSED_DECODE = {
     "vllm.models.deepseek_v41.nvidia.ops.mhc": "hc_expand(x,hc_mult)",
 }
 
+STOCK_KERNELS = {
+    "vllm.model_executor.warmup.jit_warmup": """JitWarmupRegistry._active JitWarmupRegistry.activate
+        JitWarmupRegistry.register JitWarmupRegistry.warmup""",
+    "vllm.model_executor.warmup.kernel_warmup": "_warmup_ll_bf16_router_gemm(model)",
+}
+
 DISK_CACHE = {
     "vllm.distributed": "get_tensor_model_parallel_rank",
     "vllm.distributed.kv_transfer.kv_connector.v1.base": """SupportsHMA.request_finished_all_groups

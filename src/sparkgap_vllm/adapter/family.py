@@ -49,6 +49,9 @@ class Family:
         """Those that the model needs besides its matrices' own."""
         return set()
 
+    def compile_stock_kernels(self) -> None:
+        """vLLM's own, while the weights still leave memory for a compiler."""
+
     def built(self, model: Any) -> None:
         """Called once the model is built, before anything is loaded."""
 

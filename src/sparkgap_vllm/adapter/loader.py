@@ -48,6 +48,7 @@ class Loader(BaseModelLoader):
         device = torch.empty(0).device  # vLLM builds a model inside `with device:`.
         self._weights = Weights(model, family, device, is_drafter=model_config.runner_type == "draft")
         self._weights.compile_kernels()
+        family.compile_stock_kernels()
         trim_heap()
         self._weights.allocate()
         family.built(model)
@@ -61,14 +62,13 @@ class Loader(BaseModelLoader):
     def _family_of(self, vllm_config: Any, model_config: Any, prefix: str) -> "Family":
         from sparkgap_vllm.adapter.family import Family
 
-        stored = shards.checkpoint_in(Path(model_config.model))
         if model_config.hf_config.model_type != MODEL_TYPE:
-            return Family(stored, self._options, prefix)
+            return Family(shards.checkpoint_in(Path(model_config.model)), self._options, prefix)
         contract.require(contract.V41)
 
         from sparkgap_vllm.adapter.v41.family import V41
 
-        return V41(stored, vllm_config, model_config, self._options)
+        return V41(vllm_config, model_config, self._options)
 
 
 def trim_heap() -> None:

@@ -68,12 +68,13 @@ class Stored:
         return out
 
 
-def checkpoint_in(folder: Path) -> dict[str, Stored]:
-    """The tensors of the files that the index names, or of all the files if there is no index."""
+def checkpoint_in(folder: Path, prefix: str = "") -> dict[str, Stored]:
+    """The tensors of the files that the index names for those with this prefix, or of all files if there is none."""
     if not (index := folder / INDEX).exists():
         return tensors_in(folder)
     try:
-        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        files = json.loads(index.read_bytes())["weight_map"]
+        names = sorted({file for tensor, file in files.items() if tensor.startswith(prefix)})
     except (ValueError, LookupError, TypeError, AttributeError):
         raise Refusal(f"{index} is not an index of safetensors files. Download it again.") from None
     if missing := [name for name in names if not (folder / name).is_file()]:

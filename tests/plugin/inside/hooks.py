@@ -3,12 +3,15 @@
 import contextlib
 from unittest import mock
 
+from vllm.model_executor.warmup import kernel_warmup
+from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 from vllm.models.deepseek_v41.common.engram import Engram
 from vllm.v1.attention.backends.mla import indexer
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu_worker import Worker
 
 from sparkgap_vllm.adapter import contract, log
+from sparkgap_vllm.adapter.weights import Weights
 from tests.plugin.inside import engine
 
 
@@ -25,6 +28,36 @@ def load_without_rebinding(argv, meeting):
     unbound = mock.patch.object(rebinding, "patch", mock.Mock(object=lambda *_: contextlib.nullcontext()))
     with unbound, engine.worker([*argv, "--engram-config", '{"cpu_offload":false}'], meeting):
         pass
+
+
+def order_of_a_start(argv, meeting):
+    """Stand-ins for two kernels that a model registers. One is of mHC's module, which needs TileLang and nvcc."""
+    events = []
+
+    def kernel(module):
+        methods = {"get_warmup_keys": lambda self, rows: [rows], "compile_many": lambda _, keys: events.extend(keys)}
+        return type("StandIn", (), {"__module__": module, **methods})()
+
+    allocate = Weights.allocate
+    with (
+        mock.patch.object(Weights, "allocate", lambda self: events.append("weights") or allocate(self)),
+        JitWarmupRegistry(None).activate(),
+    ):
+        JitWarmupRegistry.register(kernel("vllm.model_executor.kernels.mhc.warmup"), rows="mHC")
+        JitWarmupRegistry.register(kernel("elsewhere"), rows="another")
+        with engine.worker(argv, meeting):
+            return events
+
+
+def router_kernels_compiled(argv, meeting, gpu):
+    """Whether vLLM's warm-up gets to them. They are CuTe DSL's, which the bed lacks."""
+    with (
+        mock.patch("vllm.model_executor.kernels.linear.cute_dsl.ll_bf16.is_available", return_value=True),
+        mock.patch("vllm.model_executor.kernels.linear.cute_dsl.ll_bf16.ll_bf16_gemm_kernel") as kernel,
+        engine.worker(argv, meeting, gpu=gpu) as worker,
+    ):
+        kernel_warmup._warmup_ll_bf16_router_gemm(worker.model)
+        return kernel.warmup.called
 
 
 def as_a_later_release():

@@ -1,6 +1,6 @@
 """DeepSeek-V4.1 or its drafter: its own names, native layers beside EXL3 ones, and Engram on disk."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,6 @@ from sparkgap_vllm.adapter.options import Options
 from sparkgap_vllm.adapter.quantization import Exl3Config
 from sparkgap_vllm.adapter.v41 import cache, in_place, names, rebinding, staging, tail_skip
 from sparkgap_vllm.checkpoint import shards
-from sparkgap_vllm.checkpoint.shards import Stored
 from sparkgap_vllm.engram import tables
 from sparkgap_vllm.errors import Refusal
 from sparkgap_vllm.exl3 import Kernel
@@ -22,13 +21,13 @@ from sparkgap_vllm.exl3 import Kernel
 if TYPE_CHECKING:
     from sparkgap_vllm.adapter.v41.fused.layer import FusedLayer
 
-DRAFTER = "DSparkV41DraftModel"
+DRAFTER, DRAFTER_PREFIX = "DSparkV41DraftModel", "mtp."
 
 
 class V41(Family):
     is_known = True
 
-    def __init__(self, stored: Mapping[str, Stored], vllm_config: Any, model_config: Any, options: Options) -> None:
+    def __init__(self, vllm_config: Any, model_config: Any, options: Options) -> None:
         self._config, self._is_exl3 = model_config.hf_config, isinstance(vllm_config.quant_config, Exl3Config)
         # Only vLLM's own router reports its choices.
         self._fuses = options.fused_decode and not vllm_config.aux_output_config.enable_return_routed_experts
@@ -36,7 +35,8 @@ class V41(Family):
         self._is_drafter = is_drafter = DRAFTER in model_config.architectures
         if options.fit_cache:
             cache.check_fixed(vllm_config)
-        own = {n: t for n, t in stored.items() if n.startswith("mtp.") == is_drafter and not tables.is_table(n)}
+        stored = shards.checkpoint_in(Path(model_config.model), DRAFTER_PREFIX if is_drafter else "")
+        own = {n: t for n, t in stored.items() if n.startswith(DRAFTER_PREFIX) == is_drafter and not tables.is_table(n)}
         engram = options.engram
         self._on_disk: Sequence[tables.Table | tables.RepackedTable] = []
         if not is_drafter and engram and tables.is_repacked(engram):
@@ -66,6 +66,15 @@ class V41(Family):
     def kernels(self, model: Any) -> set[Kernel]:
         self._fused = _fused_layers(model) if self._fuses else []
         return {kernel for layer in self._fused for kernel in layer.kernels()}
+
+    def compile_stock_kernels(self) -> None:
+        if contract.is_tested() and not self._is_drafter:  # This is only a saving, so no other release is refused.
+            contract.require(contract.STOCK_KERNELS)
+
+            from sparkgap_vllm.adapter.v41 import stock_kernels
+
+            stock_kernels.compile_mhc()
+            stock_kernels.skip_unused_routers()
 
     def built(self, model: Any) -> None:
         for layer in self._fused:

@@ -45,6 +45,7 @@ class FusedLayer:
 
     def install(self) -> None:
         self._layer.forward = self
+        self._layer.ffn.gate.allow_ll_bf16_gemm = False  # It is for few rows, so vLLM need not compile it.
 
     def __call__(self, x: Any, positions: torch.Tensor, *args: Any, **options: Any) -> Any:
         fuses = positions.is_cuda and len(positions) and decodes(len(positions), self._top_k)
