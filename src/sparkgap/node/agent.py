@@ -1,5 +1,6 @@
 """Answers the head's calls, one at a time, until the connection closes."""
 
+import gc
 import pickle
 import sys
 import threading
@@ -33,3 +34,4 @@ def serve() -> None:
             )
         else:
             send(error={"cause": f"{error}.", "fix": "check that folder's permissions and free space."})
+    gc.freeze()  # The head waits for this process to end, and a last search for garbage is a tenth of its life.

@@ -49,8 +49,8 @@ def overwrite_json(path: Path, text: str) -> None:
 def read_text(path: str | Path) -> str:
     """The text of a file in /proc, /sys or /etc, stripped. It is empty if the file cannot be read."""
     try:
-        with open(path, errors="replace") as file:
-            return file.read().strip()
+        with open(path, "rb", buffering=0) as file:  # Text mode is slower, and a poll reads all of /proc.
+            return file.read().decode(errors="replace").strip()
     except OSError:
         return ""
 

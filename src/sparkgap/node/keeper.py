@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import json
 import os
 import re
@@ -194,3 +195,4 @@ class Keeper:
 
 def main() -> None:
     Keeper(Path(sys.argv[2])).run()
+    gc.freeze()  # A stop waits for this process to end, so it skips the last search for garbage.
