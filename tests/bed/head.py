@@ -17,6 +17,7 @@ from sparkgap.node import processes
 CHECKOUT = Path(__file__).resolve().parents[2]
 STANDIN = Path(__file__).with_name("standin_engine.py")
 SPARKGAP = str(Path(sys.executable).with_name("sparkgap"))
+ONE_ROOT = min(Path("/etc/ssl/certs").glob("*.pem"), default=None)  # The hub's client refuses an empty file.
 NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -46,6 +47,8 @@ class Head:
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("SPARKGAP_")}
         self.env |= {"SPARKGAP_HOME": str(self.folder / "home"), "SPARKGAP_PORT": str(self.port), **(env or {})}
         self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed sparkgap has its bytecode.
+        if warm and ONE_ROOT:  # Such a test speaks no TLS, and each client would spend 30 ms on reading all the roots.
+            self.env["SSL_CERT_FILE"] = str(ONE_ROOT)
         self.url, self.state = f"http://127.0.0.1:{self.port}", self.folder / "home/state"
 
     def recipe(self, name="recipe-under-test", **keys):

@@ -26,7 +26,10 @@ from pathlib import Path
 import sparkgap
 from sparkgap.__main__ import main
 from sparkgap.cluster import node
+from sparkgap.core import rpc
 from sparkgap.core.value import Value
+from sparkgap.node.calls import TIME_LIMITS
+from sparkgap.recipes.common import common_settings
 
 FORKED = ("sparkgap.supervisor", "sparkgap.checkpoint.hub_client")
 STEER_PYTHON = ("PYTHONPATH", "PYTHONPROFILEIMPORTTIME")
@@ -142,9 +145,13 @@ def _preload():
     gc.disable()
     for module in pkgutil.walk_packages(sparkgap.__path__, "sparkgap."):
         importlib.import_module(module.name)
-    importlib.import_module("filelock")
-    for kind in Value.__subclasses__():
+    kinds = [Value]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
         kind.model_rebuild()
+    for function in TIME_LIMITS:
+        rpc._result_type(function)
+    common_settings()
     node._program()
     gc.freeze()
     gc.enable()

@@ -8,6 +8,7 @@ import pytest
 from tests.bed.head import eventually, is_running
 from tests.bed.standin_hub import standin_hub
 
+pytestmark = pytest.mark.xdist_group("rehearsals")  # They are slow, and would be the last to start.
 WEIGHTS = "model.safetensors"
 HEADER = json.dumps({"lm_head.weight": {"dtype": "U8", "shape": [2**20], "data_offsets": [0, 2**20]}}).encode()
 FILES = {"config.json": b'{"num_hidden_layers": 30}', "tokenizer.json": b"{}"}
