@@ -35,6 +35,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, path = self.server, unquote(self.path.partition("?")[0])
+        hub.asked.append((path, self.headers["User-Agent"]))
         if path in hub.pages:
             return self.reply(200, hub.pages[path])
         _, org, model, verb, revision, name = [*path.removeprefix("/api/models").split("/", 5), *[""] * 5][:6]
@@ -93,7 +94,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url, self.repositories, self.pages = f"http://127.0.0.1:{self.server_port}", {}, {}
-        self.ranges, self.sent = [], Counter()
+        self.asked, self.ranges, self.sent = [], [], Counter()
         self.ignores_ranges, self.bytes_per_s = False, None
         # Given a file's name, an offset and the bytes there, returns those to send, or None to hang up.
         self.meddle = lambda name, offset, piece: piece

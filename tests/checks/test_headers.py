@@ -155,6 +155,15 @@ def test_a_hub_model_is_read_by_small_ranges_and_only_once(hub):
     assert read(checkpoint, dry=True) == contents and not server.ranges
 
 
+def test_the_hub_is_not_told_which_coding_agent_runs_sparkgap(hub, monkeypatch, tmp_path):
+    server, checkpoint = hub
+    server.pages["/api/agent-harnesses"] = b'{"standardEnvVars": ["AGENT"], "harnesses": {"mine": {}}}'
+    monkeypatch.setenv("AGENT", "mine")
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    read(checkpoint)
+    assert {("agent" in path, "agent/" in client) for path, client in server.asked} == {(False, False)}
+
+
 def test_a_mirror_that_ignores_ranges_gives_the_same(hub):
     server, checkpoint = hub
     server.ignores_ranges = True

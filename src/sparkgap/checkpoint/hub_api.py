@@ -23,6 +23,9 @@ FILES_AT_ONCE = 4
 RANGE_BYTES = 4 * 2**30
 WAITS_S = (0, 1, 3, 10)  # between tries that bring no byte
 
+# Or the library asks the hub for a list of coding agents, and tells it with each request which of them runs sparkgap.
+constants.HF_HUB_DISABLE_TELEMETRY = True
+
 
 def list_files(model: str, revision: str) -> tuple[str, list[ModelFile]]:
     api = HfApi()
