@@ -244,6 +244,11 @@ def test_a_catalog_recipe_gives_no_error_on_healthy_sparks(desk, name):
     assert report.memory or name == "starter"
 
 
+def test_a_recipe_may_repeat_the_engines_socket_in_one_word(desk):
+    plain = desk.judge(None, docker_image="a/b:1")
+    assert desk.judge(None, "--uds=/run/sparkgap/socket", docker_image="a/b:1").findings == plain.findings
+
+
 def test_no_public_recipe_gives_a_false_error(desk, shared):
     paths = [path for path in sorted((shared / "data/recipes").iterdir()) if path.suffix != ".tsv"]
     assert len(paths) == 34

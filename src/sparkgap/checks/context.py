@@ -66,11 +66,8 @@ class RecipeContext:
     @cached_property
     def options(self) -> Options:
         """Without the flag that keeps the engine private: SGLang's is `--config`, which makes rules hold back."""
-        argv = list((rank := self.plan.ranks[0]).argv)
-        if rank.private_file:
-            at = argv.index(self.engine.private_flag)
-            del argv[at : at + 2]
-        return Options(argv, rank.env)
+        rank = self.plan.ranks[0]
+        return Options(rank.argv, rank.env, without=self.engine.private_flag if rank.private_file else "")
 
     @cached_property
     def shape(self) -> Shape:

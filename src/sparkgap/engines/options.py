@@ -103,8 +103,8 @@ def _decoded(text: str) -> Any:
 
 
 class Options:
-    def __init__(self, argv: Sequence[str], env: Mapping[str, str]) -> None:
-        self.flags, self.env = _flags(argv), env
+    def __init__(self, argv: Sequence[str], env: Mapping[str, str], without: str = "") -> None:
+        self.flags, self.env = [given for given in _flags(argv) if given.name != without], env
 
     def has(self, *flags: str) -> bool:
         return any(given.name in flags for given in self.flags)
