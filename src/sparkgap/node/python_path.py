@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 
 from sparkgap.node import images, programs
 from sparkgap.node.calls import CallError, call
@@ -14,14 +15,22 @@ def with_first(folder: str, env: dict[str, str]) -> dict[str, str]:
     return env | {"PYTHONPATH": ":".join(filter(None, [folder, env.get("PYTHONPATH", INHERITED)]))}
 
 
+def inherits(env: dict[str, str]) -> bool:
+    return env.get("PYTHONPATH", "").endswith(f":{INHERITED}")
+
+
+def inheriting(env: dict[str, str], theirs: Mapping[str, str]) -> dict[str, str]:
+    """Returns `env`, with the path of `theirs` in the place of INHERITED."""
+    if not inherits(env):
+        return env
+    ours = env["PYTHONPATH"].removesuffix(f":{INHERITED}")
+    return env | {"PYTHONPATH": ":".join(filter(None, [ours, theirs.get("PYTHONPATH")]))}
+
+
 @call()
 def resolved(env: dict[str, str], runtime: str, image: str) -> dict[str, str]:
-    """Returns `env`, with the image's own path in the place of INHERITED. With no `image`, it takes this node's."""
-    ours, inherits, _ = env.get("PYTHONPATH", "").partition(f":{INHERITED}")
-    if not inherits:
-        return env
-    theirs = _variables_of(runtime, image) if image else os.environ
-    return env | {"PYTHONPATH": ":".join(filter(None, [ours, theirs.get("PYTHONPATH")]))}
+    """As `inheriting`, from the image's variables, which never leave this node. With no `image`, from this node's."""
+    return inheriting(env, _variables_of(runtime, image) if image and inherits(env) else os.environ)
 
 
 def _variables_of(runtime: str, image: str) -> dict[str, str]:

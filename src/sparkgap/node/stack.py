@@ -43,13 +43,15 @@ def probe(runtime: str, image: str, question: dict[str, Any], scanner: str, use:
         answered, text = programs.run(runtime, "image", "inspect", image)
         if not answered:
             return replace(found, why_not=text[:400])
-        subject, build = _described(json.loads(text)[0])
-        found = replace(found, image=build)
+        about = json.loads(text)[0]
+        subject, variables = about["Id"], images.variables(about)
+        found = replace(found, image=(build := _build_of(about)))
         if build.processor in set(PROCESSORS.values()) - {found.node_processor}:
             return replace(found, why_not="it cannot run here")
     else:
         subject = shutil.which(question["program"], path=question["env"].get("PATH")) or ""
-    question = question | {"env": python_path.resolved(question["env"], runtime, image)}
+        variables = dict(os.environ)
+    question = question | {"env": python_path.inheriting(question["env"], variables)}
     key = hashlib.sha256(json.dumps([subject, question, scanner], sort_keys=True).encode()).hexdigest()[:16]
     path = own_folder("cache") / "probes" / f"{key}.json"
     kept = read_json(path)
@@ -71,10 +73,10 @@ def probe(runtime: str, image: str, question: dict[str, Any], scanner: str, use:
     return replace(found, stack=stack)
 
 
-def _described(image: dict[str, Any]) -> tuple[str, ImageBuild]:
+def _build_of(image: dict[str, Any]) -> ImageBuild:
     variables, architecture = images.variables(image), image.get("Architecture", "")
     of_build = {name: variables[name] for name in BUILD_VARIABLES if name in variables}
-    return image["Id"], ImageBuild(PROCESSORS.get(architecture, architecture), of_build)
+    return ImageBuild(PROCESSORS.get(architecture, architecture), of_build)
 
 
 def _stamps(folders: list[str]) -> dict[str, int]:

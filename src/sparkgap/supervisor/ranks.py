@@ -89,7 +89,9 @@ class RankGroup:
         limits = guard.Limits(
             floor_gib=common.memguard_gib, hold_s=common.memguard_hold_s, hard_gib=common.memguard_hard_gib
         )
-        env = await node.run(python_path.resolved, rank.env, rank.runtime, rank.local_image or "")
+        env = dict(rank.env)
+        if python_path.inherits(env):
+            env = await node.run(python_path.resolved, env, rank.runtime, rank.local_image or "")
         if rank.gid and (index := await node.run(network.gid_index, rank.gid.device, rank.gid.address)) is not None:
             env |= dict.fromkeys(rank.gid.variables, str(index))
         inherited = client_env(env) if rank.container else env
