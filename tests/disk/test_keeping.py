@@ -8,6 +8,7 @@ import random
 import shutil
 import subprocess
 import threading
+import time
 from pathlib import Path
 
 import filelock
@@ -16,10 +17,12 @@ from huggingface_hub import scan_cache_dir
 
 from sparkgap.cli import completion
 from sparkgap.cli.terminal import TerminalUi
-from sparkgap.core.errors import SparkgapError
+from sparkgap.cluster.node import Node
+from sparkgap.core.errors import SparkgapError, Unreachable
 from sparkgap.deploy import systemd
 from sparkgap.deploy.disk import prune, room
-from sparkgap.node import processes, software
+from sparkgap.node import processes, removal, software
+from sparkgap.node.calls import CallError
 from sparkgap.node.disk import hub_cache
 from sparkgap.state.deployment import Deployment
 from sparkgap.state.records import State
@@ -192,6 +195,28 @@ def test_a_prune_that_is_killed_at_any_point_leaves_nothing_that_passes_for_whol
         assert not any("Blob missing" in str(warning) for warning in scan_cache_dir(hub_cache()).warnings)
         command("prune", "--yes")
         assert (everything(), scan_cache_dir(hub_cache()).warnings) == (wanted, []), point
+
+
+@pytest.mark.parametrize("late", [removal.remove, removal.finish])
+def test_a_call_that_a_cut_link_held_up_changes_nothing(home, monkeypatch, late):
+    Recipe("old", model(0))
+    held = []
+
+    async def run(self, function, *args):
+        if function is late:
+            held.extend(args)
+            raise Unreachable("The link is cut.")
+        return function(*args)
+
+    monkeypatch.setattr(Node, "run", run)
+    monkeypatch.setattr(Node, "follow", lambda self, _, *call: run(self, *call))
+    with pytest.raises(SparkgapError):
+        command("prune", "--yes")
+    before, later = contents(home.parent), time.monotonic() + removal.FRESH_S + 1
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    with pytest.raises(CallError, match="held up"):
+        late(*held)
+    assert contents(home.parent) == before
 
 
 def test_tab_offers_the_users_own_recipes_to_the_commands_that_know_their_names():

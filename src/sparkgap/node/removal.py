@@ -1,12 +1,16 @@
 """Removes what the head has chosen from this node's inventory. It can be killed at any point, and run again.
 
 Whatever is not whole has first lost its name, and each link goes before what it leads to.
+
+A call that was sent into a cut link can arrive after its command has ended, when a launch needs those files again. So
+each call carries a reading of this node's `clock`, and is refused unless that is fresh.
 """
 
 import contextlib
 import os
 import shlex
 import shutil
+import time
 from pathlib import Path
 
 from sparkgap.node import derived, fetched, files, inventory, own_images, uses
@@ -14,10 +18,23 @@ from sparkgap.node.calls import CallError, call, progress
 from sparkgap.node.disk import hub_cache, own_folder
 from sparkgap.node.things import Thing
 
+FRESH_S = 5  # SSH takes longer than this to give up on a link.
+
+
+@call()
+def clock() -> float:
+    return time.monotonic()
+
+
+def _refuse_if_late(sent_at: float) -> None:
+    if time.monotonic() - sent_at > FRESH_S:
+        raise CallError("the order to remove files was held up on its way, so it was not carried out.")
+
 
 @call(timeout_s=None)
-def remove(things: list[Thing]) -> dict[str, str]:
+def remove(things: list[Thing], sent_at: float) -> dict[str, str]:
     """Returns, by key, why something is still there. What such a thing links to stays as well."""
+    _refuse_if_late(sent_at)
     left: dict[str, str] = {}
     linked: set[str] = set()
     for thing in sorted(things, key=_turn):
@@ -91,8 +108,9 @@ def _allow_deleting(folder: Path) -> None:
 
 
 @call(timeout_s=600)
-def finish(use_ids: list[str], repositories: list[str]) -> None:
+def finish(use_ids: list[str], repositories: list[str], sent_at: float) -> None:
     """Forgets these launches, which used these repositories, and removes the folders that our files have left empty."""
+    _refuse_if_late(sent_at)
     hub = hub_cache()
     marked = [folder for folder in hub.glob("models--*") if os.path.isdir(folder / fetched.FOLDER)]
     for repository in marked:

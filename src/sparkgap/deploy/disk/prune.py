@@ -152,11 +152,12 @@ async def _carry_out(choice: Choice, node: Node, ui: Ui) -> None:
     items, left = [item for item in choice.going if item.host == node.host], {}
     if items:
         with ui.step(f"Remove {size_text(sum(item.size for item in items))} from the {node.name}") as task:
-            left = await node.follow(task.say, removal.remove, [thing for item in items for thing in item.things])
+            things = [thing for item in items for thing in item.things]
+            left = await node.follow(task.say, removal.remove, things, await node.run(removal.clock))
     for item in items:
         choice.freed += sum(thing.size for thing in item.things if thing.key not in left)
         if reason := next((left[thing.key] for thing in item.things if thing.key in left), ""):
             choice.left.append(f"{node.name}: {item.path}: {reason}")
     records = [each for each in choice.forgotten if each.use]
     names = repositories(key for each in records for key in each.keys)
-    await node.run(removal.finish, [each.use for each in records], sorted(names))
+    await node.run(removal.finish, [each.use for each in records], sorted(names), await node.run(removal.clock))
