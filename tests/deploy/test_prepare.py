@@ -169,6 +169,12 @@ def test_a_pinned_file_that_is_gone_changed_or_out_of_reach_is_told_apart_before
     assert ("cannot be reached" in head.run("prepare", recipe, status=1).stderr, hub.sent) == (True, {})
 
 
+def test_an_input_whose_host_has_two_dots_in_a_row_is_refused_in_words(head):
+    head.env["no_proxy"] = "*"
+    recipe = head.standin_recipe("{kit}", inputs={"kit": {"url": "http://127.0..1/kit.tar"}})
+    assert "no valid host name" in head.run("prepare", recipe, status=1).stderr
+
+
 def test_a_mirror_that_ignores_ranges_still_gives_the_right_file(head):
     with standin_hub({FIRST: FILES[FIRST]}) as hub:
         head.env |= {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(head.folder / "hub")}

@@ -84,7 +84,9 @@ def test_urls_are_taken_as_people_type_them(typed):
     assert base_url(typed) == "http://a:8/v1"
 
 
-@pytest.mark.parametrize("typed", ["", "ftp://a/v1", "http://a:99999/v1", "http://a/api", "http://me:secret@a/v1"])
+@pytest.mark.parametrize(
+    "typed", ["", "ftp://a/v1", "http://a:99999/v1", "a..b:8", "http://a/api", "http://me:secret@a/v1"]
+)
 def test_a_bad_url_is_refused_without_being_repeated(typed):
     with pytest.raises(UsageError) as refusal:
         base_url(typed)

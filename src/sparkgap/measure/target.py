@@ -59,7 +59,8 @@ def base_url(text: str) -> str:
     text = text.strip()
     try:
         parts = urlsplit(text if "://" in text else f"http://{text}")
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        host = (parts.hostname or "").encode("idna")  # As a look-up would, it refuses a name such as `10.0..2`.
+        usable = bool(host) and parts.scheme in ("http", "https") and parts.port != 0
     except ValueError:
         usable = False
     # The URL is not repeated in these messages, because it may hold a secret.

@@ -37,6 +37,8 @@ def _body(url: str) -> Iterator[bytes]:
                 yield data
             if reply.length:
                 raise http.client.IncompleteRead(b"", reply.length)
+    except UnicodeError as error:  # from the look-up of a name such as `example..org`
+        raise CallError(f"{url} has no valid host name.", fix="correct that input's `url`.") from error
     except (OSError, http.client.HTTPException) as error:
         if isinstance(error, urllib.error.HTTPError) and error.code in (401, 403, 404, 410):
             fix = "correct that input's `url` in a copy of the recipe."
