@@ -82,16 +82,19 @@ def by_class(kernels_ms: Mapping[str, float]) -> dict[str, float]:
 
 
 def decode_tok_s(weights: Weights, gpu: Gpu, step: Mapping[str, Any], levers_on: bool) -> float:
-    """From the means of a step. The time in which the measured GPU waited is taken to be the same on a Spark."""
+    """From the means of a step. A Spark's CPU is taken to be as fast as the measured host's."""
     passes = step["drafter_passes"]
     if levers_on:
         weights = replace(weights, drafter=weights.drafter - weights.screened)
     kernels = _kernels_ms(weights, gpu, step["kernels_ms"], step["distinct_experts"], passes)
     disk = step["engram_reads"] / DISK_READS_A_MS
-    if levers_on:  # One layer comes before the first table, and thirteen more before the second.
-        disk = max(0, disk / 2 - kernels / LAYERS, disk - 14 * kernels / LAYERS)
     link = _link_ms(LAYERS + passes * DRAFTER_LAYERS, step["rows"])
-    return 1e3 * step["tokens"] / (kernels + disk + link + max(0, step["wall_ms"] - step["gpu_ms"]))
+    if not levers_on:  # The GPU waits for the host in every step.
+        return 1e3 * step["tokens"] / (kernels + disk + link + max(0, step["wall_ms"] - step["gpu_ms"]))
+    # One layer comes before the first table, and thirteen more before the second.
+    disk = max(0, disk / 2 - kernels / LAYERS, disk - 14 * kernels / LAYERS)
+    # The host prepares the next step beside the GPU, and took at most the measured step's time for that.
+    return 1e3 * step["tokens"] / max(kernels + disk + link, step["wall_ms"])
 
 
 def _kernels_ms(weights: Weights, gpu: Gpu, measured: Mapping[str, float], experts: float, passes: float) -> float:
