@@ -29,6 +29,6 @@ def extend(model: Any, rings: Rings | None) -> None:
 
 
 def _record_every_width(graphs: Any, config: Any) -> None:
-    """On Hopper vLLM replays the making of attention's metadata from graphs too, but only for the widest steps."""
+    """On Hopper without `indexer_sparse_logits`, vLLM has graphs for attention's metadata, but only of one width."""
     widths = sorted(config.get_decode_cudagraph_query_lens(config.uniform_decode_query_len), reverse=True)
     graphs.capture_keys = lambda: [key for rows in widths for key in type(graphs)(config, rows).capture_keys()]
