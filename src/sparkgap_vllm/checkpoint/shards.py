@@ -69,7 +69,7 @@ class Stored:
 
 
 def checkpoint_in(folder: Path, prefix: str = "") -> dict[str, Stored]:
-    """The tensors of the files that the index names for those with this prefix, or of all files if there is none."""
+    """The tensors of each file in which the index lists a name with this prefix. With no index, those of all files."""
     if not (index := folder / INDEX).exists():
         return tensors_in(folder)
     try:
