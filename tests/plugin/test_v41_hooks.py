@@ -61,6 +61,12 @@ def test_recipe_gets_cuda_graphs_for_its_busiest_decode_steps(ranks, tmp_path, s
     assert found == most_streams
 
 
+def test_attentions_metadata_gets_a_graph_for_every_width_of_step(ranks, exl3):
+    stock, ours = ranks.processes[0].call("tests.plugin.inside.hooks:steps_with_metadata_graphs", [*exl3, *drafting()])
+    assert stock == {(1, 32), (2, 32)}
+    assert ours == stock | {(streams, rows) for streams in (1, 2, 3, 4) for rows in (6, 16)}
+
+
 def test_the_fitted_cache_holds_the_context_by_vllms_own_count(ranks, tmp_path):
     narrow = {name: TINY[name] for name in ("vocab_size", "hidden_size", "n_routed_experts", "dspark_noise_token_id")}
     files.write_description(tmp_path, FORTY_LAYERS | narrow, Form.DECODED)

@@ -60,6 +60,18 @@ def router_kernels_compiled(argv, meeting, gpu):
         return kernel.warmup.called
 
 
+def steps_with_metadata_graphs(argv):
+    """The streams and the rows a stream of each, as vLLM has them and with the plugin's drafts."""
+    from vllm.models.deepseek_v41.nvidia.specialized_decode.runtime.metadata_graphs import AttnMetadataCudaGraphs
+
+    from sparkgap_vllm.adapter.v41.drafts.model_state import _record_every_width
+
+    config = engine.configure(argv)
+    stock, ours = (AttnMetadataCudaGraphs(config, config.uniform_decode_query_len) for _ in range(2))
+    _record_every_width(ours, config)
+    return [{(streams, rows // streams) for streams, _, rows, _ in each.capture_keys()} for each in (stock, ours)]
+
+
 def as_a_later_release():
     """The warning for a release that has changed only its number, and the refusal once it has changed three names."""
     engine.standins.install()
