@@ -1,4 +1,6 @@
-"""Where vLLM has no hook, a name is rebound in memory. Read this first when vLLM changes, then `in_place` and `fused`.
+"""Where vLLM has no hook, a name is rebound in memory.
+
+Read this first when vLLM changes, then `in_place`, `fused` and `stock_kernels`.
 
 The classes are rebound only while the plugin's loader builds a model. The functions are called later, so they stay
 rebound, and leave any other model to vLLM's own. `contract` lists each name.

@@ -18,16 +18,17 @@ def compile_mhc() -> None:
     vLLM would run four compilers at once beside the weights, after its first step had compiled several one by one.
     """
     began, registered = time.monotonic(), JitWarmupRegistry._active.get()
-    if not registered:  # vLLM's warm-up is off.
+    by_kernel = registered._registrations if registered else {}
+    kernels = [kernel for kernel in by_kernel if type(kernel).__module__ == MHC_KERNELS]
+    if not kernels:  # vLLM's warm-up is off.
         return
     early = JitWarmupRegistry(registered.vllm_config)
     with early.activate():
-        for kernel, registrations in registered._registrations.items():
-            for args, kwargs in registrations if type(kernel).__module__ == MHC_KERNELS else ():
+        for kernel in kernels:
+            for args, kwargs in by_kernel[kernel]:
                 early.register(kernel, *args, **kwargs)
-    if early:
-        early.warmup()
-        log.info("sparkgap: vLLM's mHC kernels were ready in %.1f s, before the weights.", time.monotonic() - began)
+    early.warmup()
+    log.info("sparkgap: vLLM's mHC kernels were ready in %.1f s, before the weights.", time.monotonic() - began)
 
 
 @functools.cache
