@@ -145,6 +145,37 @@ def test_each_node_repacks_its_own_columns_of_engram(bed, cluster, hub, tmp_path
         assert (run(*host.enter, "ls", rank["argv"][-1]).split(), rank["prepare"]) == (["engram.json", column], [])
 
 
+@pytest.fixture
+def step_for_each_rank(cluster, hub):
+    steps = {"out": {"start_from": ["tables"], "env": {"RANK": "{rank}"}}}
+    return cluster.standin_recipe("{out}", required_nodes=2, inputs={"tables": {"hub": "org/model"}}, steps=steps)
+
+
+@pytest.mark.parametrize("with_record", [True, False], ids=["before its removal", "during its removal"])
+def test_a_delivered_folder_leaves_the_head_after_a_prepare_that_was_cut_off(
+    bed, cluster, step_for_each_rank, with_record
+):
+    cluster.run("prepare", step_for_each_rank)
+    [record] = (bed.hosts[1].home / ".cache/sparkgap/derived").glob("*.json")
+    delivered, on_head = record.with_suffix(""), cluster.folder / "home/cache/derived"
+    before = sorted(os.listdir(on_head))
+    assert delivered.name not in before
+
+    # A stand-in for the cut, whose moment is too short to hit: what it leaves on the head.
+    run("cp", "--archive", delivered, *[record] * with_record, on_head)
+    assert cluster.json("prepare", step_for_each_rank)["changed"] is False
+    assert (sorted(os.listdir(on_head)), contents(delivered)) == (before, FILES)
+
+
+def test_a_workers_folder_stays_in_a_cache_that_it_shares_with_the_head(bed, cluster, step_for_each_rank):
+    (shared := bed.hosts[1].home / ".cache/sparkgap").mkdir(parents=True)
+    (cluster.folder / "home").mkdir(exist_ok=True)
+    (cluster.folder / "home/cache").symlink_to(shared)
+    for changed in (True, False):
+        assert cluster.json("prepare", step_for_each_rank)["changed"] is changed
+        assert [contents(folder) for folder in shared.glob("derived/*/")] == [FILES, FILES]
+
+
 def test_the_plugin_reaches_a_worker_where_python_finds_its_entry_point(bed, cluster):
     recipe = cluster.standin_recipe(required_nodes=2, plugin=True)
     cluster.run("prepare", recipe)

@@ -1,5 +1,7 @@
 """Makes a derived folder on a node, or delivers the head's to a worker."""
 
+import os
+import tempfile
 from importlib import metadata
 
 from sparkgap.cluster.node import Node
@@ -7,9 +9,10 @@ from sparkgap.core.errors import SparkgapError
 from sparkgap.deploy.prepare.context import JobContext
 from sparkgap.deploy.prepare.copies import CopySource
 from sparkgap.deploy.prepare.engine import fingerprint
-from sparkgap.node import derived, fetching, overlay, repack, steps
+from sparkgap.node import derived, fetching, files, overlay, repack, steps
+from sparkgap.node.partial import ModelFile
 from sparkgap.plan.container import mountable
-from sparkgap.plan.derived import PLUGIN_SOURCE, plugin_files
+from sparkgap.plan.derived import PLUGIN_SOURCE, DerivedFolder, plugin_files
 from sparkgap.plan.jobs import Deliver, Make
 from sparkgap.recipes.placeholders import fill
 from sparkgap.recipes.preparation import MODEL, OVERLAID, OVERLAY, Input, Step
@@ -75,14 +78,33 @@ async def deliver(job: Deliver, context: JobContext) -> None:
     ours, theirs = (context.survey.folder(name, job.node, node) for node in (0, job.node))
     if not (record := await head.run(derived.read_record, ours)):
         raise SparkgapError(f"head: {ours} was removed while it was needed.", fix="try again.")
-    if await worker.run(derived.made, {theirs: record.image}):
-        return  # The two share that folder.
-    absent = await worker.run(derived.begin_copy, theirs, record)
-    await context.send_files(name, CopySource(ours), absent, job.node, theirs)
-    await worker.run(derived.finish_copy, theirs, record)
-    others = context.survey.derived_folders[job.node].values()
-    if job.derived.per_rank and not any(name in other.needs for other in others):
-        await head.run(derived.remove, ours)  # Only that worker ever reads it.
+    if not await worker.run(derived.made, {theirs: record.image}):  # The two may share that folder.
+        absent = await worker.run(derived.begin_copy, theirs, record)
+        await context.send_files(name, CopySource(ours), absent, job.node, theirs)
+        await worker.run(derived.finish_copy, theirs, record)
+    await _remove_heads_copy(job.derived, worker, context)
+
+
+async def remove_delivered(context: JobContext) -> None:
+    """Removes the head's copies of what workers have already. A run that was cut off may have left them."""
+    survey = context.survey
+    for worker in context.nodes[1:]:
+        for folder in survey.derived_folders[worker.rank].values():
+            if survey.folder(folder.name, worker.rank, worker.rank) in survey.nodes[worker.rank].made:
+                await _remove_heads_copy(folder, worker, context)
+
+
+async def _remove_heads_copy(folder: DerivedFolder, worker: Node, context: JobContext) -> None:
+    """Removes it if only that worker ever reads the folder, and has a copy of its own."""
+    ours, theirs = (context.survey.folder(folder.name, worker.rank, node) for node in (0, worker.rank))
+    is_needed = any(folder.name in other.needs for other in context.survey.derived_folders[worker.rank].values())
+    if not folder.per_rank or is_needed or not os.path.isdir(ours):
+        return
+    # Paths do not tell whether the two share a disk, but a new file does.
+    with tempfile.NamedTemporaryFile(dir=ours, prefix=".") as probe:
+        is_separate = await worker.run(files.missing, theirs, [ModelFile(os.path.basename(probe.name), 0)])
+    if is_separate:
+        await context.nodes[0].run(derived.remove, ours)
 
 
 async def require_same_image(context: JobContext) -> None:

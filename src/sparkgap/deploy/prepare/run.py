@@ -65,6 +65,7 @@ async def prepare_nodes(found: Assessment, ui: Ui) -> None:
         ui.note(f"The recipe does not pin {plan.recipe.model}; this machine keeps to {plan.revision}.")
     await needs.record(found)
     async with contextlib.aclosing(JobContext(found, ui)) as context:
+        await folders.remove_delivered(context)
         await run(filter(_is_small, found.jobs))
         await run(job for job in found.jobs if isinstance(job, jobs.EngineJob) and job.node == 0)
         (await check_engine_code(found.survey, plan, found.nodes)).raise_errors(ui)
