@@ -67,6 +67,12 @@ def test_attentions_metadata_gets_a_graph_for_every_width_of_step(ranks, exl3):
     assert ours == stock | {(streams, rows) for streams in (1, 2, 3, 4) for rows in (6, 16)}
 
 
+def test_with_dense_indexers_all_of_hoppers_metadata_can_be_recorded(ranks, exl3):
+    argv = [*exl3, *drafting(), "--attention-config.indexer_sparse_logits=false"]
+    builders = ranks.one("hooks:metadata_builders", argv, gpu=HOPPER)
+    assert "HopperIndexerMetadataBuilder" in builders and all(builders.values()), builders
+
+
 def test_the_fitted_cache_holds_the_context_by_vllms_own_count(ranks, tmp_path):
     narrow = {name: TINY[name] for name in ("vocab_size", "hidden_size", "n_routed_experts", "dspark_noise_token_id")}
     files.write_description(tmp_path, FORTY_LAYERS | narrow, Form.DECODED)

@@ -72,6 +72,16 @@ def steps_with_metadata_graphs(argv):
     return [{(streams, rows // streams) for streams, _, rows, _ in each.capture_keys()} for each in (stock, ours)]
 
 
+def metadata_builders(argv, meeting, gpu):
+    """For each builder of attention's metadata, whether vLLM can record it in a CUDA graph."""
+    from vllm.models.deepseek_v41.nvidia.specialized_decode.runtime.metadata_graphs import _recordable_builders
+
+    with engine.worker(argv, meeting, gpu=gpu) as worker:
+        layers = worker.config.compilation_config.static_forward_context.values()
+        builders = {each.get_attn_backend().get_builder_cls() for each in layers if hasattr(each, "get_attn_backend")}
+        return {each.__name__: each in _recordable_builders() for each in builders}
+
+
 def as_a_later_release():
     """The warning for a release that has changed only its number, and the refusal once it has changed three names."""
     engine.standins.install()
