@@ -119,3 +119,19 @@ def test_a_copy_that_lacks_layers_is_dropped_and_a_new_build_under_an_old_name_r
         containers.podman(stores[0], "rmi", "--all", "--force")
         assert "an earlier build" in cluster.run("prepare", recipe, status=1).stderr
         assert [job["job"] for job in cluster.json("prepare", recipe)["jobs"]] == ["make out"]
+
+
+@pytest.mark.engine  # It takes as long as one.
+def test_a_runtime_that_fails_after_the_pull_is_not_taken_to_lack_the_image(store, bed, cluster):
+    cluster.env["SPARKGAP_CONTAINER_RUNTIME"], cluster.standin = "podman", ["/standin_engine.py"]
+    labelled = ["ENV PATH=/usr/bin", "LABEL build=7"]
+    keys = {"steps": {"out": {"run": [["python3", "-c", "open('made', 'w')"]]}}, "image_labels": {"build": "7"}}
+    with containers.bare_runtimes(bed), containers.published(bed.hosts[0], {}, labelled) as image:
+        # A stand-in for a store that is too busy to answer.
+        plain = (podman := bed.hosts[0].disk / "bin/podman").read_text()
+        podman.write_text(plain.replace("\n", '\n[[ "$1 $2" == "image inspect" ]] && echo busy >&2 && exit 125\n', 1))
+        recipe = cluster.standin_recipe("{out}", docker_image=image, **keys)
+        error = cluster.run("prepare", recipe, status=1).stderr
+        assert f"could not inspect {image}" in error and "busy" in error
+        podman.write_text(plain)
+        assert [cluster.json("prepare", recipe)["changed"] for _ in range(2)] == [True, False]

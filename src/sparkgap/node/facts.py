@@ -119,7 +119,7 @@ def _container_runtime(needs: EngineNeeds) -> tuple[str, dict[str, Image], str]:
     """Returns the first runtime that works and the images that it has, or else every runtime's error message."""
     complaints = []
     for runtime in filter(shutil.which, needs.runtimes):
-        found = {name: image for name in needs.images if (image := images.inspect(runtime, name))}
+        found = {name: image for name in needs.images if (image := images.find(runtime, name))}
         works, complaint = (True, "") if found else programs.run(runtime, "ps", "--quiet")
         if works:
             return runtime, found, ""

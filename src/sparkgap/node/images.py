@@ -10,6 +10,7 @@ from sparkgap.node import programs
 from sparkgap.node.calls import CallError, call
 
 STORE_FOLDER = {"docker": "{{.DockerRootDir}}\n{{.DriverStatus}}", "podman": "{{.Store.GraphRoot}}"}
+BUSY_STORE_S = 120  # for an answer while a preparation fills the disk
 
 
 @dataclass(frozen=True)
@@ -19,13 +20,33 @@ class Image:
     size: int = 0
 
 
+def inspect(runtime: str, image: str, timeout_s: float = 20) -> dict[str, Any]:
+    """What the runtime says of an image. Raises if it lacks the image, or does not answer."""
+    answered, text = programs.run(runtime, "image", "inspect", image, timeout_s=timeout_s)
+    if not answered:
+        fix = f"see that `{runtime} images` works, then run `sparkgap prepare`, which fetches the image if it is gone."
+        raise CallError(f"could not inspect {image}.", detail=text, fix=fix)
+    about: dict[str, Any] = json.loads(text)[0]
+    return about
+
+
 @call()
-def inspect(runtime: str, image: str) -> Image | None:
-    """None if the image is absent. Ids differ between stores, so the fingerprint hashes its layers and settings."""
-    found, text = programs.run(runtime, "image", "inspect", image)
-    if not found:
+def find(runtime: str, image: str) -> Image | None:
+    """For an image that may be absent."""
+    try:
+        return _summary(inspect(runtime, image))
+    except CallError:
         return None
-    about = json.loads(text)[0]
+
+
+@call(timeout_s=BUSY_STORE_S + 30)
+def get(runtime: str, image: str) -> Image:
+    """For an image that must be there, so that a runtime's failure never passes for its absence."""
+    return _summary(inspect(runtime, image, BUSY_STORE_S))
+
+
+def _summary(about: dict[str, Any]) -> Image:
+    """Ids differ between stores, so the fingerprint hashes the image's layers and settings."""
     config = about.get("Config") or {}
     traits = [config.get(key) or None for key in ("Env", "Entrypoint", "Cmd", "WorkingDir")]
     fingerprint = hashlib.sha256(json.dumps([about["RootFS"].get("Layers"), traits]).encode()).hexdigest()
@@ -33,7 +54,7 @@ def inspect(runtime: str, image: str) -> Image | None:
 
 
 def variables(about: dict[str, Any]) -> dict[str, str]:
-    """`about` is what `image inspect` says of one image."""
+    """`about` is what `inspect` returns."""
     return dict(each.partition("=")[::2] for each in (about.get("Config") or {}).get("Env") or [])
 
 

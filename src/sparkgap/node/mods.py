@@ -29,7 +29,7 @@ def apply(runtime: str, base: str, options: list[str], steps: list[ModStep], ima
     name = f"sparkgap-mods-{image.rpartition(':')[2]}"
     if programs.run(runtime, "container", "inspect", name)[0]:  # left over from a power cut
         containers.remove(runtime, name)
-    found = images.inspect(runtime, base)
+    fingerprint = images.get(runtime, base).fingerprint
     # The image would keep the container's variables, so each step gets its own, and a proxy's password stays here.
     options = [*options, *["--http-proxy=false"] * (runtime == "podman"), "--pull", "never", "--network", "host"]
     try:
@@ -38,7 +38,7 @@ def apply(runtime: str, base: str, options: list[str], steps: list[ModStep], ima
             progress(step.name)
             _run_step(runtime, name, step)
         programs.run(runtime, "kill", name)  # with whatever a mod has left running
-        _must(runtime, "commit", "--change", f"LABEL {label}={found.fingerprint if found else ''}", name, image)
+        _must(runtime, "commit", "--change", f"LABEL {label}={fingerprint}", name, image)
     finally:
         containers.remove(runtime, name)
 

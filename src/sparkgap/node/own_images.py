@@ -114,9 +114,8 @@ def pull(runtime: str, name: str) -> None:
     claim(runtime, [name])
     earlier_tags = programs.run(runtime, "images", "--format", "{{.Repository}}:{{.Tag}}")[1].split()
     images.pull(runtime, name)
-    found, text = programs.run(runtime, "image", "inspect", name)
-    for begun in (each for each in _claims(runtime) if found and each.name == name):
-        about = json.loads(text)[0]
+    about = images.inspect(runtime, name, images.BUSY_STORE_S)
+    for begun in (each for each in _claims(runtime) if each.name == name):
         tags = [tag for tag in about["RepoTags"] or [] if tag not in earlier_tags]
         write_whole(_claim_path(runtime, name), json.dumps(asdict(replace(begun, id=_bare(about["Id"]), tags=tags))))
 

@@ -1,11 +1,10 @@
 """Puts the plugin before the PYTHONPATH that an image or a node already has, which a plan cannot know."""
 
-import json
 import os
 from collections.abc import Mapping
 
-from sparkgap.node import images, programs
-from sparkgap.node.calls import CallError, call
+from sparkgap.node import images
+from sparkgap.node.calls import call
 
 INHERITED = "{inherited}"  # the last entry of such a path
 
@@ -30,11 +29,4 @@ def inheriting(env: dict[str, str], theirs: Mapping[str, str]) -> dict[str, str]
 @call()
 def resolved(env: dict[str, str], runtime: str, image: str) -> dict[str, str]:
     """As `inheriting`, from the image's variables, which never leave this node. With no `image`, from this node's."""
-    return inheriting(env, _variables_of(runtime, image) if image and inherits(env) else os.environ)
-
-
-def _variables_of(runtime: str, image: str) -> dict[str, str]:
-    answered, text = programs.run(runtime, "image", "inspect", image)
-    if not answered:
-        raise CallError(f"could not inspect {image}.", detail=text, fix="`sparkgap prepare` fetches it if it is gone.")
-    return images.variables(json.loads(text)[0])
+    return inheriting(env, images.variables(images.inspect(runtime, image)) if image and inherits(env) else os.environ)

@@ -28,7 +28,8 @@ def clock() -> float:
 
 def _refuse_if_late(sent_at: float) -> None:
     if time.monotonic() - sent_at > FRESH_S:
-        raise CallError("the order to remove files was held up on its way, so it was not carried out.")
+        cause = "the order to remove files was held up on its way, so it was not carried out."
+        raise CallError(cause, fix="run this command again.")
 
 
 @call(timeout_s=None)

@@ -9,8 +9,8 @@ import subprocess
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from sparkgap.node import images, inside, programs, python_path
-from sparkgap.node.calls import call
+from sparkgap.node import images, inside, python_path
+from sparkgap.node.calls import CallError, call
 from sparkgap.node.disk import own_folder, read_json, write_whole
 
 TIMEOUT_S = 240
@@ -40,10 +40,10 @@ def probe(runtime: str, image: str, question: dict[str, Any], scanner: str, use:
     """`question` goes to `stack_scan.answer`. `scanner`, a digest of this code, keeps releases apart in the cache."""
     found = Probe(node_processor=os.uname().machine)
     if image:
-        answered, text = programs.run(runtime, "image", "inspect", image)
-        if not answered:
-            return replace(found, why_not=text[:400])
-        about = json.loads(text)[0]
+        try:
+            about = images.inspect(runtime, image)
+        except CallError as error:
+            return replace(found, why_not=error.detail[:400])
         subject, variables = about["Id"], images.variables(about)
         found = replace(found, image=(build := _build_of(about)))
         if build.processor in set(PROCESSORS.values()) - {found.node_processor}:

@@ -38,15 +38,23 @@ async def pull(job: Job, context: JobContext) -> None:
     runtime, reference = survey.nodes[job.node].facts.runtime, survey.recipe.docker_image
     with context.ui.step(f"Pull {reference} on the {node.name}") as task:
         await node.follow(task.say, own_images.pull, runtime, reference)
-    image = await node.run(images.inspect, runtime, reference)
-    for finding in wrong_labels(survey.recipe, image.labels if image else {}):
+    image = await node.run(images.get, runtime, reference)
+    for finding in wrong_labels(survey.recipe, image.labels):
         if finding.id not in survey.common.waived:
             raise finding.as_error()
 
 
-async def fingerprint(node: Node, survey: Survey, name: str) -> str:
+async def base_fingerprint(context: JobContext) -> str:
+    """Returns that of the recipe's image on the head. It is empty if there is none, or only the one with mods."""
+    survey, facts, reference = context.survey, context.survey.nodes[0].facts, context.survey.recipe.docker_image
+    if not reference or survey.image(0)[1]:
+        return facts.images[reference].fingerprint if reference in facts.images else ""
+    return (await context.nodes[0].run(images.get, facts.runtime, reference)).fingerprint
+
+
+async def _fingerprint(node: Node, survey: Survey, name: str) -> str:
     """Returns the fingerprint of the node's image of that name, or an empty one if it has none."""
-    image = await node.run(images.inspect, survey.nodes[node.rank].facts.runtime, name)
+    image = await node.run(images.find, survey.nodes[node.rank].facts.runtime, name)
     return image.fingerprint if image else ""
 
 
@@ -59,23 +67,23 @@ async def send(job: Job, context: JobContext) -> None:
 async def _send(survey: Survey, head: Node, worker: Node, pool: CopyPool, task: ProgressTask) -> None:
     reference, name = survey.image_name, image_alias(survey.image_name)
     ours, theirs = survey.nodes[0].facts.runtime, survey.nodes[worker.rank].facts.runtime
-    wanted, complaint = await fingerprint(head, survey, reference), ""
+    wanted, complaint = (await head.run(images.get, ours, reference)).fingerprint, ""
     untried = name + own_images.UNTRIED  # It gets its name only once it is known to be whole, even if this is cut off.
     await worker.run(own_images.claim, theirs, [name, untried])
-    if await fingerprint(worker, survey, reference) == wanted:
+    if await _fingerprint(worker, survey, reference) == wanted:
         await worker.run(images.tag, theirs, reference, name)
-    elif await fingerprint(worker, survey, name) != wanted:
+    elif await _fingerprint(worker, survey, name) != wanted:
         await head.run(images.tag, ours, reference, untried)
         async with pool.borrow() as own:
             complaint = await _pipe([ours, "save", untried], ssh.command(own.host, [theirs, "load"], own.route))
         complaint = f"{complaint}\n{await worker.run(images.rename_if_whole, theirs, untried, name)}".strip()
         is_published = reference == survey.recipe.docker_image and not survey.common.dockerfile
-        if await fingerprint(worker, survey, name) != wanted and is_published:
+        if await _fingerprint(worker, survey, name) != wanted and is_published:
             # Some Docker releases save an image without the layers that it shares with another.
             with contextlib.suppress(NodeError):
                 await worker.follow(task.say, own_images.pull, theirs, reference)
                 await worker.run(images.tag, theirs, reference, name)
-    if await fingerprint(worker, survey, name) != wanted:
+    if await _fingerprint(worker, survey, name) != wanted:
         raise SparkgapError(
             f"{worker.name}: {reference} could not be brought there with the head's layers.",
             detail=complaint,

@@ -8,7 +8,7 @@ from sparkgap.cluster.node import Node
 from sparkgap.core.errors import SparkgapError
 from sparkgap.deploy.prepare.context import JobContext
 from sparkgap.deploy.prepare.copies import CopySource
-from sparkgap.deploy.prepare.engine import fingerprint
+from sparkgap.deploy.prepare.engine import base_fingerprint
 from sparkgap.node import derived, fetching, files, overlay, repack, steps
 from sparkgap.node.partial import ModelFile
 from sparkgap.plan.container import mountable
@@ -28,8 +28,7 @@ async def make(job: Make, context: JobContext) -> None:
                 shards, model = (survey.folder(name, job.rank, job.node) for name in (how.repack_engram, MODEL))
                 await node.follow(task.say, repack.run, folder, shards, model, job.rank, len(survey.nodes))
             elif isinstance(how, Step):
-                reference = survey.recipe.docker_image
-                image = await fingerprint(context.nodes[0], survey, reference) if job.derived.by_image else ""
+                image = await base_fingerprint(context) if job.derived.by_image else ""
                 await node.follow(task.say, steps.run, _step_spec(how, folder, job, context), image)
             elif isinstance(how, Input):
                 await node.run(fetching.fetch, folder, how.url, how.file_name, how.sha256)
@@ -112,7 +111,7 @@ async def require_same_image(context: JobContext) -> None:
     survey, reference = context.survey, context.survey.recipe.docker_image
     if not reference or survey.image(0)[1]:
         return  # The survey has compared them.
-    image = await fingerprint(context.nodes[0], survey, reference)
+    image = await base_fingerprint(context)
     for node, surveyed in zip(context.nodes, survey.nodes, strict=True):
         names = [name for name, each in survey.derived_folders[node.rank].items() if each.by_image]
         for folder in sorted({survey.folder(name, node.rank, node.rank) for name in names} & set(surveyed.made)):
