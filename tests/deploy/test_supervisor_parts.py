@@ -231,8 +231,8 @@ def test_a_name_is_a_plain_word(name):
 
 @pytest.mark.parametrize("doing", ["Starting the ranks", ""])
 def test_memory_that_a_starting_neighbour_takes_is_blamed_on_no_prompt_and_is_no_growth(survey, doing):
-    group, other = group_of(plan := make_plan(survey())), Route(None, lambda: SimpleNamespace(doing=doing))
-    route, (monitor,) = Route(Admission(plan.common, 1), None), group.monitors
+    group, other = group_of(plan := make_plan(survey())), Route("other", None, lambda: SimpleNamespace(doing=doing))
+    route, (monitor,) = Route("default", Admission(plan.common, 1), None), group.monitors
     reporter = Reporter(Deployment(), State(phase="ready", pids=[1]))
     service = Service(Deployment(), Order(id="", plan=plan), reporter, route, {"default": route, "other": other})
 

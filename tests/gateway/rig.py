@@ -52,7 +52,7 @@ async def answer(request, body):
 class Rig:
     def __init__(self, settings):
         self.settings = CommonSettings(port=free_port(), **settings)
-        self.route = Route(Admission(self.settings, 1), lambda: stored_status(State(), None))
+        self.route = Route(DEFAULT_ROUTE, Admission(self.settings, 1), lambda: stored_status(State(), None))
         self.gateway = Gateway({DEFAULT_ROUTE: self.route})
         self.answer, self.healthy, self.seen = answer, True, []
         self.stack = contextlib.AsyncExitStack()

@@ -202,12 +202,18 @@ def test_the_page_shows_and_asks_the_model_that_is_chosen(head, page, expect):
         return request.value.post_data_json["model"]
 
     head.up(head.standin_recipe("--name", "first"))
+    alice = head.run("key", "add", "alice").stdout.strip()  # Her plots lack the requests that `up` sends.
+    page.add_init_script(f"sessionStorage.setItem('key', {json.dumps(alice)})")
     page.goto(head.url)
     expect(page.locator("#model")).to_have_text("first")
     expect(page.locator("#deployment")).to_be_hidden()
-    head.run("up", head.standin_recipe("--name", "second", name="second"), "--name=extra")
+    head.run("up", head.standin_recipe("--name", "second", "--gap-s", 0.02, name="second"), "--name=extra")
     page.select_option("#deployment", "extra")
     assert asked() == "second"
+    expect(decode := page.locator(".reading").first).to_contain_text("tok/s")
+    page.select_option("#deployment", "default")
+    expect(decode).to_have_text("No streamed reply yet")
+    page.select_option("#deployment", "extra")
     page.reload()
     expect(page.locator("#model")).to_have_text("second")
     expect(page.locator("#deployment")).to_have_value("extra")

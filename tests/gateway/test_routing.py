@@ -10,7 +10,7 @@ from sparkgap.gateway.routing import by_model, listed_models
 
 
 def routes_of(**models):
-    routes = {name: Route(None, None) for name in models}
+    routes = {name: Route(name, None, None) for name in models}
     for name, route in routes.items():
         route.release(SimpleNamespace(models=[{"id": each} for each in models[name].split()]))
     return routes

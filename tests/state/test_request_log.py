@@ -6,6 +6,7 @@ import sqlite3
 import subprocess
 import time
 from functools import partial
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -14,7 +15,7 @@ from sparkgap.cli import app
 from sparkgap.core.errors import SparkgapError
 from sparkgap.state import keys, log_writer
 from sparkgap.state.log_writer import LogWriter
-from sparkgap.state.request_log import DAY_S, KeyUse, LoggedRequest, RequestLog, add_memory, add_request
+from sparkgap.state.request_log import DAY_S, Day, KeyUse, LoggedRequest, RequestLog, add_memory, add_request
 from tests.bed.head import eventually
 
 
@@ -35,9 +36,9 @@ def writing(log, **options):
         writer.close(60)
 
 
-def request(key="alice", age_s=0, **ratios):
+def request(key="alice", age_s=0, deployment="default", **ratios):
     logged = LoggedRequest(time.time() - age_s, key, "m", "/v1/messages", 200, 10, 4, 2, 0.1)
-    return partial(add_request, request=logged, ratios=ratios)
+    return partial(add_request, request=logged, deployment=deployment, ratios=ratios)
 
 
 def fill(log, count, **options):
@@ -63,11 +64,24 @@ def test_the_day_weighs_requests_keeps_the_lowest_memory_and_forgets_yesterday(l
         writer.submit(request("alice", cached_share=(90, 100)))
         writer.submit(request("bob", cached_share=(0, 900), decode_tok_s=(0, 0)))
         writer.submit(request("bob", age_s=DAY_S + 1200, cached_share=(1, 1)))
-        for available in (5, 3, 4):
-            writer.submit(partial(add_memory, moment=time.time(), available_bytes={1: available}))
-    assert log.day().figures == {"cached_share": [(600_000_000, 0.09)]}
-    assert log.day("alice").figures == {"cached_share": [(600_000_000, 0.9)]}
-    assert log.day().available_bytes == {1: [(600_000_000, 3)]}
+        writer.submit(request("alice", deployment="small", cached_share=(1, 2)))
+        for name, available in [("default", 5), ("default", 3), ("default", 4), ("small", 2)]:
+            writer.submit(partial(add_memory, moment=time.time(), deployment=name, available_bytes={1: available}))
+    assert log.day("default") == Day({"cached_share": [(600_000_000, 0.09)]}, {1: [(600_000_000, 3)]})
+    assert log.day("default", "alice").figures == {"cached_share": [(600_000_000, 0.9)]}
+    assert log.day("small") == Day({"cached_share": [(600_000_000, 0.5)]}, {1: [(600_000_000, 2)]})
+
+
+def test_a_file_of_format_1_keeps_its_requests_totals_and_plots(log, monkeypatch):
+    monkeypatch.setattr(time, "time", lambda: 600_000_100)
+    log.folder.mkdir()
+    with contextlib.closing(sqlite3.connect(log.path)) as database:
+        database.executescript(Path(__file__).with_name("format-1.sql").read_text())
+    earlier = log.requests()
+    with writing(log) as writer:
+        writer.submit(request(cached_share=(0, 100)))
+    assert (len(earlier), log.requests().items() > earlier.items(), log.totals()["alice"].requests) == (1, True, 2)
+    assert log.day("default") == Day({"cached_share": [(600_000_000, 0.45)]}, {1: [(600_000_000, 3)]})
 
 
 @pytest.mark.parametrize(("damaged_from", "total"), [(0, 1), (-4096, 301)])
@@ -99,11 +113,11 @@ def test_a_deleted_file_begins_anew(log):
 def test_the_file_of_a_later_release_is_left_as_it_is(log):
     log.folder.mkdir()
     with contextlib.closing(sqlite3.connect(log.path)) as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 3")
     before = log.path.read_bytes()
     fill(log, 1)
     assert log.path.read_bytes() == before
-    with pytest.raises(SparkgapError, match="format 2"):
+    with pytest.raises(SparkgapError, match="format 3"):
         log.requests()
 
 

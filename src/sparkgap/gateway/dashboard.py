@@ -43,9 +43,10 @@ class Dashboard:
         return web.Response(body=content, content_type=content_type, charset="utf-8", headers=PAGE_HEADERS)
 
     async def usage(self, context: RequestContext) -> web.StreamResponse:
+        deployment, key = context.named_route().name, None if context.caller == OWNER else context.caller
         try:
             uses = await asyncio.to_thread(self._uses_seen_by, context.caller)
-            day = await asyncio.to_thread(self._log.day, None if context.caller == OWNER else context.caller)
+            day = await asyncio.to_thread(self._log.day, deployment, key)
         except SparkgapError as error:
             message = "The request log cannot be read. `sparkgap requests` says why."
             raise ApiError(503, "log_unreadable", message) from error

@@ -3,15 +3,15 @@
 import asyncio
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import partial
 
 from sparkgap.core.text import printable
 from sparkgap.gateway.context import CLIENT_LEFT, RequestContext
 from sparkgap.gateway.counting import Tally
+from sparkgap.gateway.route import Route
 from sparkgap.state.log_writer import LogWriter
 from sparkgap.state.request_log import LoggedRequest, RequestLog, add_memory, add_request
-from sparkgap.state.status import Status
 
 MEMORY_EVERY_S = 2
 LONGEST_ROUTE = 64
@@ -20,8 +20,8 @@ CLIENTS_FAULT = re.compile(rb'invalid_request_error|context_length_exceeded|"cod
 
 
 class Recorder:
-    def __init__(self, log: RequestLog, status: Callable[[], Status]) -> None:
-        self._writer, self._status = LogWriter(log), status
+    def __init__(self, log: RequestLog, routes: Mapping[str, Route]) -> None:
+        self._writer, self._routes = LogWriter(log), routes
         self._timer: asyncio.TimerHandle | None = None
 
     def start(self) -> None:
@@ -59,13 +59,14 @@ class Recorder:
             first_token_s=context.first_token_s and round(context.first_token_s, 4),
         )
         ratios = tally.ratios() if tally and status == 200 else {}
-        self._writer.submit(partial(add_request, request=logged, ratios=ratios))
+        self._writer.submit(partial(add_request, request=logged, deployment=context.route.name, ratios=ratios))
 
     def _note_memory(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(MEMORY_EVERY_S, self._note_memory)
-        ranks = self._status().ranks
-        if available := {each.rank: each.memory.available_bytes for each in ranks if each.memory and each.reachable}:
-            self._writer.submit(partial(add_memory, moment=time.time(), available_bytes=available))
+        for name, route in self._routes.items():
+            ranks = route.status().ranks
+            if available := {it.rank: it.memory.available_bytes for it in ranks if it.memory and it.reachable}:
+                self._writer.submit(partial(add_memory, moment=time.time(), deployment=name, available_bytes=available))
 
 
 def _status(context: RequestContext, last_events: bytes) -> int:

@@ -70,8 +70,8 @@ class Traffic:
 
 
 class Route:
-    def __init__(self, admission: Admission, status: Callable[[], Status]) -> None:
-        self.admission, self.status = admission, status
+    def __init__(self, name: str, admission: Admission, status: Callable[[], Status]) -> None:
+        self.name, self.admission, self.status = name, admission, status
         self.meter, self.traffic = Meter(), Traffic()
         self.upstream: Upstream | None = None
         self.planned_name = ""  # the served name of the launch that is ordered, if it is known before the engine tells

@@ -21,7 +21,7 @@ from sparkgap.gateway.context import RequestContext, Shared
 from sparkgap.gateway.dashboard import Dashboard
 from sparkgap.gateway.recorder import Recorder
 from sparkgap.gateway.route import Route
-from sparkgap.gateway.routing import listed_models, main_route, not_found
+from sparkgap.gateway.routing import listed_models, not_found
 from sparkgap.gateway.stages import STAGES, Stage
 from sparkgap.recipes.common import CommonSettings
 from sparkgap.state.deployment import Deployment
@@ -39,7 +39,7 @@ class Gateway:
         self._status_counts: Counter[int] = Counter()
         self._address: tuple[str, int] | None = None
         self._listener: asyncio.Server | None = None
-        self._recorder = Recorder(log, lambda: main_route(routes).status())
+        self._recorder = Recorder(log, routes)
         dashboard = Dashboard(log, self._status_counts)
         public = dict.fromkeys(dashboard.page_files, dashboard.page) | {"/health": self._health}
         private = {"/status.json": self._status, "/usage.json": dashboard.usage, "/metrics": dashboard.metrics}

@@ -89,8 +89,7 @@ class LogWriter:
         # A commit then survives a killed process at once, and a power cut can cost the last ones but not the file.
         database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA cache_size = -512")
         database.execute(f"PRAGMA journal_size_limit = {4 * 2**20}")
-        if not version:
-            database.executescript(request_log.SCHEMA)
+        request_log.upgrade(database, version)
         if database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
             self._start_anew()
             return self._connected()

@@ -12,24 +12,37 @@ from pathlib import Path
 from typing import Any
 
 from sparkgap.core.errors import SparkgapError
+from sparkgap.recipes.common import DEFAULT_NAME
 from sparkgap.state.keys import ANONYMOUS, OWNER, named_keys
 
-VERSION = 1  # of the schema, kept in SQLite's `user_version`
+VERSION = 2  # of the schema, kept in SQLite's `user_version`
 KEPT_REQUESTS = 50_000
 PERIOD_S, DAY_S = 600, 24 * 3600
+PLOT_TABLES = """
+CREATE TABLE ratios (
+    period INTEGER, deployment TEXT, key TEXT, figure TEXT, numerator REAL, denominator REAL,
+    PRIMARY KEY (period, deployment, key, figure)
+) WITHOUT ROWID;
+CREATE TABLE memory (
+    period INTEGER, deployment TEXT, rank INTEGER, available_bytes INTEGER, PRIMARY KEY (period, deployment, rank)
+) WITHOUT ROWID;
+"""
 SCHEMA = f"""
-BEGIN;
 CREATE TABLE requests (
     id INTEGER PRIMARY KEY, time REAL, key TEXT, model TEXT, route TEXT, status INTEGER,
     prompt_tokens INTEGER, cached_tokens INTEGER, completion_tokens INTEGER, first_token_s REAL
 );
 CREATE TABLE totals (name TEXT PRIMARY KEY, requests INTEGER, prompt_tokens INTEGER, completion_tokens INTEGER);
-CREATE TABLE ratios (
-    period INTEGER, key TEXT, figure TEXT, numerator REAL, denominator REAL, PRIMARY KEY (period, key, figure)
-) WITHOUT ROWID;
-CREATE TABLE memory (period INTEGER, rank INTEGER, available_bytes INTEGER, PRIMARY KEY (period, rank)) WITHOUT ROWID;
-PRAGMA user_version = {VERSION};
-COMMIT;
+{PLOT_TABLES}
+"""
+FROM_VERSION_1 = f"""
+ALTER TABLE ratios RENAME TO old_ratios;
+ALTER TABLE memory RENAME TO old_memory;
+{PLOT_TABLES}
+INSERT INTO ratios SELECT period, '{DEFAULT_NAME}', key, figure, numerator, denominator FROM old_ratios;
+INSERT INTO memory SELECT period, '{DEFAULT_NAME}', rank, available_bytes FROM old_memory;
+DROP TABLE old_ratios;
+DROP TABLE old_memory;
 """
 
 
@@ -90,14 +103,15 @@ class RequestLog:
         names = [OWNER, *named_keys(), *([ANONYMOUS] if ANONYMOUS in totals else [])]
         return [totals.get(name, KeyUse(name)) for name in names]
 
-    def day(self, key: str | None = None) -> Day:
-        """Returns the figures of one key's requests, or of all, and the nodes' memory."""
+    def day(self, deployment: str, key: str | None = None) -> Day:
+        """Returns a deployment's figures, of one key's requests or of all, and its nodes' memory."""
         day, since = Day({}, {}), _period(time.time() - DAY_S)
         query = """SELECT figure, period, sum(numerator) / sum(denominator) FROM ratios
-            WHERE period > ? AND key = coalesce(?, key) GROUP BY period, figure ORDER BY period"""
-        for figure, period, value in self._select(query, since, key):
+            WHERE period > ? AND deployment = ? AND key = coalesce(?, key) GROUP BY period, figure ORDER BY period"""
+        for figure, period, value in self._select(query, since, deployment, key):
             day.figures.setdefault(figure, []).append((period, value))
-        for period, rank, available in self._select("SELECT * FROM memory WHERE period > ? ORDER BY period", since):
+        query = "SELECT period, rank, available_bytes FROM memory WHERE period > ? AND deployment = ? ORDER BY period"
+        for period, rank, available in self._select(query, since, deployment):
             day.available_bytes.setdefault(rank, []).append((period, available))
         return day
 
@@ -120,20 +134,30 @@ def stored_version(database: sqlite3.Connection, path: Path) -> int:
     return version
 
 
+def upgrade(database: sqlite3.Connection, version: int) -> None:
+    """Gives a new or an earlier file today's tables, all at once or not at all."""
+    if version < VERSION:
+        script = FROM_VERSION_1 if version else SCHEMA
+        database.executescript(f"BEGIN; {script} PRAGMA user_version = {VERSION}; COMMIT;")
+
+
 def is_damage(error: sqlite3.Error) -> bool:
     """Whether the file itself is at fault, and not a full disk or a lock, which pass."""
     code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT)  # Stored text that is not UTF-8 has no code.
     return code & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 
-def add_request(database: sqlite3.Connection, request: LoggedRequest, ratios: dict[str, tuple[float, float]]) -> None:
+def add_request(
+    database: sqlite3.Connection, request: LoggedRequest, deployment: str, ratios: dict[str, tuple[float, float]]
+) -> None:
     """Adds a request, and its share of the day's figures, each as a numerator and a denominator such as seconds."""
     database.execute("INSERT INTO requests VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)", astuple(request))
     add_totals(database, [KeyUse(request.key, 1, request.prompt_tokens or 0, request.completion_tokens or 0)])
+    point = _period(request.time), deployment, request.key
     database.executemany(
-        """INSERT INTO ratios VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE
+        """INSERT INTO ratios VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE
         SET numerator = numerator + excluded.numerator, denominator = denominator + excluded.denominator""",
-        [(_period(request.time), request.key, figure, *parts) for figure, parts in ratios.items() if parts[1] > 0],
+        [(*point, figure, *parts) for figure, parts in ratios.items() if parts[1] > 0],
     )
 
 
@@ -146,11 +170,11 @@ def add_totals(database: sqlite3.Connection, uses: Iterable[KeyUse]) -> None:
     )
 
 
-def add_memory(database: sqlite3.Connection, moment: float, available_bytes: dict[int, int]) -> None:
+def add_memory(database: sqlite3.Connection, moment: float, deployment: str, available_bytes: dict[int, int]) -> None:
     database.executemany(
-        """INSERT INTO memory VALUES (?, ?, ?) ON CONFLICT DO UPDATE
+        """INSERT INTO memory VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE
         SET available_bytes = excluded.available_bytes WHERE excluded.available_bytes < available_bytes""",
-        [(_period(moment), rank, available) for rank, available in available_bytes.items()],
+        [(_period(moment), deployment, rank, available) for rank, available in available_bytes.items()],
     )
 
 

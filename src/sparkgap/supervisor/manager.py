@@ -27,7 +27,8 @@ class Manager:
         self.deployment, self.order, self._gateway = deployment, order, gateway
         # Another command may have replaced the order while this process loaded.
         self._reporter = Reporter(deployment, deployment.state().model_copy(update={"order": order.id}))
-        self._route = Route(Admission(order.plan.common, len(order.plan.ranks)), lambda: self._service.status())
+        admission = Admission(order.plan.common, len(order.plan.ranks))
+        self._route = Route(deployment.name, admission, lambda: self._service.status())
         self._service = self._service_for(order)
         self._switching = False  # from one order's ranks to the next's
         self._failure: SparkgapError | None = None  # of the first start, which alone ends a manager unasked

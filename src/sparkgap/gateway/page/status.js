@@ -26,7 +26,10 @@ let chosen = sessionStorage.getItem("deployment") ?? ""; // Until the reader cho
 function choose(name) {
   chosen = name;
   sessionStorage.setItem("deployment", name);
+  dispatchEvent(new Event("chosen"));
 }
+
+export const ofChosen = (path) => (chosen ? `${path}?${new URLSearchParams({ name: chosen })}` : path);
 
 function showState(state, label = state) {
   $("state").textContent = label;
@@ -94,7 +97,7 @@ function showOffline() {
 // Returns null if the server wants a key.
 async function readStatus() {
   const name = chosen;
-  const reply = await get(name ? `status.json?${new URLSearchParams({ name })}` : "status.json");
+  const reply = await get(ofChosen("status.json"));
   const status = reply.ok ? await reply.json() : null;
   if (name && name === chosen && reply.status === 404) choose(""); // It has been stopped.
   if (name !== chosen) return readStatus();

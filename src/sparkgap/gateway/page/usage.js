@@ -1,6 +1,6 @@
 // Shows /usage.json: each key's use, and the last day as plots.
 
-import { $, element, fill, get, noteCaller } from "./status.js";
+import { $, element, fill, get, noteCaller, ofChosen } from "./status.js";
 
 const REFRESH_MS = 5000;
 const short = new Intl.NumberFormat([], { notation: "compact", maximumSignificantDigits: 3 }).format;
@@ -77,9 +77,11 @@ function use({ name, requests, prompt_tokens, completion_tokens }) {
 }
 
 async function refresh() {
-  const reply = await get("usage.json").catch(() => null);
+  const path = ofChosen("usage.json");
+  const reply = await get(path).catch(() => null);
   const usage = await reply?.json().catch(() => null);
-  if (!usage) return; // The status says why.
+  if (!usage || reply.status === 404) return; // The status says why, or chooses another model.
+  if (path !== ofChosen("usage.json")) return; // The answer about the new choice may have come first.
   $("use").hidden = false;
   $("day").hidden = !reply.ok;
   $("use-error").hidden = reply.ok || reply.status === 401;
@@ -94,8 +96,7 @@ async function refresh() {
   fill("plots", { ...usage.day, from: to - (usage.day.to - usage.day.from), to }, plots);
 }
 
-addEventListener("keychange", refresh);
-addEventListener("replied", refresh);
+for (const event of ["keychange", "chosen", "replied"]) addEventListener(event, refresh);
 (async function keepFresh() {
   if (!document.hidden) await refresh();
   setTimeout(keepFresh, REFRESH_MS);
