@@ -67,7 +67,7 @@ def amended_spec(
 def rollback(name: options.Name = None, yes: options.Yes = False, as_json: options.Json = False) -> None:
     """Return to the last launch that worked, with the recipe and settings that it had."""
     spec = rollback_spec(deployment := to_change(name))
-    start(keeping_key(spec, deployment, TerminalUi()), deployment, yes, as_json, restart=True)
+    start(keeping_key(spec, deployment, TerminalUi()), deployment, yes, as_json, restart=True, rollback=True)
 
 
 def as_unit_starts(spec: LaunchSpec, deployment: Deployment) -> LaunchSpec:
@@ -92,6 +92,7 @@ def start(
     as_json: bool,
     *,
     restart: bool = False,
+    rollback: bool = False,
     dropped: Sequence[str] = (),
     rehearse: deploy.Rehearse = "no",
 ) -> None:
@@ -100,7 +101,7 @@ def start(
     if why := why_built(spec.recipe_file):
         ui.note(why)
     try:
-        work = deploy.up(spec, deployment, ui, restart=restart, dropped=dropped, rehearse=rehearse)
+        work = deploy.up(spec, deployment, ui, restart=restart, rollback=rollback, dropped=dropped, rehearse=rehearse)
         outcome = options.run(work, INTERRUPTED)
     except SparkgapError as error:
         if was_ready and deployment.state().phase == "failed":

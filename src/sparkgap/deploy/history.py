@@ -45,6 +45,8 @@ def with_key_floor(spec: LaunchSpec, deployment: Deployment) -> LaunchSpec:
 
 def rollback_spec(deployment: Deployment) -> LaunchSpec:
     """Returns the last launch that worked, other than the one that runs or has just failed."""
+    if (order := deployment.order()) and deployment.rollback_mark(order.id).exists():
+        return spec_of(order.plan)  # A rollback that was cut off is repeated, and not undone.
     last = deployment.last_plan()
     leaving = last.identity if last and deployment.state().phase != "stopped" else None
     if plan := next((each for each in deployment.plans_that_worked() if each.identity != leaving), None):

@@ -47,6 +47,7 @@ async def up(
     ui: Ui,
     *,
     restart: bool = False,
+    rollback: bool = False,
     dropped: Collection[str] = (),
     rehearse: Rehearse = "no",
 ) -> Outcome:
@@ -76,6 +77,8 @@ async def up(
             elif running and changed:
                 _confirm_dropped_settings(found.plan, running, ui, dropped)
             order = supervisor.submit(found.plan, adopt=adopt) if changed else _current_order(found.plan, deployment)
+            if rollback:
+                deployment.rollback_mark(order.id).touch(0o600)
         title = f"Apply the settings to {found.plan.name}" if changed and not boots else ""
         # With the lock free, `down` can end the wait.
         await wait_until_ready(order, deployment, ui, placed=changed, title=title)

@@ -156,6 +156,8 @@ class Deployment:
         path, state = self.folder / "state.json", state.model_copy(update=changes)
         with contextlib.suppress(OSError):
             marks.write(self.folder, state)
+            if state.phase in ("ready", "failed"):
+                self.rollback_mark(state.order).unlink(missing_ok=True)
         try:
             STATE.save(path, state)
         except OSError as error:
@@ -170,11 +172,17 @@ class Deployment:
     def place_order(self, plan: Plan, *, adopt: bool) -> Order:
         for request in get_args(StopRequest):
             (self.folder / f"stop-{request}").unlink(missing_ok=True)
+        for mark in self.folder.glob("rollback=*"):
+            mark.unlink(missing_ok=True)
         self.save_order(order := Order(id=secrets.token_hex(4), plan=plan, adopt=adopt))
         return order
 
     def save_order(self, order: Order) -> None:
         ORDER.save(self.folder / "order.json", order)
+
+    def rollback_mark(self, order_id: str) -> Path:
+        """Returns the empty file that exists while this order is a rollback that has neither served nor failed."""
+        return self.folder / f"rollback={order_id}"
 
     def ask_to_stop(self, request: StopRequest) -> None:
         """Tells the supervisor to stop this deployment alone. The file is empty, so that a full disk takes it."""

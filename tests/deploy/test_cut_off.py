@@ -1,0 +1,39 @@
+"""A command is cut off while the model boots, and is then run again."""
+
+import json
+import signal
+
+import pytest
+
+from tests.bed.head import eventually
+
+pytestmark = pytest.mark.engine  # Each takes several boots.
+
+
+@pytest.fixture
+def gate(head):
+    """The engine boots only while this file exists."""
+    path = head.folder / "gate"
+    head.standin = ["sh", "-c", 'until [ -e "$0" ]; do sleep 0.05; done; exec "$@"', str(path), *head.standin]
+    path.touch()
+    return path
+
+
+def cut_off(head, gate, number, *args):
+    earlier = head.stored().get("launch", "")
+    gate.unlink(missing_ok=True)
+    with head.spawn(*args) as command:
+        eventually(lambda: head.stored().get("launch", "") != earlier)
+        command.send_signal(number)
+        command.communicate()
+
+
+def test_a_rollback_returns_to_the_same_launch_until_that_has_served(head, gate):
+    head.up(head.standin_recipe(), served_name="first")
+    head.run("restart", "--set=served_name=second")
+    for number in (signal.SIGHUP, signal.SIGINT):
+        cut_off(head, gate, number, "rollback")
+        assert json.loads((head.state / "order.json").read_text())["plan"]["served_name"] == "first"
+    gate.touch()
+    assert head.json("rollback")["model"] == "first"
+    assert head.json("rollback")["model"] == "second"
