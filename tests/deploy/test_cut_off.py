@@ -37,3 +37,10 @@ def test_a_rollback_returns_to_the_same_launch_until_that_has_served(head, gate)
     gate.touch()
     assert head.json("rollback")["model"] == "first"
     assert head.json("rollback")["model"] == "second"
+
+
+def test_up_records_that_the_launch_has_served_so_that_disk_does_not_keep_it_as_prepared(head, gate):
+    cut_off(head, gate, signal.SIGHUP, "up", recipe := head.standin_recipe())
+    gate.touch()
+    assert not head.up(recipe)["changed"]
+    assert [json.loads(path.read_text())["served"] for path in head.state.glob("uses/use-*.json")] == [True]

@@ -86,8 +86,7 @@ async def up(
         if order and boots:
             await _abandon(order, deployment, ui)
         raise
-    if boots:
-        record_served(found)
+    record_served(found)  # even with no boot, since the command that began it may have been cut off
     if strays := [host for host in deployment.state().workers if host not in order.plan.hosts]:
         ui.note(f"Warning: an earlier rank may still run on {', '.join(strays)}; `sparkgap down` tries again.")
     for other in (each for each in deployment.others() if runs.active(each.owner) and not each.state().supervisor_pid):
