@@ -1,10 +1,12 @@
 """`check --rehearse` and `up`'s offer, with the stand-in engine in vLLM's place."""
 
 import json
+import os
 import signal
 
 import pytest
 
+from sparkgap.node import processes
 from tests.bed.head import eventually, is_running
 from tests.bed.standin_hub import standin_hub
 
@@ -93,6 +95,21 @@ def test_no_rank_outlives_the_command(head, hub, number):
         command.communicate()
     eventually(lambda: not is_running(pid) and not rehearsal_state(head)["supervisor"])
     assert (head.folder / "home/cache/rehearsal").exists() == (number == signal.SIGKILL)
+
+
+@pytest.mark.engine
+def test_up_waits_for_the_ranks_of_a_rehearsal_whose_command_was_killed(head, hub):
+    path = recipe(head, "--boot-s", "600")
+    with head.spawn("up", path, "--rehearse") as command:
+        eventually(lambda: any(rehearsal_state(head).get("pids", [])), 60)
+        # Frozen, it stands for a supervisor that is still stopping them.
+        os.kill(supervisor := int(rehearsal_state(head)["supervisor"].partition(":")[0]), signal.SIGSTOP)
+        command.kill()
+    try:
+        said = head.run("up", recipe(head)).stderr
+    finally:
+        processes.send(supervisor, signal.SIGCONT)
+    assert "stale-rank" not in said and rehearsal_state(head)["phase"] == "stopped"
 
 
 def test_an_engine_that_cannot_rehearse_still_has_its_link_tried(cluster):

@@ -15,7 +15,7 @@ from sparkgap.core.ui import Ui
 from sparkgap.deploy.assess import Assessment, assess
 from sparkgap.deploy.beside import confirm_sharing, fit_in
 from sparkgap.deploy.disk.needs import record_served
-from sparkgap.deploy.down import require_fit_supervisor, stop, stop_unfit_supervisor
+from sparkgap.deploy.down import require_fit_supervisor, stop, stop_rehearsal, stop_unfit_supervisor
 from sparkgap.deploy.prepare.run import confirm_jobs, prepare_nodes
 from sparkgap.deploy.rehearsal.offer import before_download
 from sparkgap.deploy.survey import connect_to
@@ -107,6 +107,8 @@ async def _assessed(
     spec: LaunchSpec, deployment: Deployment, ui: Ui, severities: Mapping[str, Severity]
 ) -> AsyncIterator[Assessment]:
     """Connects, shows the warnings and raises the errors. `severities` overrides that of some findings, by id."""
+    if deployment.rehearsal.state().supervisor:  # The caller has the lock, so that rehearsal's command was cut off.
+        await stop_rehearsal(deployment.rehearsal, ui)
     spec = await fit_in(spec, deployment)
     async with connect_to(spec.hosts, deployment) as nodes:
         with ui.step("Check the machine" if len(nodes) == 1 else f"Check {len(nodes)} nodes"):
