@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -26,11 +27,13 @@ from sparkgap.node import disk, processes
 from sparkgap.node.runs import Exit
 from sparkgap.plan.gateway_only import can_keep_ranks
 from sparkgap.plan.planner import make_plan
+from sparkgap.state import marks
 from sparkgap.state.deployment import Deployment
-from sparkgap.state.records import Order, State
+from sparkgap.state.records import PROTOCOL, Order, State
 from sparkgap.state.status import stored_status
 from sparkgap.supervisor import log
 from sparkgap.supervisor.growth import MemoryGrown, watch_growth
+from sparkgap.supervisor.manager import Manager
 from sparkgap.supervisor.ranks import RankGroup
 from sparkgap.supervisor.reporter import Reporter
 from sparkgap.supervisor.service import Service
@@ -261,3 +264,11 @@ def test_a_command_does_not_wait_for_ever_for_a_supervisor_that_cannot_read_its_
     order = Deployment().place_order(make_plan(survey()), adopt=False)
     with pytest.raises(SparkgapError, match="does not take this launch"):
         asyncio.run(up.wait_until_ready(order, Deployment(), TerminalUi(), placed=True))
+
+
+def test_a_first_start_is_shown_as_starting_though_only_its_marks_were_written(survey):
+    deployment = Deployment(name="x")
+    order = deployment.place_order(make_plan(survey()), adopt=False)
+    marks.write(deployment.folder, State(supervisor=processes.identify(os.getpid())))
+    Manager(deployment, order, Mock())._reporter.repair()
+    assert (deployment.state().phase, deployment.state().protocol) == ("starting", PROTOCOL)

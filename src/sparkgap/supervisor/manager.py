@@ -10,7 +10,7 @@ from sparkgap.core.errors import SparkgapError
 from sparkgap.gateway.admission import Admission
 from sparkgap.gateway.route import Route
 from sparkgap.state.deployment import Deployment
-from sparkgap.state.records import DRAINING, Failure, Order
+from sparkgap.state.records import DRAINING, PROTOCOL, Failure, Order
 from sparkgap.supervisor.log import explained, surviving
 from sparkgap.supervisor.ranks import unstopped
 from sparkgap.supervisor.reporter import Reporter
@@ -25,8 +25,10 @@ STOPPED = "The model server was stopped before it had answered, and is not being
 class Manager:
     def __init__(self, deployment: Deployment, order: Order, gateway: SharedGateway) -> None:
         self.deployment, self.order, self._gateway = deployment, order, gateway
-        # Another command may have replaced the order while this process loaded.
-        self._reporter = Reporter(deployment, deployment.state().model_copy(update={"order": order.id}))
+        # Another command may have replaced the order while this process loaded. And of a first state, only the
+        # marks may have been written.
+        taken = {"order": order.id, "phase": "starting", "protocol": PROTOCOL}
+        self._reporter = Reporter(deployment, deployment.state().model_copy(update=taken))
         admission = Admission(order.plan.common, len(order.plan.ranks))
         self._route = Route(deployment.name, admission, lambda: self._service.status())
         self._service = self._service_for(order)
