@@ -4,10 +4,12 @@ import gc
 def main() -> None:
     # Imports make many objects and no garbage; looking for some, and again at exit, is a fifth of a short command.
     gc.set_threshold(200_000)
-    from sparkgap import cli
-
     try:
+        from sparkgap import cli
+
         cli.main()
+    except KeyboardInterrupt:  # Typer ends like this too, once it has loaded.
+        raise SystemExit(130) from None
     finally:
         gc.freeze()
 

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from types import SimpleNamespace
 
 from sparkgap.cli import terminal
@@ -14,3 +16,10 @@ def test_a_download_with_no_terminal_shows_its_rate_and_the_time_left(monkeypatc
         "     Fetch (20.0 s): 20% of 9.3 GiB, 100 MB/s, 1 min 20 s left",
         "ok   Fetch (20.0 s)",
     ]
+
+
+def test_ctrl_c_while_the_command_loads_shows_no_traceback():
+    interrupt = "sys.addaudithook(lambda event, args: event == 'import' and args[0] == 'typer' and raise_signal(2))"
+    code = f"import sys; from signal import raise_signal; {interrupt}; from sparkgap.__main__ import main; main()"
+    done = subprocess.run([sys.executable, "-c", code, "--version"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "")
