@@ -44,3 +44,10 @@ def test_up_records_that_the_launch_has_served_so_that_disk_does_not_keep_it_as_
     gate.touch()
     assert not head.up(recipe)["changed"]
     assert [json.loads(path.read_text())["served"] for path in head.state.glob("uses/use-*.json")] == [True]
+
+
+def test_a_change_that_ctrl_c_has_stopped_says_how_to_go_on(head, gate):
+    head.up(head.standin_recipe(), served_name="first")
+    cut_off(head, gate, signal.SIGINT, "restart", "--unset=served_name")
+    assert "leave it out" in head.run("restart", "--unset=served_name", status=2).stderr
+    assert "`sparkgap restart`" in head.run("config", "apply", status=1).stderr

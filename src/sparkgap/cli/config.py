@@ -111,7 +111,8 @@ def apply(
         raise UsageError("`apply` acts on what runs, so it takes no --recipe.", fix="choose a deployment with --name.")
     deployment = launch.to_change(name)
     if not (plan := settings.launches().get(deployment)):
-        raise SparkgapError("Nothing is running.", fix="run `sparkgap up`, which reads the saved settings.")
+        fix = f"run `sparkgap {'restart' if deployment.last_plan() else 'up'}`, which reads the saved settings."
+        raise SparkgapError("Nothing is running.", fix=deployment.advice(fix))
     spec = launch.amended_spec(deployment, None, assignments, unset or [])
     restart = settings.pending(deployment, plan, unset or [], assignments or []).restart
     try:

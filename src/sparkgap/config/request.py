@@ -32,7 +32,7 @@ class Request(Value):
     def without(self, names: list[str]) -> "Request":
         """Returns the request without these settings, which then have their saved or default values."""
         if unknown := [name for name in names if name not in self.overrides]:
-            fix = f"choose from {', '.join(self.overrides)}." if self.overrides else "leave out --unset."
+            fix = f"leave it out, or choose from {', '.join(self.overrides)}." if self.overrides else "leave it out."
             raise UsageError(f"--unset {unknown[0]}: neither --set nor a variable has given that setting.", fix=fix)
         given, environment = (
             {k: v for k, v in each.items() if k not in names} for each in (self.given, self.environment)
