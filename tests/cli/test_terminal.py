@@ -1,6 +1,11 @@
+import contextlib
+import io
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
+
+import pytest
 
 from sparkgap.cli import terminal
 
@@ -16,6 +21,17 @@ def test_a_download_with_no_terminal_shows_its_rate_and_the_time_left(monkeypatc
         "     Fetch (20.0 s): 20% of 9.3 GiB, 100 MB/s, 1 min 20 s left",
         "ok   Fetch (20.0 s)",
     ]
+
+
+def test_a_long_step_goes_on_after_its_reader_has_gone(monkeypatch):
+    monkeypatch.setattr(terminal, "PLAIN_EVERY_S", -1)
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb", buffering=0) as pipe, contextlib.redirect_stderr(io.TextIOWrapper(pipe)):
+        with terminal.TerminalUi().step("Fetch", 10) as step:
+            step.advance(2)
+        with pytest.raises(BrokenPipeError):
+            print("Any other line would end it.", file=sys.stderr, flush=True)
 
 
 def test_ctrl_c_while_the_command_loads_shows_no_traceback():

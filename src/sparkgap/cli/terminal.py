@@ -20,6 +20,11 @@ def _duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 60 else f"{int(seconds // 60)} min {int(seconds % 60):02} s"
 
 
+def _show(message: str) -> None:
+    with contextlib.suppress(OSError):  # A closed terminal must not end a launch.
+        print(printable(message), file=sys.stderr, flush=True)  # While rows are live, rich puts it above them.
+
+
 class _PlainTask:
     def __init__(self, title: str, total_bytes: int | None) -> None:
         self._title, self._total, self._done = title, total_bytes or 1, 0
@@ -34,7 +39,7 @@ class _PlainTask:
     def say(self, line: str) -> None:
         if time.monotonic() - self._shown > PLAIN_EVERY_S:
             self._shown = time.monotonic()
-            print(printable(f"     {self}: {line.strip()[:200]}"), file=sys.stderr, flush=True)
+            _show(f"     {self}: {line.strip()[:200]}")
 
     def __str__(self) -> str:
         return f"{self._title} ({_duration(time.monotonic() - self._began)})"
@@ -46,8 +51,7 @@ class TerminalUi:
         self._live = sys.stderr.isatty()  # Asked now: rich replaces the stream while it shows rows.
 
     def note(self, message: str) -> None:
-        with contextlib.suppress(OSError):  # A closed terminal must not end a launch.
-            print(printable(message), file=sys.stderr, flush=True)  # While rows are live, rich puts it above them.
+        _show(message)
 
     def confirm(self, question: str, *, unattended: bool = False, on_enter: bool = False) -> bool:
         if self._yes or not sys.stdin.isatty():
