@@ -23,7 +23,7 @@ gc.set_threshold(100_000)
 # These groups start first, so that no core idles at the end while one of them finishes.
 LONGEST_FIRST = ["test_vllm_two_hosts", "test_starter", "ranks", "test_rehearsal_on_vllm", "test_drafts"]
 LONGEST_FIRST += ["test_on_vllm", "test_two_models", "test_tensorfold", "test_soak", "test_whole_engine"]
-LONGEST_FIRST += ["test_agents", "test_vllm_clients", "test_prompts"]
+LONGEST_FIRST += ["test_agents", "test_vllm_clients", "test_prompts", "test_containers"]
 LONGEST_FIRST += ["gateway", "upgrade", "page", "rehearsals"]
 
 

@@ -12,7 +12,7 @@ from tests.bed import containers
 from tests.bed.awkward import NASTY, received
 from tests.bed.head import eventually
 
-pytestmark = pytest.mark.xdist_group("containers")
+pytestmark = pytest.mark.engine  # Each takes as long as one.
 USER = 1234
 
 
@@ -67,7 +67,6 @@ def test_ranks_run_in_real_containers_on_both_hosts(store, runtime, cluster):
     assert {path.stat().st_uid for path in cache.rglob("*")} == {USER if runtime == "docker" else os.getuid()}
 
 
-@pytest.mark.engine  # It takes as long as one.
 def test_the_plugin_goes_before_the_images_own_python_path(store, runtime, cluster):
     containers.make_image(store, image := "localhost/patched:1", changes=["ENV PATH=/usr/bin", "ENV PYTHONPATH=/a:/b"])
     cluster.standin = ["/standin_engine.py"]
@@ -78,7 +77,6 @@ def test_the_plugin_goes_before_the_images_own_python_path(store, runtime, clust
     cluster.run("down")
 
 
-@pytest.mark.engine  # It takes as long as one.
 def test_a_dockerfile_is_built_once_on_the_head_and_reaches_the_worker(store, bed, cluster):
     (dockerfile := cluster.folder / "mine/Dockerfile").parent.mkdir()
     dockerfile.write_text(f"FROM {containers.IMAGE}\nENV BUILT=yes\n")
@@ -93,7 +91,6 @@ def test_a_dockerfile_is_built_once_on_the_head_and_reaches_the_worker(store, be
         assert not cluster.json("prepare", recipe)["changed"]
 
 
-@pytest.mark.engine  # It takes as long as one.
 def test_a_copy_that_lacks_layers_is_dropped_and_a_new_build_under_an_old_name_redoes_its_steps(store, bed, cluster):
     make = "import os; open(os.environ['NAME'], 'w')"
     steps, cluster.standin = (
@@ -121,7 +118,6 @@ def test_a_copy_that_lacks_layers_is_dropped_and_a_new_build_under_an_old_name_r
         assert [job["job"] for job in cluster.json("prepare", recipe)["jobs"]] == ["make out"]
 
 
-@pytest.mark.engine  # It takes as long as one.
 def test_a_runtime_that_fails_after_the_pull_is_not_taken_to_lack_the_image(store, bed, cluster):
     cluster.env["SPARKGAP_CONTAINER_RUNTIME"], cluster.standin = "podman", ["/standin_engine.py"]
     labelled = ["ENV PATH=/usr/bin", "LABEL build=7"]
