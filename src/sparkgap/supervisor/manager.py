@@ -36,7 +36,7 @@ class Manager:
         self._failure: SparkgapError | None = None  # of the first start, which alone ends a manager unasked
         self._unstopped: dict[str, SparkgapError] = {}
         self._ending, self._drains = asyncio.Event(), True
-        gateway.add(deployment.name, self._route, self._reporter)
+        gateway.add(self._route, self._reporter)
 
     def _service_for(self, order: Order) -> Service:
         return Service(self.deployment, order, self._reporter, self._route, self._gateway.routes)

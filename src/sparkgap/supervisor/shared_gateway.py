@@ -26,9 +26,9 @@ class SharedGateway:
         self._access: dict[str, Scalar] = {}
         self._moving = asyncio.Lock()
 
-    def add(self, name: str, route: Route, reporter: Reporter) -> None:
+    def add(self, route: Route, reporter: Reporter) -> None:
         self._gateway.stopped_models.discard(reporter.state.model)
-        self.routes[name], self._reporters[name] = route, reporter
+        self.routes[route.name], self._reporters[route.name] = route, reporter
 
     def remove(self, name: str) -> None:
         self._gateway.stopped_models.update(self.routes.pop(name).names)
