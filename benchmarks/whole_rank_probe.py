@@ -35,16 +35,11 @@ shards.checkpoint_in = with_repeated_experts
 
 class Probe(serving_probe.Probe, scripted.Scripted):
     def hopper_only_bytes(self: Any) -> int:
-        """vLLM's scratch buffer is as large as its largest user: Hopper's attention here, the indexers on a GB10.
-
-        Its indexer of candidates, which has buffers of its own, is also only for Hopper.
-        """
+        """vLLM's scratch buffer is as large as its largest user: Hopper's attention here, the indexers on a GB10."""
         manager = current_workspace_manager()
         scratch = sum(each.nbytes for each in manager._current_workspaces if each is not None)
         keys = max(getattr(module, "max_total_seq_len", 0) for module in self.get_model().modules())
-        kept = (entry for resources in manager._persistent_resources for entry in resources.items())
-        candidates = sum(each.nbytes for key, buffers in kept if "dsv41_candidate" in str(key) for each in buffers)
-        return int(scratch + candidates - keys * INDEX_KEY_BYTES - FLASHINFER_WORKSPACE_BYTES)
+        return int(scratch - keys * INDEX_KEY_BYTES - FLASHINFER_WORKSPACE_BYTES)
 
     def engram_reads(self: Any) -> int:
         return int(self.get_model().engram_rows.counters()["reads"])

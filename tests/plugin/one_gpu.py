@@ -7,6 +7,8 @@ import tomllib
 from sparkgap.node.repack import repack
 from tests.bed.head import CHECKOUT
 
+# A GB10's default. On Hopper it also lets vLLM replay attention's metadata from CUDA graphs.
+DENSE_INDEXERS = "--attention-config.indexer_sparse_logits=false"
 # The recipe's cache in GiB, by the context and the size that the user gives. vLLM and `check` must agree.
 FITTED_CACHES = {
     (2**20, None): 2.30,
@@ -37,7 +39,7 @@ def recipe_for_one_gpu(model, engram, *flags):
     list(repack(repacked := engram.with_name("repacked"), engram, model))
     for key, folder in (("args", repacked), ("args_if_off", engram)):
         recipe["settings"]["engram_repack"][key] = [f"--model-loader-extra-config.engram={folder}"]
-    return recipe | {"model": str(model), "args": [*recipe["args"], *flags]}
+    return recipe | {"model": str(model), "args": [*recipe["args"], DENSE_INDEXERS, *flags]}
 
 
 def late_kernels(log):

@@ -9,6 +9,7 @@ from sparkgap_vllm.synthetic import Form
 from tests.plugin.boots import Boots
 from tests.plugin.comparison import TOLERANCE, row_errors
 from tests.plugin.draft_proofs import drafting, errors, per_step, rows_a_stream
+from tests.plugin.one_gpu import DENSE_INDEXERS
 from tests.plugin.ranks import DSPARK
 
 pytestmark = [pytest.mark.gpu, pytest.mark.engine, pytest.mark.timeout(3600)]
@@ -39,6 +40,10 @@ class DraftBoots(Boots):
     def same_kernels(self):
         return self._record("same-kernels", EXACT_ROWS, [*self._plugin(Form.EXL3), *drafting()], SAME_KERNELS)
 
+    def replayed_metadata(self):
+        flags = [*self._plugin(Form.EXL3), *drafting(), DENSE_INDEXERS]
+        return self._record("replayed-metadata", EXACT_ROWS, flags, SAME_KERNELS)
+
     def same_kernels_no_drafts(self):
         return self._record("same-kernels-no-drafts", EXACT_ROWS, self._plugin(Form.EXL3), SAME_KERNELS)
 
@@ -48,7 +53,7 @@ class DraftBoots(Boots):
 
 @pytest.fixture(scope="module")
 def boots(tmp_path_factory, plugin_metadata):
-    names = "no_drafts", "dspark", "levers", "two_ranks", "same_kernels", "same_kernels_no_drafts"
+    names = "no_drafts", "dspark", "levers", "two_ranks", "same_kernels", "replayed_metadata", "same_kernels_no_drafts"
     with DraftBoots(tmp_path_factory.mktemp("drafts"), plugin_metadata).running(names) as boots:
         yield boots
 
@@ -58,11 +63,17 @@ def test_in_steps_of_six_rows_the_logits_are_stock_dsparks_bit_for_bit(boots):
     assert found["logits"].equal(boots["dspark"]["prose"]["logits"]) and per_step(found, "live_rows") < 5
 
 
+@pytest.mark.parametrize("boot", ["same_kernels", "replayed_metadata"])
 @pytest.mark.parametrize("run", EXACT_ROWS)
-def test_with_the_same_kernels_at_every_width_the_logits_are_those_without_drafts_bit_for_bit(boots, run):
-    found, exact = (boots[name][run] for name in ("same_kernels", "same_kernels_no_drafts"))
+def test_with_the_same_kernels_at_every_width_the_logits_are_those_without_drafts_bit_for_bit(boots, boot, run):
+    found, exact = (boots[name][run] for name in (boot, "same_kernels_no_drafts"))
     assert errors(found, exact).worst == 0 and found["logits"].equal(exact["logits"])
     assert rows_a_stream(found) >= EXACT_ROWS[run]
+
+
+def test_attentions_metadata_is_replayed_at_every_width(boots):
+    assert boots["replayed_metadata"]
+    assert "building it eagerly" not in (boots.folder / "replayed-metadata.log").read_text()
 
 
 def test_every_result_of_every_fused_layer_is_near_that_of_vllms_own_layer(boots):

@@ -13,7 +13,7 @@ from tests.bed.standin_gpu import GB10, HOPPER
 from tests.bed.vllm_source import Refused
 from tests.plugin.checkpoints import with_plugin
 from tests.plugin.draft_proofs import drafting
-from tests.plugin.one_gpu import FITTED_CACHES
+from tests.plugin.one_gpu import DENSE_INDEXERS, FITTED_CACHES
 from tests.plugin.ranks import TABLES_ON_DEVICE, TOLERANCE, each_worker, error
 from tests.recipes.offline import plan_of
 
@@ -68,7 +68,7 @@ def test_attentions_metadata_gets_a_graph_for_every_width_of_step(ranks, exl3):
 
 
 def test_with_dense_indexers_all_of_hoppers_metadata_can_be_recorded(ranks, exl3):
-    argv = [*exl3, *drafting(), "--attention-config.indexer_sparse_logits=false"]
+    argv = [*exl3, *drafting(), DENSE_INDEXERS]
     builders = ranks.one("hooks:metadata_builders", argv, gpu=HOPPER)
     assert "HopperIndexerMetadataBuilder" in builders and all(builders.values()), builders
 
