@@ -1,11 +1,12 @@
 """A command is cut off while the model boots, and is then run again."""
 
 import json
+import os
 import signal
 
 import pytest
 
-from tests.bed.head import eventually
+from tests.bed.head import eventually, is_running
 
 pytestmark = pytest.mark.engine  # Each takes several boots.
 
@@ -26,6 +27,30 @@ def cut_off(head, gate, number, *args):
         eventually(lambda: head.stored().get("launch", "") != earlier)
         command.send_signal(number)
         command.communicate()
+
+
+def orphan(head, recipe, **settings):
+    """Returns the rank of a server whose supervisor was killed. It is frozen, so `up` waits for its token."""
+    status = head.up(recipe, **settings)
+    os.kill(status["supervisor_pid"], signal.SIGKILL)
+    os.kill(rank := status["ranks"][0]["pid"], signal.SIGSTOP)
+    return rank
+
+
+def test_ctrl_c_leaves_the_ranks_that_up_was_taking_over(head):
+    rank = orphan(head, recipe := head.standin_recipe())
+    with head.spawn("up", recipe) as up:
+        head.wait_for(phase="starting")
+        os.killpg(up.pid, signal.SIGINT)
+        assert "left running" in up.communicate()[1]
+    os.kill(rank, signal.SIGCONT)
+    assert (head.wait_for(phase="ready")["pids"], head.http("/health")[0]) == ([rank], 200)
+
+
+def test_ctrl_c_stops_the_ranks_that_replace_those_which_could_not_be_taken_over(head, gate):
+    rank = orphan(head, recipe := head.standin_recipe(), stall_s=0.5)
+    cut_off(head, gate, signal.SIGINT, "up", recipe, "--set=stall_s=0.5")
+    assert (head.stored()["phase"], is_running(rank)) == ("stopped", False)
 
 
 def test_a_rollback_returns_to_the_same_launch_until_that_has_served(head, gate):

@@ -26,7 +26,7 @@ from sparkgap.plan.launch import Plan
 from sparkgap.state.deployment import Deployment
 from sparkgap.state.lock import lock
 from sparkgap.state.logs import Follower
-from sparkgap.state.records import DRAINING, PROTOCOL, Order, State
+from sparkgap.state.records import DRAINING, PROTOCOL, STARTING_RANKS, Order, State
 from sparkgap.supervisor.standby import Standby
 
 # Nodes that could not start a launch just now can still get ready for one, though never beside a live server.
@@ -55,7 +55,7 @@ async def up(
 
     `dropped` names the settings of the running launch that the user has asked to leave out.
     """
-    order, changed, boots = None, False, False
+    order, changed, boots, earlier_launch = None, False, False, ""
     try:
         async with (
             lock(deployment, ui),
@@ -76,6 +76,7 @@ async def up(
                 await stop_unfit_supervisor(deployment, ui)
             elif running and changed:
                 _confirm_dropped_settings(found.plan, running, ui, dropped)
+            earlier_launch = deployment.state().launch
             order = supervisor.submit(found.plan, adopt=adopt) if changed else _current_order(found.plan, deployment)
             if rollback:
                 deployment.rollback_mark(order.id).touch(0o600)
@@ -84,7 +85,7 @@ async def up(
         await wait_until_ready(order, deployment, ui, placed=changed, title=title)
     except asyncio.CancelledError:
         if order and boots:
-            await _abandon(order, deployment, ui)
+            await _abandon(order, earlier_launch, deployment, ui)
         raise
     record_served(found)  # even with no boot, since the command that began it may have been cut off
     if strays := [host for host in deployment.state().workers if host not in order.plan.hosts]:
@@ -126,7 +127,7 @@ def _can_adopt(found: Assessment, deployment: Deployment) -> bool:
         fit = state.protocol == PROTOCOL and state.phase not in ("failed", "stopping") and not found.jobs
         fit = fit and (not order or order.plan.identity == theirs.identity)  # or it is about to stop them
     else:
-        fit = state.phase == "ready"
+        fit = state.phase == "ready" and all(node.facts.has_ranks for node in found.survey.nodes)
     return fit and can_keep_ranks(theirs, found.survey, found.plan)
 
 
@@ -201,13 +202,15 @@ async def wait_until_ready(order: Order, deployment: Deployment, ui: Ui, *, plac
             await asyncio.sleep(0.05)
 
 
-async def _abandon(order: Order, deployment: Deployment, ui: Ui) -> None:
-    """Stops what this command started, but neither another command's launch nor requests that are finishing."""
+async def _abandon(order: Order, earlier_launch: str, deployment: Deployment, ui: Ui) -> None:
+    """Stops what this command started. It spares another's launch, requests that are finishing, and ranks that stay."""
     async with lock(deployment, ui):
         if _replaced(order, deployment):
             return
         if (state := deployment.state()).order != order.id or state.doing == DRAINING:
             ui.note("The restart goes on; `sparkgap status` follows it.")
+        elif state.refusal or (order.adopt and state.launch == earlier_launch and state.doing != STARTING_RANKS):
+            ui.note("The ranks that ran before are left running; see `sparkgap status`.")
         else:
             await stop([deployment], ui)
 

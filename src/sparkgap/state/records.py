@@ -12,6 +12,7 @@ from sparkgap.recipes.setting import Scalar
 # Raise it when a supervisor of the last release could not carry out this release's orders.
 PROTOCOL = 2
 DRAINING = "Letting live requests finish"
+STARTING_RANKS = "Starting the ranks"
 Phase = Literal["stopped", "starting", "ready", "restarting", "stopping", "failed"]
 
 

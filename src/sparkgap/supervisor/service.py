@@ -17,7 +17,7 @@ from sparkgap.gateway.upstream import Upstream
 from sparkgap.plan.gateway_only import with_gateway_settings
 from sparkgap.plan.launch import Plan
 from sparkgap.state.deployment import Deployment, name_taken
-from sparkgap.state.records import DRAINING, Failure, Order
+from sparkgap.state.records import DRAINING, STARTING_RANKS, Failure, Order
 from sparkgap.state.status import Status, stored_status
 from sparkgap.supervisor import failures
 from sparkgap.supervisor.failures import Impaired
@@ -139,7 +139,7 @@ class Service:
 
     async def _start(self) -> RankGroup:
         plan, state = self.plan, self._reporter.state
-        self._reporter.update(doing="Starting the ranks", workers=list(dict.fromkeys(plan.hosts[1:] + state.workers)))
+        self._reporter.update(doing=STARTING_RANKS, workers=list(dict.fromkeys(plan.hosts[1:] + state.workers)))
         if left := await stop_ranks(self._deployment, self._nodes, state.launch):
             # A rank left on a node would spoil this launch.
             raise next(iter(left.values())) if self.has_served else unstopped(left)
