@@ -5,8 +5,8 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from sparkgap.deploy import boot, systemd
 from sparkgap.deploy.beside import fit_in
+from sparkgap.state import boot_list, systemd
 from sparkgap.state.deployment import Deployment
 from sparkgap.supervisor.shared_gateway import SharedGateway
 from tests.checks.cases import desk, home  # noqa: F401
@@ -32,14 +32,14 @@ def key_after(desk, monkeypatch):  # noqa: F811
     monkeypatch.setattr("sparkgap.deploy.up.up", up)
     monkeypatch.setattr("sparkgap.cli.service.up", up)
     monkeypatch.setattr("sparkgap.cli.launch.follow_until_stopped", lambda *_, start, every: start)
-    monkeypatch.setattr("sparkgap.deploy.systemd._systemctl", lambda *_: [])
+    monkeypatch.setattr("sparkgap.state.systemd._systemctl", lambda *_: [])
     monkeypatch.setattr("sparkgap.gateway.server.Gateway.listen", AsyncMock())
     plan = desk.case(recipe := desk.recipe(required_nodes=1), settings=["api_key=off"]).plan
     for each in (Deployment(), Deployment(name="x")):
         each.place_order(plan, adopt=False)
         each.remember_working(plan, [])
     systemd.install({"default": plan.request})
-    boot.save({"x": plan.request})
+    boot_list.save({"x": plan.request})
     gateway = SharedGateway(Deployment().home)
     gateway.routes["default"] = Mock()
     asyncio.run(gateway.configure("default", plan.with_settings({"api_key": "on"})))

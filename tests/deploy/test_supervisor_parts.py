@@ -18,7 +18,7 @@ from sparkgap.cluster.node import HEAD, Node
 from sparkgap.config.request import Request
 from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import SparkgapError, Unreachable, UsageError
-from sparkgap.deploy import boot, systemd, up
+from sparkgap.deploy import boot, up
 from sparkgap.deploy.beside import fit_in
 from sparkgap.deploy.survey import survey_stock_sparks
 from sparkgap.gateway.admission import Admission, Usage
@@ -27,7 +27,7 @@ from sparkgap.node import disk, processes
 from sparkgap.node.runs import Exit
 from sparkgap.plan.gateway_only import can_keep_ranks
 from sparkgap.plan.planner import make_plan
-from sparkgap.state import marks
+from sparkgap.state import boot_list, marks, systemd
 from sparkgap.state.deployment import Deployment
 from sparkgap.state.records import PROTOCOL, Order, State
 from sparkgap.state.status import stored_status
@@ -207,7 +207,7 @@ def test_a_second_model_joins_the_unit_which_keeps_the_first_ones_request(monkey
     assert "does not serve this model" in systemd.follow("extra", second, change=True)
     systemd.install({"extra": second} | systemd.listed())
     assert list(systemd.listed().items()) == [("default", first), ("extra", second)]
-    common = asyncio.run(boot.spec_of("extra", boot.load())).common
+    common = asyncio.run(boot.spec_of("extra", boot_list.load())).common
     assert (common.port, common.api_key) == (9000, "auto")
     assert "now has these settings" in systemd.follow("extra", changed := second.without(["port"]), change=True)
     assert systemd.listed() == {"default": first, "extra": changed}

@@ -19,11 +19,11 @@ from sparkgap.cli import completion
 from sparkgap.cli.terminal import TerminalUi
 from sparkgap.cluster.node import Node
 from sparkgap.core.errors import SparkgapError, Unreachable
-from sparkgap.deploy import systemd
 from sparkgap.deploy.disk import prune, room
 from sparkgap.node import processes, removal, software
 from sparkgap.node.calls import CallError
 from sparkgap.node.disk import hub_cache
+from sparkgap.state import systemd
 from sparkgap.state.deployment import Deployment
 from sparkgap.state.records import State
 from tests.disk.home import SECOND, Recipe, command, contents, fetch_as_another_tool, snapshot

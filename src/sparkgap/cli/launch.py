@@ -13,11 +13,11 @@ from sparkgap.cli.terminal import TerminalUi
 from sparkgap.config.request import Request
 from sparkgap.config.spec import LaunchSpec, new_request
 from sparkgap.core.errors import SparkgapError, UsageError
-from sparkgap.deploy import systemd
 from sparkgap.deploy import up as deploy
 from sparkgap.deploy.down import down
 from sparkgap.deploy.history import keeping_key, last_request, rollback_spec
 from sparkgap.recipes.common import DEFAULT_NAME
+from sparkgap.state import systemd
 from sparkgap.state.deployment import Deployment
 from sparkgap.state.logs import Follower
 from sparkgap.state.status import serving

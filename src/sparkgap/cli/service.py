@@ -11,10 +11,10 @@ from sparkgap.cli.specs import decide
 from sparkgap.cli.terminal import TerminalUi
 from sparkgap.config.request import Request
 from sparkgap.core.errors import SparkgapError, Stopped
-from sparkgap.deploy import boot, systemd
+from sparkgap.deploy import boot
 from sparkgap.deploy.history import keeping_key, last_request
 from sparkgap.deploy.up import up
-from sparkgap.state import key_floor
+from sparkgap.state import boot_list, key_floor, systemd
 from sparkgap.state.deployment import Deployment
 
 RETRY_S = 30
@@ -55,7 +55,7 @@ def remove(yes: options.Yes = False, as_json: options.Json = False) -> None:
 @service.command(cls=Command, hidden=True)
 def run() -> None:
     """Serve the models that `install` has listed, until they are stopped."""
-    if not (requests := boot.load()):
+    if not (requests := boot_list.load()):
         raise SparkgapError("No model is listed for a boot.", fix="run `sparkgap service install`.")
     options.run(launch.follow_until_stopped(Deployment(), every=True, start=_start_all(requests)))
 

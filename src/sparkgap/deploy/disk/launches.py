@@ -10,7 +10,6 @@ from sparkgap.config import loading
 from sparkgap.config.request import Request
 from sparkgap.config.spec import LaunchSpec, new_request
 from sparkgap.core.errors import SparkgapError
-from sparkgap.deploy import systemd
 from sparkgap.deploy.disk import needs
 from sparkgap.deploy.history import last_request, spec_of
 from sparkgap.deploy.sources import resolve
@@ -19,6 +18,7 @@ from sparkgap.node import runs, uses
 from sparkgap.node.uses import Use
 from sparkgap.plan.launch import Plan
 from sparkgap.plan.planner import make_plan
+from sparkgap.state import systemd
 from sparkgap.state.deployment import Deployment
 from sparkgap.state.records import HISTORY, ORDER, PLAN
 

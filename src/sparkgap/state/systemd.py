@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 
 from sparkgap.config.request import PREFIX, Request, parse_assignments
-from sparkgap.deploy import boot
 from sparkgap.node import programs
 from sparkgap.node.disk import write_whole
 from sparkgap.recipes.common import DEFAULT_NAME
+from sparkgap.state import boot_list
 
 UNIT = "sparkgap.service"
 TEMPLATE = Path(__file__).with_name(UNIT)
@@ -60,9 +60,9 @@ def unit_text(request: Request | None) -> str:
 def install(requests: dict[str, Request]) -> list[str]:
     """Writes, enables and starts the unit for these deployments. Returns the commands that are left for the user."""
     if alone := requests.keys() == {DEFAULT_NAME}:
-        boot.delete()
+        boot_list.delete()
     else:
-        boot.save(requests)
+        boot_list.save(requests)
     _write(unit_text(requests[DEFAULT_NAME] if alone else None))
     left = _systemctl(["daemon-reload"], ["enable", "--now", UNIT])
     # Without lingering, a user's units run only between login and logout.
@@ -80,7 +80,7 @@ def _own_unit() -> str:
 def listed() -> dict[str, Request]:
     """Returns what the unit serves, by deployment."""
     if not (command := COMMAND.search(text := _own_unit())):
-        return boot.load() if text else {}
+        return boot_list.load() if text else {}
     recipe, *words = _unquoted((command["recipe"] + command["options"]).replace("$$", "$"))
     given = parse_assignments([value for flag, value in itertools.pairwise(words) if flag == "--set"])
     variables = parse_assignments(_unquoted("".join(VARIABLE.findall(text))))
@@ -93,7 +93,7 @@ def follow(name: str, request: Request, *, change: bool) -> str:
 
     With `change`, a unit for the same recipe takes that launch's settings. The rest of its file stays as it is.
     """
-    if not (requests := listed()) or requests.get(name) in (request, boot.with_todays_access(name, request)):
+    if not (requests := listed()) or requests.get(name) in (request, boot_list.with_todays_access(name, request)):
         return ""
     if name not in requests:
         return "After a boot, the systemd unit does not serve this model. `sparkgap service install` adds it."
@@ -106,7 +106,7 @@ def follow(name: str, request: Request, *, change: bool) -> str:
         _write(COMMAND.sub(lambda _: line, VARIABLE.sub("", text), count=1))
         _systemctl(["daemon-reload"])
     else:
-        boot.save(requests | {name: request})
+        boot_list.save(requests | {name: request})
     return "The systemd unit now has these settings too."
 
 
@@ -122,7 +122,7 @@ def remove() -> bool:
     _systemctl(["disable", "--now", UNIT])
     (unit_path().parent / "default.target.wants" / UNIT).unlink(missing_ok=True)
     unit_path().unlink()
-    boot.delete()
+    boot_list.delete()
     _systemctl(["daemon-reload"])
     return True
 
