@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -62,6 +63,30 @@ def test_a_rollback_returns_to_the_same_launch_until_that_has_served(head, gate)
     gate.touch()
     assert head.json("rollback")["model"] == "first"
     assert head.json("rollback")["model"] == "second"
+
+
+def test_the_unit_takes_a_restart_that_serves_though_its_command_is_gone_and_none_that_fails(head, gate):
+    # No user manager answers at this address, so the machine's own is left alone.
+    head.env |= {"XDG_CONFIG_HOME": str(head.folder), "XDG_RUNTIME_DIR": str(head.folder)}
+    head.env.pop("DBUS_SESSION_BUS_ADDRESS", None)
+    head.up(recipe := head.standin_recipe("--die-if", fatal := head.folder / "fatal"), served_name="first")
+    unit = Path(head.json("service", "install")["unit"])
+    cut_off(head, gate, signal.SIGHUP, "restart", "--set=served_name=second")
+    gate.touch()
+    head.wait_for(phase="ready")
+    assert "served_name=second" in (text := unit.read_text())
+
+    assert "serves another launch" in head.run("up", recipe, "--set=served_name=trial").stderr
+    cut_off(head, gate, signal.SIGHUP, "restart", "--set=served_name=broken")
+    fatal.touch()
+    gate.touch()
+    head.wait_for(phase="failed")
+    assert unit.read_text() == text
+
+    fatal.unlink()
+    assert "unit has these settings" in head.run("rollback").stderr and "served_name=trial" in unit.read_text()
+    head.run("config", "apply", "--unset=served_name")  # with no boot
+    assert "served_name" not in unit.read_text()
 
 
 def test_up_records_that_the_launch_has_served_so_that_disk_does_not_keep_it_as_prepared(head, gate):

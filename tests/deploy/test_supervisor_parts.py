@@ -184,19 +184,19 @@ def test_the_unit_follows_a_restart_and_keeps_the_users_own_lines(monkeypatch):
     second = Request(
         recipe="my recipe", given={"context": "3333", "served_name": '\\1 "$x'}, environment={"host": "::"}
     )
-    assert (systemd.follow("default", first, change=True), systemd.unit_path().exists()) == ("", False)
+    assert (systemd.follow("default", first), systemd.difference("default", first)) == (False, "")
     systemd.install({"default": first})
     systemd.unit_path().write_text(edited := systemd.unit_path().read_text() + "# mine\n")
-    assert systemd.follow("default", first, change=True) == ""
-    for request, change in ((second, False), (second.model_copy(update={"recipe": "other"}), True)):
-        assert "serves another launch" in systemd.follow("default", request, change=change)
-        assert systemd.unit_path().read_text() == edited
+    assert (systemd.follow("default", first), systemd.difference("default", first)) == (False, "")
+    assert not systemd.follow("default", second.model_copy(update={"recipe": "other"}))
+    assert "serves another launch" in systemd.difference("default", second)
+    assert systemd.unit_path().read_text() == edited
 
-    assert "now has these settings" in systemd.follow("default", second, change=True)
+    assert systemd.follow("default", second)
     lines = sorted((systemd.unit_text(second) + "# mine\n").splitlines())
     assert sorted(systemd.unit_path().read_text().splitlines()) == lines
     monkeypatch.setenv("SPARKGAP_HOME", "/another/deployment")
-    assert systemd.follow("default", first, change=True) == ""
+    assert (systemd.follow("default", first), systemd.difference("default", first)) == (False, "")
 
 
 def test_a_second_model_joins_the_unit_which_keeps_the_first_ones_request(monkeypatch):
@@ -204,12 +204,13 @@ def test_a_second_model_joins_the_unit_which_keeps_the_first_ones_request(monkey
     first = Request(recipe="starter", given={"served_name": '\\x41 "$$x" %%\n'}, environment={"port": "9000"})
     second = Request(recipe="starter", given={"port": "1234", "api_key": "off"})
     systemd.install({"default": first})
-    assert "does not serve this model" in systemd.follow("extra", second, change=True)
+    assert "does not serve this model" in systemd.difference("extra", second)
+    assert not systemd.follow("extra", second)
     systemd.install({"extra": second} | systemd.listed())
     assert list(systemd.listed().items()) == [("default", first), ("extra", second)]
     common = asyncio.run(boot.spec_of("extra", boot_list.load())).common
     assert (common.port, common.api_key) == (9000, "auto")
-    assert "now has these settings" in systemd.follow("extra", changed := second.without(["port"]), change=True)
+    assert systemd.follow("extra", changed := second.without(["port"]))
     assert systemd.listed() == {"default": first, "extra": changed}
 
 

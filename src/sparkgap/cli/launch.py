@@ -18,7 +18,7 @@ from sparkgap.deploy.down import down
 from sparkgap.deploy.history import keeping_key, last_request, rollback_spec
 from sparkgap.recipes.common import DEFAULT_NAME
 from sparkgap.state import systemd
-from sparkgap.state.deployment import Deployment
+from sparkgap.state.deployment import Deployment, OrderMark
 from sparkgap.state.logs import Follower
 from sparkgap.state.status import serving
 
@@ -100,8 +100,11 @@ def start(
     ui, was_ready = TerminalUi(yes=yes), deployment.state().phase == "ready"
     if why := why_built(spec.recipe_file):
         ui.note(why)
+    marked: list[OrderMark] = ["rollback"] if rollback else []
+    if restart or dropped:  # A plain `up` may be only a trial.
+        marked.append("for-unit")
     try:
-        work = deploy.up(spec, deployment, ui, restart=restart, rollback=rollback, dropped=dropped, rehearse=rehearse)
+        work = deploy.up(spec, deployment, ui, restart=restart, marked=marked, dropped=dropped, rehearse=rehearse)
         outcome = options.run(work, INTERRUPTED)
     except SparkgapError as error:
         if was_ready and deployment.state().phase == "failed":
@@ -114,8 +117,10 @@ def start(
     if restart and status.overrides:
         unset = deployment.advice("`sparkgap restart --unset NAME` drops one.")
         ui.note(f"Set for this launch: {assignments_text(status.overrides)}. {unset}")
-    if about_unit := systemd.follow(deployment.name, spec.request, change=restart or bool(dropped)):
-        ui.note(about_unit)
+    if difference := systemd.difference(deployment.name, spec.request):
+        ui.note(difference)
+    elif "for-unit" in marked and systemd.listed():
+        ui.note("The systemd unit has these settings too.")
     access = Access.of(plan, status)
     key = "$(sparkgap key)" if plan.common.needs_key else access.key
     which = f" --name {deployment.name}" if deployment.is_named else ""

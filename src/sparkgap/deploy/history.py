@@ -45,7 +45,7 @@ def with_key_floor(spec: LaunchSpec, deployment: Deployment) -> LaunchSpec:
 
 def rollback_spec(deployment: Deployment) -> LaunchSpec:
     """Returns the last launch that worked, other than the one that runs or has just failed."""
-    if (order := deployment.order()) and deployment.rollback_mark(order.id).exists():
+    if (order := deployment.order()) and deployment.has_mark(order.id, "rollback"):
         return spec_of(order.plan)  # A rollback that was cut off is repeated, and not undone.
     last = deployment.last_plan()
     leaving = last.identity if last and deployment.state().phase != "stopped" else None

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import importlib
 import time
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -23,7 +23,7 @@ from sparkgap.node import runs
 from sparkgap.plan.gateway_only import can_keep_ranks
 from sparkgap.plan.jobs import Job
 from sparkgap.plan.launch import Plan
-from sparkgap.state.deployment import Deployment
+from sparkgap.state.deployment import Deployment, OrderMark
 from sparkgap.state.lock import lock
 from sparkgap.state.logs import Follower
 from sparkgap.state.records import DRAINING, PROTOCOL, STARTING_RANKS, Order, State
@@ -47,7 +47,7 @@ async def up(
     ui: Ui,
     *,
     restart: bool = False,
-    rollback: bool = False,
+    marked: Sequence[OrderMark] = (),
     dropped: Collection[str] = (),
     rehearse: Rehearse = "no",
 ) -> Outcome:
@@ -77,9 +77,10 @@ async def up(
             elif running and changed:
                 _confirm_dropped_settings(found.plan, running, ui, dropped)
             earlier_launch = deployment.state().launch
-            order = supervisor.submit(found.plan, adopt=adopt) if changed else _current_order(found.plan, deployment)
-            if rollback:
-                deployment.rollback_mark(order.id).touch(0o600)
+            if changed:
+                order = supervisor.submit(found.plan, adopt=adopt, marked=marked)
+            else:
+                order = _current_order(found.plan, deployment)
         title = f"Apply the settings to {found.plan.name}" if changed and not boots else ""
         # With the lock free, `down` can end the wait.
         await wait_until_ready(order, deployment, ui, placed=changed, title=title)

@@ -31,6 +31,8 @@ REHEARSAL, TETHER = "rehearsal", "tether"
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,39}")
 NAMED_COMMAND = re.compile(r"`sparkgap (?:logs|explain|restart|rollback|status)\b(?![^`]*--name)")
 StopRequest = Literal["now", "drain"]
+# The order is a rollback, or the systemd unit is to take its settings once it serves.
+OrderMark = Literal["rollback", "for-unit"]
 
 
 @dataclass(frozen=True)
@@ -157,7 +159,7 @@ class Deployment:
         with contextlib.suppress(OSError):
             marks.write(self.folder, state)
             if state.phase in ("ready", "failed"):
-                self.rollback_mark(state.order).unlink(missing_ok=True)
+                self._remove_order_marks(state.order)
         try:
             STATE.save(path, state)
         except OSError as error:
@@ -169,20 +171,27 @@ class Deployment:
     def order(self) -> Order | None:
         return ORDER.load_if_whole(self.folder / "order.json")
 
-    def place_order(self, plan: Plan, *, adopt: bool) -> Order:
+    def place_order(self, plan: Plan, *, adopt: bool, marked: Sequence[OrderMark] = ()) -> Order:
         for request in get_args(StopRequest):
             (self.folder / f"stop-{request}").unlink(missing_ok=True)
-        for mark in self.folder.glob("rollback=*"):
-            mark.unlink(missing_ok=True)
-        self.save_order(order := Order(id=secrets.token_hex(4), plan=plan, adopt=adopt))
+        self._remove_order_marks("*")
+        order = Order(id=secrets.token_hex(4), plan=plan, adopt=adopt)
+        for mark in marked:  # first, since the supervisor may carry out the order at once
+            write_whole(self.folder / f"{mark}={order.id}", "")
+        self.save_order(order)
         return order
 
     def save_order(self, order: Order) -> None:
         ORDER.save(self.folder / "order.json", order)
 
-    def rollback_mark(self, order_id: str) -> Path:
-        """Returns the empty file that exists while this order is a rollback that has neither served nor failed."""
-        return self.folder / f"rollback={order_id}"
+    def has_mark(self, order_id: str, mark: OrderMark) -> bool:
+        """A mark is an empty file, which lasts until its order has served or failed."""
+        return (self.folder / f"{mark}={order_id}").exists()
+
+    def _remove_order_marks(self, order_pattern: str) -> None:
+        for mark in get_args(OrderMark):
+            for path in self.folder.glob(f"{mark}={order_pattern}"):
+                path.unlink(missing_ok=True)
 
     def ask_to_stop(self, request: StopRequest) -> None:
         """Tells the supervisor to stop this deployment alone. The file is empty, so that a full disk takes it."""

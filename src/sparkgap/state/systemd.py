@@ -15,7 +15,7 @@ from sparkgap.recipes.common import DEFAULT_NAME
 from sparkgap.state import boot_list
 
 UNIT = "sparkgap.service"
-TEMPLATE = Path(__file__).with_name(UNIT)
+TEMPLATE = Path(__file__).with_name(UNIT).read_text()  # now, since an upgrade may remove it under a supervisor
 # What decides where things are. Never a token: the model is in the cache by then, or `hf auth login` has stored one.
 CARRIED = ["PATH", "HF_HOME", "HF_HUB_CACHE", "XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME", "DOCKER_HOST"]
 # The lines of a unit that hold a request, and the one that says whose it is.
@@ -51,7 +51,7 @@ def unit_text(request: Request | None) -> str:
         arguments += ["service", "run"]
     if home := os.environ.get("SPARKGAP_HOME"):
         environment["SPARKGAP_HOME"] = str(Path(home).expanduser().resolve())
-    return TEMPLATE.read_text().format(
+    return TEMPLATE.format(
         command=" ".join([_quoted(sys.executable), *(_quoted(word).replace("$", "$$") for word in arguments)]),
         environment="\n".join(f"Environment={_quoted(f'{name}={value}')}" for name, value in environment.items()),
     )
@@ -88,31 +88,39 @@ def listed() -> dict[str, Request]:
     return {DEFAULT_NAME: Request(recipe=recipe, given=given, environment=environment)}
 
 
-def follow(name: str, request: Request, *, change: bool) -> str:
-    """Compares the unit with a launch that now serves, and returns what to tell the user, if anything.
+def serves(name: str, request: Request) -> bool:
+    return listed().get(name) in (request, boot_list.with_todays_access(name, request))
 
-    With `change`, a unit for the same recipe takes that launch's settings. The rest of its file stays as it is.
-    """
-    if not (requests := listed()) or requests.get(name) in (request, boot_list.with_todays_access(name, request)):
+
+def difference(name: str, request: Request) -> str:
+    """Returns what to tell the user if there is a unit, and it would not bring this launch back."""
+    if not (requests := listed()) or serves(name, request):
         return ""
     if name not in requests:
         return "After a boot, the systemd unit does not serve this model. `sparkgap service install` adds it."
-    if not change or requests[name].recipe != request.recipe:
-        return "After a boot, the systemd unit serves another launch. `sparkgap service install` makes it this one."
+    return "After a boot, the systemd unit serves another launch. `sparkgap service install` makes it this one."
+
+
+def follow(name: str, request: Request) -> bool:
+    """Gives a unit for the same recipe this launch's settings, and keeps its other lines. Returns whether it did."""
+    if name not in (requests := listed()) or requests[name].recipe != request.recipe or serves(name, request):
+        return False
     if command := COMMAND.search(text := _own_unit()):
         ours = COMMAND.search(wanted := unit_text(request))
         assert ours
         line = f"{command['start']}{ours['recipe']}{ours['options']}\n{''.join(VARIABLE.findall(wanted))}"
         _write(COMMAND.sub(lambda _: line, VARIABLE.sub("", text), count=1))
-        _systemctl(["daemon-reload"])
     else:
         boot_list.save(requests | {name: request})
-    return "The systemd unit now has these settings too."
+    return True
+
+
+def reload() -> None:
+    _systemctl(["daemon-reload"])
 
 
 def _write(text: str) -> None:
-    write_whole(path := unit_path().resolve(), text)
-    path.chmod(0o644)  # systemd warns of any other mode
+    write_whole(unit_path().resolve(), text, mode=0o644)  # systemd warns of any other mode
 
 
 def remove() -> bool:
@@ -123,7 +131,7 @@ def remove() -> bool:
     (unit_path().parent / "default.target.wants" / UNIT).unlink(missing_ok=True)
     unit_path().unlink()
     boot_list.delete()
-    _systemctl(["daemon-reload"])
+    reload()
     return True
 
 

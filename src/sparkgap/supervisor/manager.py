@@ -82,7 +82,7 @@ class Manager:
             return
         self.order = order
         if order.adopt and not (self._switching or self._work.done()):
-            self._service.change_gateway_settings(order.plan)
+            self._service.change_gateway_settings(order)
             self._reporter.update(order=order.id, refusal=None, event="Changed the gateway's settings.")
             return
         await self._cancel_work()

@@ -16,6 +16,7 @@ from sparkgap.gateway.route import Route
 from sparkgap.gateway.upstream import Upstream
 from sparkgap.plan.gateway_only import with_gateway_settings
 from sparkgap.plan.launch import Plan
+from sparkgap.state import systemd
 from sparkgap.state.deployment import Deployment, name_taken
 from sparkgap.state.records import DRAINING, STARTING_RANKS, Failure, Order
 from sparkgap.state.status import Status, stored_status
@@ -44,6 +45,7 @@ class Service:
         self._neighbours_settle_at = 0.0
         self._deployment, self._reporter, self._route, self._adopts = deployment, reporter, route, order.adopt
         self.plan = order.plan  # for the next start; the running ranks' own is `RankGroup.plan`
+        self._order_id = order.id
         self._nodes = [Node(rank, host) for rank, host in enumerate(self.plan.hosts)]
         self._group: RankGroup | None = None
         self._upstream: Upstream | None = None
@@ -159,12 +161,12 @@ class Service:
         self._reporter.update(launch=group.launch.id, pids=[], model=self.plan.served_name, doing=doing, event=event)
         return group
 
-    def change_gateway_settings(self, plan: Plan) -> None:
-        """Takes a plan that differs only in the gateway's settings. The ranks go on."""
-        self.plan = plan
+    def change_gateway_settings(self, order: Order) -> None:
+        """Takes an order that differs only in the gateway's settings. The ranks go on."""
+        self.plan, self._order_id = order.plan, order.id
         self._pass_on_gateway_settings()
         if self._upstream:
-            self._upstream.rename(plan.served_name)
+            self._upstream.rename(self.plan.served_name)
         if self._upstream and self._reporter.state.phase == "ready":
             self._remember_working()
             self._reporter.update(model=self._upstream.served_name)
@@ -216,6 +218,10 @@ class Service:
     def _remember_working(self) -> None:
         with surviving("store the history"):
             self._deployment.remember_working(self.plan, self._deployment.plans_that_worked())
+        with surviving("update the systemd unit"):  # here, since the command that asked for it may be gone by now
+            name, for_unit = self._deployment.name, self._deployment.has_mark(self._order_id, "for-unit")
+            if for_unit and systemd.follow(name, self.plan.request):
+                asyncio.get_running_loop().run_in_executor(None, systemd.reload)
 
     async def _watch(self, group: RankGroup, monitor: RankMonitor) -> None:
         """Polls one node until its rank has ended or the engine is impaired, and then raises the group's failure."""

@@ -3,10 +3,11 @@
 import contextlib
 import subprocess
 import sys
+from collections.abc import Sequence
 
 from sparkgap.node import processes
 from sparkgap.plan.launch import Plan
-from sparkgap.state.deployment import Deployment
+from sparkgap.state.deployment import Deployment, OrderMark
 from sparkgap.state.records import PROTOCOL, Order, State
 from sparkgap.supervisor.log import open_private
 
@@ -21,9 +22,9 @@ class Standby(contextlib.AbstractAsyncContextManager["Standby"]):
     async def __aexit__(self, *_: object) -> None:
         self._unused.close()
 
-    def submit(self, plan: Plan, *, adopt: bool) -> Order:
+    def submit(self, plan: Plan, *, adopt: bool, marked: Sequence[OrderMark] = ()) -> Order:
         """Orders the launch. With `adopt`, the ranks that run are kept."""
-        state, order = self._deployment.state(), self._deployment.place_order(plan, adopt=adopt)
+        state, order = self._deployment.state(), self._deployment.place_order(plan, adopt=adopt, marked=marked)
         if state.supervisor_pid:
             return order
         if running := self._deployment.any_supervised():
