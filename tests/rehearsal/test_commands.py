@@ -1,5 +1,6 @@
 """`check --rehearse` and `up`'s offer, with the stand-in engine in vLLM's place."""
 
+import contextlib
 import json
 import os
 import signal
@@ -110,6 +111,23 @@ def test_up_waits_for_the_ranks_of_a_rehearsal_whose_command_was_killed(head, hu
     finally:
         processes.send(supervisor, signal.SIGCONT)
     assert "stale-rank" not in said and rehearsal_state(head)["phase"] == "stopped"
+
+
+@pytest.mark.engine
+def test_up_stops_the_rank_that_a_rehearsal_had_to_leave_on_a_silent_worker(bed, cluster):
+    keys = {"entrypoint": cluster.standin, "args": ["--boot-s", "600"], "required_nodes": 2}
+    path = cluster.recipe(engine="vllm", model="org/model", **keys)
+    with contextlib.ExitStack() as stack:
+        with bed.on_head():
+            cluster.env["HF_ENDPOINT"] = stack.enter_context(standin_hub(FILES)).url
+        with cluster.spawn("check", path, "--rehearse") as command:
+            left = eventually(lambda: (rehearsal_state(cluster).get("pids") or [None])[-1], 60)
+            stack.enter_context(bed.link_cut(bed.hosts[1]))
+            command.kill()
+        eventually(lambda: not rehearsal_state(cluster)["supervisor"], 120)
+    assert is_running(left)
+    said = cluster.run("up", cluster.standin_recipe(required_nodes=2)).stderr
+    assert ("stale-rank" in said, is_running(left)) == (False, False)
 
 
 def test_an_engine_that_cannot_rehearse_still_has_its_link_tried(cluster):

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 
 from sparkgap.cluster.node import HEAD
 from sparkgap.core.errors import SparkgapError
@@ -56,6 +56,19 @@ async def stop_rehearsal(stage: Deployment, ui: Ui, *, forget: bool = False) -> 
         return True
 
 
+@contextlib.asynccontextmanager
+async def lock_for_launch(deployment: Deployment, ui: Ui) -> AsyncIterator[None]:
+    """Takes the lock, and stops what is left of a rehearsal: its command, which held the lock, has ended."""
+    async with lock(deployment, ui):
+        if _needs_stopping(deployment.rehearsal.state()):
+            await stop_rehearsal(deployment.rehearsal, ui)
+        yield
+
+
+def _needs_stopping(state: State) -> bool:
+    return bool(state.phase != "stopped" or state.failure or state.workers or state.supervisor_pid)
+
+
 def require_fit_supervisor(deployment: Deployment) -> None:
     """Raises if other deployments run under a supervisor that could not take this one too."""
     if other := next((each for each in deployment.others_served() if each.state().protocol != PROTOCOL), None):
@@ -78,7 +91,7 @@ async def stop_unfit_supervisor(deployment: Deployment, ui: Ui) -> None:
 async def stop(deployments: Sequence[Deployment], ui: Ui, *, drain: bool = True) -> bool:
     """Does the work of `down`, for a caller that holds the lock. One that cannot be stopped holds up no other."""
     before = {each: each.state() for each in deployments}
-    ran = any(s.phase != "stopped" or s.failure or s.workers or s.supervisor_pid for s in before.values())
+    ran = any(map(_needs_stopping, before.values()))
     served = {each: state for each, state in before.items() if state.supervisor_pid}
     drain_s = await _announce_drain(served, ui) if drain else 0
     some = len(deployments) == 1 and deployments[0].others_served()

@@ -15,7 +15,7 @@ from sparkgap.core.ui import Ui
 from sparkgap.deploy.assess import Assessment, assess
 from sparkgap.deploy.beside import confirm_sharing, fit_in
 from sparkgap.deploy.disk.needs import record_served
-from sparkgap.deploy.down import require_fit_supervisor, stop, stop_rehearsal, stop_unfit_supervisor
+from sparkgap.deploy.down import lock_for_launch, require_fit_supervisor, stop, stop_unfit_supervisor
 from sparkgap.deploy.prepare.run import confirm_jobs, prepare_nodes
 from sparkgap.deploy.rehearsal.offer import before_download
 from sparkgap.deploy.survey import connect_to
@@ -58,7 +58,7 @@ async def up(
     order, changed, boots, earlier_launch = None, False, False, ""
     try:
         async with (
-            lock(deployment, ui),
+            lock_for_launch(deployment, ui),
             Standby(deployment) as supervisor,
             _assessed(spec, deployment, ui, {}) as found,
         ):
@@ -98,7 +98,7 @@ async def up(
 
 async def prepare(spec: LaunchSpec, deployment: Deployment, ui: Ui) -> list[Job]:
     """Checks a launch and puts its engine and files on every node. Returns the jobs that it did."""
-    async with lock(deployment, ui), _assessed(spec, deployment, ui, WHEN_PREPARING) as found:
+    async with lock_for_launch(deployment, ui), _assessed(spec, deployment, ui, WHEN_PREPARING) as found:
         confirm_jobs(found, ui, unattended=False)
         await prepare_nodes(found, ui)
         return found.jobs
@@ -109,8 +109,6 @@ async def _assessed(
     spec: LaunchSpec, deployment: Deployment, ui: Ui, severities: Mapping[str, Severity]
 ) -> AsyncIterator[Assessment]:
     """Connects, shows the warnings and raises the errors. `severities` overrides that of some findings, by id."""
-    if deployment.rehearsal.state().supervisor:  # The caller has the lock, so that rehearsal's command was cut off.
-        await stop_rehearsal(deployment.rehearsal, ui)
     spec = await fit_in(spec, deployment)
     async with connect_to(spec.hosts, deployment) as nodes:
         with ui.step("Check the machine" if len(nodes) == 1 else f"Check {len(nodes)} nodes"):

@@ -10,7 +10,7 @@ from sparkgap.core.errors import NodeError
 from sparkgap.core.ui import Ui
 from sparkgap.deploy.assess import Assessment, assess
 from sparkgap.deploy.beside import fit_in
-from sparkgap.deploy.down import stop_rehearsal
+from sparkgap.deploy.down import lock_for_launch
 from sparkgap.deploy.prepare.run import confirm_jobs
 from sparkgap.deploy.rehearsal.attempt import Attempt, engine_jobs
 from sparkgap.deploy.rehearsal.outcome import Rehearsal, Result, assignments
@@ -21,13 +21,11 @@ from sparkgap.node.disk import own_folder
 from sparkgap.recipes.fallback import Fallback
 from sparkgap.recipes.setting import Scalar
 from sparkgap.state.deployment import Deployment
-from sparkgap.state.lock import lock
 
 
 async def rehearse(spec: LaunchSpec, deployment: Deployment, ui: Ui) -> Rehearsal:
     """Rehearses what `deployment` would run. It asks before a large image or new mods, and saves nothing."""
-    async with lock(deployment, ui):
-        await stop_rehearsal(deployment.rehearsal, ui)
+    async with lock_for_launch(deployment, ui):
         spec = await fit_in(spec, deployment)
         async with connect_to(spec.hosts, deployment) as nodes:
             found = await assess(spec, deployment, nodes, "launch")
