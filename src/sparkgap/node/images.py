@@ -34,7 +34,7 @@ def inspect(runtime: str, image: str, timeout_s: float = 20) -> dict[str, Any]:
 def find(runtime: str, image: str) -> Image | None:
     """For an image that may be absent."""
     try:
-        return _summary(inspect(runtime, image))
+        return summary(inspect(runtime, image))
     except CallError:
         return None
 
@@ -42,10 +42,10 @@ def find(runtime: str, image: str) -> Image | None:
 @call(timeout_s=BUSY_STORE_S + 30)
 def get(runtime: str, image: str) -> Image:
     """For an image that must be there, so that a runtime's failure never passes for its absence."""
-    return _summary(inspect(runtime, image, BUSY_STORE_S))
+    return summary(inspect(runtime, image, BUSY_STORE_S))
 
 
-def _summary(about: dict[str, Any]) -> Image:
+def summary(about: dict[str, Any]) -> Image:
     """Ids differ between stores, so the fingerprint hashes the image's layers and settings."""
     config = about.get("Config") or {}
     traits = [config.get(key) or None for key in ("Env", "Entrypoint", "Cmd", "WorkingDir")]

@@ -110,7 +110,7 @@ def claim(runtime: str, names: list[str]) -> None:
 
 
 @call(timeout_s=None)
-def pull(runtime: str, name: str) -> None:
+def pull(runtime: str, name: str) -> images.Image:
     claim(runtime, [name])
     earlier_tags = programs.run(runtime, "images", "--format", "{{.Repository}}:{{.Tag}}")[1].split()
     images.pull(runtime, name)
@@ -118,6 +118,7 @@ def pull(runtime: str, name: str) -> None:
     for begun in (each for each in _claims(runtime) if each.name == name):
         tags = [tag for tag in about["RepoTags"] or [] if tag not in earlier_tags]
         write_whole(_claim_path(runtime, name), json.dumps(asdict(replace(begun, id=_bare(about["Id"]), tags=tags))))
+    return images.summary(about)
 
 
 def scan(names: Sequence[str]) -> tuple[list[Thing], list[str]]:

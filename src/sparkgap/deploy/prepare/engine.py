@@ -37,8 +37,7 @@ async def pull(job: Job, context: JobContext) -> None:
     survey, node = context.survey, context.nodes[job.node]
     runtime, reference = survey.nodes[job.node].facts.runtime, survey.recipe.docker_image
     with context.ui.step(f"Pull {reference} on the {node.name}") as task:
-        await node.follow(task.say, own_images.pull, runtime, reference)
-    image = await node.run(images.get, runtime, reference)
+        image = await node.follow(task.say, own_images.pull, runtime, reference)
     for finding in wrong_labels(survey.recipe, image.labels):
         if finding.id not in survey.common.waived:
             raise finding.as_error()
