@@ -38,6 +38,13 @@ def test_both_rails_are_found_though_ssh_goes_over_management_and_each_node_has_
     assert received(cluster, 1)[1]["NCCL_IB_GID_INDEX"] == "7"
 
 
+def test_a_machine_that_is_named_twice_is_neither_saved_nor_launched(cluster):
+    assert "Ranks 0 and 1 are the same machine, head" in cluster.run("init", "head", "worker1", status=1).stderr
+    assert not (cluster.folder / "home/config/config.toml").exists()
+    finding = planned(cluster, "--set=workers=worker1,10.77.0.2", nodes=3)[1]["node-named-twice"]
+    assert (finding["severity"], "Ranks 1 and 2" in finding["message"]) == ("error", True)
+
+
 def test_a_rail_that_is_down_or_silent_is_dropped_and_init_prints_netplan(bed, cluster):
     rails.cable_twins(bed)
     worker = bed.hosts[1]

@@ -49,12 +49,14 @@ def init(
     except SparkgapError as error:
         error.detail = f"{error.detail}\n{_netplan_advice(hosts, facts, netplan.files(facts))}".strip()
         raise
+    findings = check_fabric(fabric, facts, stock_nccl=False)
+    if fault := next((each for each in findings if each.severity == "error" and each.id not in common.waived), None):
+        raise fault.as_error()
     for_all = {name: resolved[name].value for name in [*parse_assignments(shared), "workers"]}
     by_recipe = own | {dotenv.RECIPE: imported.own | own.get(dotenv.RECIPE, {})}
     save_all(dict([(None, for_all), *by_recipe.items()]))
     if "api_key" in for_all:
         key_floor.write(Deployment().home, common.api_key)
-    findings = check_fabric(fabric, facts, stock_nccl=False)
     unset = fabric.shape == "tcp" and not common.fabric
     files = netplan.files(facts) if unset or any(each.id in CURED_BY_NETPLAN for each in findings) else []
     parts = [_table(hosts, facts, fabric), *(f"Warning: {finding.as_error()}" for finding in findings)]

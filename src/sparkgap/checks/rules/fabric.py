@@ -1,5 +1,6 @@
 """Rules about the network between the ranks."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -35,6 +36,20 @@ def check_fabric(fabric: Fabric, nodes: Sequence[Facts], *, stock_nccl: bool, en
     for ranks, rail in fabric.rails:
         found += rail_rule.run(engine, rail, [nodes[rank] for rank in ranks], fabric)
     return found
+
+
+@fabric_rule("node-named-twice")
+def _named_twice(ctx: FabricContext) -> Iterator[Finding]:
+    # Not by the host name alone, which machines made from one image can share.
+    machines = [(node.hostname, {end.address for end in node.interfaces}) for node in ctx.nodes]
+    for (a, one), (b, other) in itertools.combinations(enumerate(machines), 2):
+        if one == other:
+            yield Finding(
+                id="node-named-twice",
+                severity="error",
+                message=f"Ranks {a} and {b} are the same machine, {one[0]}, and each would count on all of its memory.",
+                fix="give `sparkgap init` only the other machines, each once. The one that you type it on is the head.",
+            )
 
 
 @fabric_rule("fabric-ring")
