@@ -6,10 +6,12 @@ import stat
 import tomllib
 
 import pytest
+from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
 from sparkgap.cli.connect import Access
 from tests.bed.head import eventually
+from tests.gateway.rig import CHAT, chat, with_rig
 
 pytestmark = pytest.mark.xdist_group("gateway")
 ASK = {"model": "served", "max_tokens": 9, "messages": [{"role": "user", "content": "hi"}]}
@@ -46,6 +48,25 @@ def test_an_early_error_keeps_its_status_and_a_late_one_its_words(openai_client,
         list(openai_client.chat.completions.create(**late, stream=True))
     with pytest.raises(anthropic.APIError, match="the stand-in refuses"):
         list(anthropic_client.messages.create(**late, stream=True))
+
+
+def test_a_route_that_the_engine_lacks_is_named_to_the_client(openai_client):
+    import openai
+
+    with pytest.raises(openai.NotFoundError, match="engine does not serve /v1/files"):
+        openai_client.files.list()
+
+
+@with_rig()
+async def test_an_error_with_only_a_detail_gets_the_format_of_the_clients_api(rig):
+    async def refuse(*_):
+        return web.json_response({"detail": "No such model."}, status=400)
+
+    rig.answer = refuse
+    for path, kind in ((CHAT, None), ("/v1/messages", "error")):
+        status, text = await rig.post(chat(), path)
+        assert (status, json.loads(text).get("type")) == (400, kind)
+        assert json.loads(text)["error"]["message"] == "No such model."
 
 
 def test_a_stream_is_not_buffered_and_leaving_cancels_it(served, openai_client):

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 
 from aiohttp import ClientConnectorError, ClientResponse, web
 
-from sparkgap.gateway.apis.base import ApiError
+from sparkgap.gateway.apis.base import ApiError, parse
 from sparkgap.gateway.bodies import PIECE
 from sparkgap.gateway.context import RequestContext
 from sparkgap.gateway.rewrite import rewrite_events, rewrite_reply
@@ -77,6 +77,12 @@ async def _note_refusal(context: RequestContext, status: int, content: bytes) ->
             raise EffortRefused
     for each in reversed(context.filters):
         each.refusal(status, content)
+    # An engine's web framework words errors in its own way, of which OpenAI's client shows nothing but the status.
+    match parse(content):
+        case {"detail": "Not Found"} if status == 404:
+            raise ApiError(404, "not_found", f"This model's engine does not serve {context.request.path[:200]}.")
+        case {"detail": str(), **rest} if not rest:
+            raise ApiError.from_engine(status, content)
 
 
 async def _note_failure(context: RequestContext, error: bytes) -> None:
