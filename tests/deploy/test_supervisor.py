@@ -91,6 +91,10 @@ def test_a_killed_supervisor_is_reported_and_up_or_down_recovers(head):
     assert "supervisor is gone" in orphaned["reason"]
     assert is_running(rank["guard_pid"])
 
+    other = head.standin_recipe("--name", "other", name="other")
+    assert "standin is already running" in head.run("up", other, status=1).stderr
+    os.kill(pid := head.json("config", "apply")["supervisor_pid"], signal.SIGKILL)
+    eventually(lambda: not is_running(pid))
     after = head.up(recipe)
     assert (after["ranks"][0]["pid"], ask(head)[0]) == (rank["pid"], 200)
     os.kill(after["supervisor_pid"], signal.SIGKILL)

@@ -7,6 +7,7 @@ from sparkgap.config.request import Request
 from sparkgap.config.spec import LaunchSpec, new_request
 from sparkgap.core.errors import SparkgapError
 from sparkgap.core.ui import Ui
+from sparkgap.node import runs
 from sparkgap.plan.launch import Plan
 from sparkgap.recipes.recipe_file import RecipeFile
 from sparkgap.state import key_floor
@@ -19,6 +20,13 @@ def last_request(deployment: Deployment, recipe: str | None, assignments: list[s
     if last and (recipe is None or last.request.recipe == (loading.model_named(recipe) or loading.load(recipe).source)):
         return last.request.amended(assignments or [])
     return new_request(recipe, assignments)
+
+
+def orphaned_plan(deployment: Deployment) -> Plan | None:
+    """Returns the plan that was serving when its supervisor died, if the head's rank still runs."""
+    state = deployment.state()
+    is_orphaned = state.phase == "ready" and not state.supervisor_pid and runs.active(deployment.owner)
+    return deployment.launch(state.launch).plan() if is_orphaned else None
 
 
 def spec_of(plan: Plan) -> LaunchSpec:

@@ -11,7 +11,7 @@ from sparkgap.config.settings import parse_setting, resolve_settings
 from sparkgap.config.spec import LaunchSpec
 from sparkgap.core.errors import SparkgapError
 from sparkgap.deploy.beside import with_shared_access
-from sparkgap.deploy.history import with_key_floor
+from sparkgap.deploy.history import orphaned_plan, with_key_floor
 from sparkgap.deploy.secrets import Scrubber, is_secret
 from sparkgap.plan.gateway_only import needs_no_boot
 from sparkgap.plan.launch import Plan
@@ -154,7 +154,8 @@ def pending(deployment: Deployment, plan: Plan, unset: Sequence[str] = (), assig
         changed = [name for name in changed if name != "workers"]  # It has put them in an order of its own.
     if "hold_s" not in changed and ("hold_s" in plan.chosen) != ("hold_s" in _chosen(spec)):
         changed.append("hold_s")
-    restart = not deployment.running_plan() or not needs_no_boot(spec.recipe, spec.settings, changed)
+    has_ranks = deployment.running_plan() or orphaned_plan(deployment)
+    restart = not has_ranks or not needs_no_boot(spec.recipe, spec.settings, changed)
     words = ["sparkgap config apply", *(f"--unset {name}" for name in unset)]
     if deployment.is_named:
         words.append(f"--name {deployment.name}")

@@ -16,6 +16,7 @@ from sparkgap.deploy.assess import Assessment, assess
 from sparkgap.deploy.beside import confirm_sharing, fit_in
 from sparkgap.deploy.disk.needs import record_served
 from sparkgap.deploy.down import lock_for_launch, require_fit_supervisor, stop, stop_unfit_supervisor
+from sparkgap.deploy.history import orphaned_plan
 from sparkgap.deploy.prepare.run import confirm_jobs, prepare_nodes
 from sparkgap.deploy.rehearsal.offer import before_download
 from sparkgap.deploy.survey import connect_to
@@ -67,8 +68,8 @@ async def up(
             running, adopt = deployment.running_plan(), not restart and _can_adopt(found, deployment)
             changed = restart or bool(dropped) or not running or not running.is_same_launch(found.plan)
             if boots := changed and not (running and adopt):
-                if running and not restart:
-                    _confirm_replacing(found.plan, running, ui)
+                if not restart and (replaced := running or _other_orphans(found, deployment)):
+                    _confirm_replacing(found.plan, replaced, ui)
                 confirm_jobs(found, ui, unattended=not spec.recipe_file.is_ours)
                 if rehearse != "no":
                     found = await before_download(found, deployment, ui, asked=rehearse == "yes")
@@ -128,6 +129,12 @@ def _can_adopt(found: Assessment, deployment: Deployment) -> bool:
     else:
         fit = state.phase == "ready" and all(node.facts.has_ranks for node in found.survey.nodes)
     return fit and can_keep_ranks(theirs, found.survey, found.plan)
+
+
+def _other_orphans(found: Assessment, deployment: Deployment) -> Plan | None:
+    """Returns the plan of ranks that have lost their supervisor, unless this launch is theirs."""
+    theirs = orphaned_plan(deployment)
+    return theirs if theirs and not can_keep_ranks(theirs, found.survey, found.plan) else None
 
 
 def _current_order(plan: Plan, deployment: Deployment) -> Order:

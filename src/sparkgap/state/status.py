@@ -22,7 +22,8 @@ from sparkgap.state.records import Event, Failure, Phase, State
 IMAGE_WORDS = re.compile(r"vision|visual|image|img_", re.IGNORECASE)
 ORPHANED = Failure(
     cause="The supervisor is gone, and the gateway with it. Ranks that still run keep their memory guards.",
-    fix="`sparkgap up` takes them over or starts them again; `sparkgap down` stops them.",
+    fix="`sparkgap up` with the same recipe and --set values takes them over or starts them again;"
+    " `sparkgap down` stops them.",
 )
 
 
