@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import importlib
 import time
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,7 +15,8 @@ from sparkgap.core.ui import Ui
 from sparkgap.deploy.assess import Assessment, assess
 from sparkgap.deploy.beside import confirm_sharing, fit_in
 from sparkgap.deploy.disk.needs import record_served
-from sparkgap.deploy.down import require_fit_supervisor, stop, stop_rehearsal, stop_unfit_supervisor
+from sparkgap.deploy.down import lock_for_launch, require_fit_supervisor, stop, stop_unfit_supervisor
+from sparkgap.deploy.history import orphaned_plan
 from sparkgap.deploy.prepare.run import confirm_jobs, prepare_nodes
 from sparkgap.deploy.rehearsal.offer import before_download
 from sparkgap.deploy.survey import connect_to
@@ -23,10 +24,10 @@ from sparkgap.node import runs
 from sparkgap.plan.gateway_only import can_keep_ranks
 from sparkgap.plan.jobs import Job
 from sparkgap.plan.launch import Plan
-from sparkgap.state.deployment import Deployment
+from sparkgap.state.deployment import Deployment, OrderMark
 from sparkgap.state.lock import lock
 from sparkgap.state.logs import Follower
-from sparkgap.state.records import DRAINING, PROTOCOL, Order, State
+from sparkgap.state.records import DRAINING, PROTOCOL, STARTING_RANKS, Order, State
 from sparkgap.supervisor.standby import Standby
 
 # Nodes that could not start a launch just now can still get ready for one, though never beside a live server.
@@ -47,7 +48,7 @@ async def up(
     ui: Ui,
     *,
     restart: bool = False,
-    rollback: bool = False,
+    marked: Sequence[OrderMark] = (),
     dropped: Collection[str] = (),
     rehearse: Rehearse = "no",
 ) -> Outcome:
@@ -55,10 +56,10 @@ async def up(
 
     `dropped` names the settings of the running launch that the user has asked to leave out.
     """
-    order, changed, boots = None, False, False
+    order, changed, boots, earlier_launch = None, False, False, ""
     try:
         async with (
-            lock(deployment, ui),
+            lock_for_launch(deployment, ui),
             Standby(deployment) as supervisor,
             _assessed(spec, deployment, ui, {}) as found,
         ):
@@ -67,8 +68,8 @@ async def up(
             running, adopt = deployment.running_plan(), not restart and _can_adopt(found, deployment)
             changed = restart or bool(dropped) or not running or not running.is_same_launch(found.plan)
             if boots := changed and not (running and adopt):
-                if running and not restart:
-                    _confirm_replacing(found.plan, running, ui)
+                if not restart and (replaced := running or _other_orphans(found, deployment)):
+                    _confirm_replacing(found.plan, replaced, ui)
                 confirm_jobs(found, ui, unattended=not spec.recipe_file.is_ours)
                 if rehearse != "no":
                     found = await before_download(found, deployment, ui, asked=rehearse == "yes")
@@ -76,15 +77,17 @@ async def up(
                 await stop_unfit_supervisor(deployment, ui)
             elif running and changed:
                 _confirm_dropped_settings(found.plan, running, ui, dropped)
-            order = supervisor.submit(found.plan, adopt=adopt) if changed else _current_order(found.plan, deployment)
-            if rollback:
-                deployment.rollback_mark(order.id).touch(0o600)
+            earlier_launch = deployment.state().launch
+            if changed:
+                order = supervisor.submit(found.plan, adopt=adopt, marked=marked)
+            else:
+                order = _current_order(found.plan, deployment)
         title = f"Apply the settings to {found.plan.name}" if changed and not boots else ""
         # With the lock free, `down` can end the wait.
         await wait_until_ready(order, deployment, ui, placed=changed, title=title)
     except asyncio.CancelledError:
         if order and boots:
-            await _abandon(order, deployment, ui)
+            await _abandon(order, earlier_launch, deployment, ui)
         raise
     record_served(found)  # even with no boot, since the command that began it may have been cut off
     if strays := [host for host in deployment.state().workers if host not in order.plan.hosts]:
@@ -96,7 +99,7 @@ async def up(
 
 async def prepare(spec: LaunchSpec, deployment: Deployment, ui: Ui) -> list[Job]:
     """Checks a launch and puts its engine and files on every node. Returns the jobs that it did."""
-    async with lock(deployment, ui), _assessed(spec, deployment, ui, WHEN_PREPARING) as found:
+    async with lock_for_launch(deployment, ui), _assessed(spec, deployment, ui, WHEN_PREPARING) as found:
         confirm_jobs(found, ui, unattended=False)
         await prepare_nodes(found, ui)
         return found.jobs
@@ -107,8 +110,6 @@ async def _assessed(
     spec: LaunchSpec, deployment: Deployment, ui: Ui, severities: Mapping[str, Severity]
 ) -> AsyncIterator[Assessment]:
     """Connects, shows the warnings and raises the errors. `severities` overrides that of some findings, by id."""
-    if deployment.rehearsal.state().supervisor:  # The caller has the lock, so that rehearsal's command was cut off.
-        await stop_rehearsal(deployment.rehearsal, ui)
     spec = await fit_in(spec, deployment)
     async with connect_to(spec.hosts, deployment) as nodes:
         with ui.step("Check the machine" if len(nodes) == 1 else f"Check {len(nodes)} nodes"):
@@ -126,8 +127,14 @@ def _can_adopt(found: Assessment, deployment: Deployment) -> bool:
         fit = state.protocol == PROTOCOL and state.phase not in ("failed", "stopping") and not found.jobs
         fit = fit and (not order or order.plan.identity == theirs.identity)  # or it is about to stop them
     else:
-        fit = state.phase == "ready"
+        fit = state.phase == "ready" and all(node.facts.has_ranks for node in found.survey.nodes)
     return fit and can_keep_ranks(theirs, found.survey, found.plan)
+
+
+def _other_orphans(found: Assessment, deployment: Deployment) -> Plan | None:
+    """Returns the plan of ranks that have lost their supervisor, unless this launch is theirs."""
+    theirs = orphaned_plan(deployment)
+    return theirs if theirs and not can_keep_ranks(theirs, found.survey, found.plan) else None
 
 
 def _current_order(plan: Plan, deployment: Deployment) -> Order:
@@ -201,13 +208,15 @@ async def wait_until_ready(order: Order, deployment: Deployment, ui: Ui, *, plac
             await asyncio.sleep(0.05)
 
 
-async def _abandon(order: Order, deployment: Deployment, ui: Ui) -> None:
-    """Stops what this command started, but neither another command's launch nor requests that are finishing."""
+async def _abandon(order: Order, earlier_launch: str, deployment: Deployment, ui: Ui) -> None:
+    """Stops what this command started. It spares another's launch, requests that are finishing, and ranks that stay."""
     async with lock(deployment, ui):
         if _replaced(order, deployment):
             return
         if (state := deployment.state()).order != order.id or state.doing == DRAINING:
             ui.note("The restart goes on; `sparkgap status` follows it.")
+        elif state.refusal or (order.adopt and state.launch == earlier_launch and state.doing != STARTING_RANKS):
+            ui.note("The ranks that ran before are left running; see `sparkgap status`.")
         else:
             await stop([deployment], ui)
 
