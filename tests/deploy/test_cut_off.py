@@ -48,6 +48,15 @@ def test_ctrl_c_leaves_the_ranks_that_up_was_taking_over(head):
     assert (head.wait_for(phase="ready")["pids"], head.http("/health")[0]) == ([rank], 200)
 
 
+def test_in_the_foreground_a_signal_stops_even_the_ranks_that_up_was_taking_over(head):
+    rank = orphan(head, recipe := head.standin_recipe())
+    with head.spawn("up", recipe, "--foreground") as up:
+        head.wait_for(phase="starting")
+        up.terminate()
+        assert "left running" not in up.communicate()[1]
+    assert (head.stored()["phase"], is_running(rank)) == ("stopped", False)
+
+
 def test_ctrl_c_stops_the_ranks_that_replace_those_which_could_not_be_taken_over(head, gate):
     rank = orphan(head, recipe := head.standin_recipe(), stall_s=0.5)
     cut_off(head, gate, signal.SIGINT, "up", recipe, "--set=stall_s=0.5")

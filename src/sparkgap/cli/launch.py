@@ -95,6 +95,7 @@ def start(
     rollback: bool = False,
     dropped: Sequence[str] = (),
     rehearse: deploy.Rehearse = "no",
+    foreground: bool = False,
 ) -> None:
     """Runs `up`, and prints how to reach the server."""
     ui, was_ready = TerminalUi(yes=yes), deployment.state().phase == "ready"
@@ -104,7 +105,16 @@ def start(
     if restart or dropped:  # A plain `up` may be only a trial.
         marked.append("for-unit")
     try:
-        work = deploy.up(spec, deployment, ui, restart=restart, marked=marked, dropped=dropped, rehearse=rehearse)
+        work = deploy.up(
+            spec,
+            deployment,
+            ui,
+            restart=restart,
+            marked=marked,
+            dropped=dropped,
+            rehearse=rehearse,
+            foreground=foreground,
+        )
         outcome = options.run(work, INTERRUPTED)
     except SparkgapError as error:
         if was_ready and deployment.state().phase == "failed":

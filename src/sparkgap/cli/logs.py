@@ -26,7 +26,7 @@ def logs(
     """Print the ranks' logs, merged by time."""
     launch = earlier_launch(deployment := whose_logs(name, rehearsal), back)
     if rank is not None and (plan := launch.plan()) and rank >= len(plan.ranks):
-        raise UsageError(f"That launch has no rank {rank}.", fix=f"use --rank 0 to {len(plan.ranks) - 1}.")
+        raise UsageError(f"That launch has no rank {rank}.", fix=f"its last is --rank {len(plan.ranks) - 1}.")
     reader = Reader(launch, rank)
     for line in reader.lines():
         print(log_line(line))
@@ -53,5 +53,5 @@ def earlier_launch(deployment: Deployment, back: int) -> Launch:
     if not (launches := deployment.launches()):
         raise SparkgapError("Nothing has been started yet, so there are no logs.", fix="run `sparkgap up`.")
     if back >= len(launches):
-        raise UsageError(f"The logs go back {len(launches) - 1} launches.", fix="use a smaller --back.")
+        raise UsageError("The logs do not go back that far.", fix=f"the oldest are at --back {len(launches) - 1}.")
     return launches[-1 - back]

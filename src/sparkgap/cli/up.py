@@ -52,7 +52,14 @@ def up(
     spec = launch.as_unit_starts(spec, deployment) if foreground else spec
     # At a boot nobody would see what a rehearsal finds, and the unit's --yes would save its fallbacks.
     offers = rehearse is None and not run_by_systemd()
-    launch.start(spec, deployment, yes, as_json, rehearse="yes" if rehearse else "offer" if offers else "no")
+    launch.start(
+        spec,
+        deployment,
+        yes,
+        as_json,
+        rehearse="yes" if rehearse else "offer" if offers else "no",
+        foreground=foreground,
+    )
     if foreground:
         options.run(launch.follow_until_stopped(deployment, every=name is None))
 

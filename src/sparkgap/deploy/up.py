@@ -15,7 +15,7 @@ from sparkgap.core.ui import Ui
 from sparkgap.deploy.assess import Assessment, assess
 from sparkgap.deploy.beside import confirm_sharing, fit_in
 from sparkgap.deploy.disk.needs import record_served
-from sparkgap.deploy.down import lock_for_launch, require_fit_supervisor, stop, stop_unfit_supervisor
+from sparkgap.deploy.down import down, lock_for_launch, require_fit_supervisor, stop, stop_unfit_supervisor
 from sparkgap.deploy.history import orphaned_plan
 from sparkgap.deploy.prepare.run import confirm_jobs, prepare_nodes
 from sparkgap.deploy.rehearsal.offer import before_download
@@ -51,12 +51,14 @@ async def up(
     marked: Sequence[OrderMark] = (),
     dropped: Collection[str] = (),
     rehearse: Rehearse = "no",
+    foreground: bool = False,
 ) -> Outcome:
     """Checks, prepares and starts a launch, and returns once it has generated a token.
 
-    `dropped` names the settings of the running launch that the user has asked to leave out.
+    `dropped` names the settings of the running launch that the user has asked to leave out. A command in the
+    `foreground` owns the server, so cancelling it stops even ranks that it did not start.
     """
-    order, changed, boots, earlier_launch = None, False, False, ""
+    order, changed, boots, is_ready, earlier_launch = None, False, False, False, ""
     try:
         async with (
             lock_for_launch(deployment, ui),
@@ -85,16 +87,25 @@ async def up(
         title = f"Apply the settings to {found.plan.name}" if changed and not boots else ""
         # With the lock free, `down` can end the wait.
         await wait_until_ready(order, deployment, ui, placed=changed, title=title)
+        is_ready = True
+        record_served(found)  # even with no boot, since the command that began it may have been cut off
+        _warn_of_unwatched_ranks(order.plan, deployment, ui)
+        return Outcome(changed, await _smoke_test(deployment, ui) if boots and deployment.state().generates else [])
     except asyncio.CancelledError:
-        if order and boots:
+        if order and foreground:
+            await down(deployment, ui, every=False)
+        elif is_ready:
+            ui.note("The server is running; `sparkgap down` stops it.")
+        elif order and boots:
             await _abandon(order, earlier_launch, deployment, ui)
         raise
-    record_served(found)  # even with no boot, since the command that began it may have been cut off
-    if strays := [host for host in deployment.state().workers if host not in order.plan.hosts]:
+
+
+def _warn_of_unwatched_ranks(plan: Plan, deployment: Deployment, ui: Ui) -> None:
+    if strays := [host for host in deployment.state().workers if host not in plan.hosts]:
         ui.note(f"Warning: an earlier rank may still run on {', '.join(strays)}; `sparkgap down` tries again.")
     for other in (each for each in deployment.others() if runs.active(each.owner) and not each.state().supervisor_pid):
         ui.note(f"Warning: {other.name} has lost its supervisor, and is not served until its own `up` is run again.")
-    return Outcome(changed, await _smoke_test(deployment, ui) if boots and deployment.state().generates else [])
 
 
 async def prepare(spec: LaunchSpec, deployment: Deployment, ui: Ui) -> list[Job]:
@@ -166,12 +177,8 @@ async def _smoke_test(deployment: Deployment, ui: Ui) -> list[str]:
     """Asks a few trivial questions, and returns warnings about the answers."""
     from sparkgap.deploy.target import smoke_warnings  # `wait_until_ready` has loaded it.
 
-    try:
-        with ui.step("Check its first answers"):
-            return await smoke_warnings(deployment)
-    except asyncio.CancelledError:
-        ui.note("The server is running; `sparkgap down` stops it.")
-        raise
+    with ui.step("Check its first answers"):
+        return await smoke_warnings(deployment)
 
 
 async def wait_until_ready(order: Order, deployment: Deployment, ui: Ui, *, placed: bool, title: str = "") -> None:
