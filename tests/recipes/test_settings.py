@@ -49,6 +49,7 @@ def test_values_are_read_as_people_type_them(resolve_settings):
         ("contxt=1", "did you mean `context`?"),
         ("context=0", "at least 1"),
         ("context", "no value"),
+        ("port=off", "Port that the gateway listens on"),
         ("stall_s=nan", "a number"),
         ("workers=-oProxyCommand=true", "SSH targets"),
         ("workers=a,a", "once"),

@@ -62,7 +62,7 @@ def parse_setting(
     except ValueError as error:
         # Someone may take `api_key` for the place to put a key.
         shown = "that" if is_secret_setting(name) else repr(render(given)[:80])
-        raise refusal(f"{origin}: `{name}` cannot be {shown}.", fix=f"{error}.") from error
+        raise refusal(f"{origin}: `{name}` cannot be {shown}.", fix=f"{error}.", detail=declared[name].help) from error
 
 
 def _catalog_settings() -> set[str]:
