@@ -64,6 +64,12 @@ def test_a_wrong_assignment_is_wrong_usage(resolve_settings, assignment, words):
     assert "sk-secret" not in str(refusal.value)
 
 
+@pytest.mark.parametrize("declared", ['default = "31", choices = [15, 31]', 'default = 31, choices = ["15", "31"]'])
+def test_quotes_around_only_the_default_or_only_the_choices_are_named(write, declared):
+    with pytest.raises(SparkgapError, match="both be text in quotes"):
+        loading.load(write(f"{RECIPE}width = {{ {declared} }}"))
+
+
 def test_a_misspelt_variable_is_refused_and_another_recipes_is_not(resolve_settings, monkeypatch):
     monkeypatch.setenv("SPARKGAP_DRAFT_TOKENS", "5")
     assert "draft_tokens" not in resolve_settings()

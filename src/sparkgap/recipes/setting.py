@@ -41,6 +41,8 @@ class Setting(Value):
 
     @model_validator(mode="after")
     def _check_own_values(self) -> Self:
+        if self.choices and all(isinstance(each, str) != (self.kind == "str") for each in self.choices):
+            raise ValueError("its default and its choices must both be numbers, or both be text in quotes")
         for value in (self.default, *self.tune):
             self.parse(value)
         return self
