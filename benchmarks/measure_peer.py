@@ -62,7 +62,7 @@ def main() -> None:
         run = asyncio.run(bench(Target(options.url), WORKLOAD, lambda _: None))
         for row in run.decode:
             ours[f"{row.label}, each"].append(row.per_stream_tok_s)
-            measured = peer(options, run.setup.model, prompts("prose", row.streams), REPLY_TOKENS)
+            measured = peer(options, run.setup.model, prompts("prose", row.streams, REPLY_TOKENS), REPLY_TOKENS)
             theirs[f"{row.label}, each"].append(1000 / measured["mean_tpot_ms"])
         ours["prefill"].append(run.prefill[0].tok_s)
         measured = peer(options, run.setup.model, [filler(4 * PREFILL_TOKENS, secrets.randbits(64))], 1)

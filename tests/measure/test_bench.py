@@ -1,5 +1,7 @@
 """`bench` against the stand-in server, whose true speeds are known. The clock is simulated."""
 
+import ast
+
 import pytest
 
 from sparkgap.core.errors import SparkgapError, UsageError
@@ -41,6 +43,14 @@ def test_prefill_is_timed_to_the_first_real_token_on_text_that_no_cache_has_seen
     assert [row.tok_s for row in run.prefill] == pytest.approx([2000, 2000], rel=0.001)
     openings = [text[:16] for body in server.requests if len(text := body["messages"][0]["content"]) > 1000]
     assert len(set(openings)) == len(openings) > 6
+
+
+@pytest.mark.parametrize(("slots", "tok_s"), [(1, 2000), (2, 4000)], ids=["in turn", "two at a time"])
+def test_prompts_that_are_sent_together_are_timed_until_the_last_has_its_first_token(slots, tok_s):
+    workload = changed(kinds=(), prefill_sizes=(8192,), prefill_prompts=(1, 4))
+    run = benched(Script(prefill_tok_s=2000, slots=slots), workload)
+    assert run.speeds == pytest.approx({"prefill 8K": 2000, "prefill 8K in 4 prompts": tok_s}, rel=0.01)
+    assert [row.tokens for row in run.prefill] == pytest.approx([8192, 8192], rel=0.02)
 
 
 def test_prefill_stays_inside_the_context():
@@ -113,18 +123,44 @@ def test_quick_includes_one_stream_and_repeats_less_on_a_slow_server():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_two_streams_share_a_prompt(kind):
-    assert len(set(prompts(kind, 40))) == 40
+    assert len(set(prompts(kind, 40, 256))) == 40
+
+
+@pytest.mark.parametrize("reply_tokens", [8, 256, 1200])
+def test_a_file_to_rewrite_is_python_that_has_the_name_and_outlasts_the_reply(reply_tokens):
+    sources = [prompt.split("```")[1].removeprefix("python") for prompt in prompts("rewrite", 16, reply_tokens)]
+    modules = [ast.parse(source) for source in sources]
+    assert len({module.body[0].name for module in modules}) == 16
+    for source, module in zip(sources, modules, strict=True):
+        assert any("due" in (getattr(node, "attr", ""), getattr(node, "id", "")) for node in ast.walk(module))
+        assert 5 * reply_tokens <= len(source) < 5 * reply_tokens + 1500
+
+
+def test_reading_the_files_to_rewrite_does_not_slow_the_first_round():
+    script = Script(prefill_tok_s=200)
+    _, row = benched(script, changed(ONE_CELL, kinds=("prose", "rewrite"), streams=(4,), repeats=3)).decode
+    assert row.total_samples == pytest.approx([row.total_tok_s] * 3, rel=0.001)
 
 
 def test_options_change_a_workload():
-    workload = adjusted(FULL, "Code, json", "16,1", "4k 1M", 64, 5)
-    assert (workload.kinds, workload.streams, workload.prefill_sizes) == (("code", "json"), (1, 16), (4096, 2**20))
+    workload = adjusted(FULL, kinds="Code, rewrite", streams="16,1", prefill="4k 1M", prompts="4,1")
+    assert (workload.kinds, workload.streams) == (("code", "rewrite"), (1, 16))
+    assert (workload.prefill_sizes, workload.prefill_prompts) == ((4096, 2**20), (1, 4))
 
 
 @pytest.mark.parametrize(
     "options",
-    [("poetry", None, None), (None, "0", None), (None, "1;2", None), (None, None, "4G"), ("none", None, "none")],
+    [
+        {"kinds": "poetry"},
+        {"streams": "0"},
+        {"streams": "1;2"},
+        {"prefill": "4G"},
+        {"prompts": "0"},
+        {"prefill": "1K,64K", "prompts": "5"},
+        {"kinds": "none", "prefill": "none"},
+        {"kinds": "none", "prompts": "none"},
+    ],
 )
 def test_bad_options_are_refused(options):
     with pytest.raises(UsageError):
-        adjusted(FULL, *options, None, None)
+        adjusted(FULL, **options)

@@ -101,7 +101,19 @@ class TestOneDeployment:
 
     def test_tune_asks_before_it_restarts_anything(self, deployed):
         assert "--yes" in deployed.run("tune", status=1).stderr
-        assert "whole number" in deployed.run("tune", "--yes", "--try=draft=many", status=2).stderr
+        assert "--yes" in deployed.run("tune", "--try=step_s=0.002", status=1).stderr
+
+    @pytest.mark.parametrize(
+        ("wanted", "words"),
+        [
+            ("draft=many", "whole number"),
+            ("step_s", "--try step_s=A,B"),
+            ("hub_token=other", "use one of: draft, step_s."),
+            ("api_key=off", "not tunable"),
+        ],
+    )
+    def test_tune_refuses_what_it_cannot_try(self, deployed, wanted, words):
+        assert words in deployed.run("tune", "--yes", f"--try={wanted}", status=2).stderr
 
 
 def test_tune_survives_a_kill_then_resumes_saves_its_winner_and_leaves_the_way_back(head):

@@ -13,7 +13,7 @@ from rich.console import Console
 
 from sparkgap.core.errors import UsageError
 from sparkgap.measure.compare import compare
-from sparkgap.measure.report.blocks import Line, Plot, Plots, Point, table
+from sparkgap.measure.report.blocks import Line, Plot, Plots, Point, Table, table
 from sparkgap.measure.report.changes import comparison_page
 from sparkgap.measure.report.html import to_html
 from sparkgap.measure.report.markdown import to_markdown
@@ -21,6 +21,8 @@ from sparkgap.measure.report.pages import page
 from sparkgap.measure.report.terminal import show
 from sparkgap.measure.results import Reference
 from sparkgap.measure.store import MAX_FILE_BYTES, Store
+from tests.measure.scripted import Script
+from tests.measure.simulation import benched, changed
 
 # Written by release 0.1.0 against the stand-in server. They stay as they are: every later release must open them.
 STORED = Path(__file__).parent / "format-1"
@@ -68,6 +70,16 @@ def test_a_models_text_stays_text_in_the_terminal_and_in_markdown():
     html = MarkdownIt("commonmark").enable("table").render(to_markdown(blocks))
     assert html.count("<td>") == 2
     assert not any(tag in html for tag in ("<script", "<em", "<a "))
+
+
+def test_prompts_that_were_sent_together_have_their_own_row_and_curve():
+    blocks = page([benched(Script(), changed(kinds=(), prefill_sizes=(1024, 2048), prefill_prompts=(1, 2)))])
+    (plot,) = next(block for block in blocks if isinstance(block, Plots)).plots
+    curves = {name: [point.x for point in points] for name, points in plot.series.items()}
+    assert curves == {"prefill": [1024, 2048], "in 2 prompts": [1024, 2048]}
+    rows = next(block for block in blocks if isinstance(block, Table))
+    assert [row[rows.header.index("Prompts")].text for row in rows.rows] == ["1", "2", "1", "2"]
+    assert "Prompts" not in to_markdown(page([BENCH]))
 
 
 @pytest.mark.xdist_group("page")  # where Playwright is imported already

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from sparkgap.core.errors import SparkgapError
+from sparkgap.measure.report.changes import tuning_page
 from sparkgap.measure.tune import Search, open_journal
 from tests.measure.scripted import Script, ScriptedServer
 from tests.measure.simulation import benched, changed, verified
@@ -23,6 +24,7 @@ class ScriptedRig:
     wrongly: dict = field(default_factory=lambda: {"faults": {"wrong"}})
     lucky: dict[int, float] = field(default_factory=dict)  # launch number: speed-up
     mishaps: dict[int, BaseException] = field(default_factory=dict)
+    launch_s: dict[str, float] = field(default_factory=dict)  # by batch, where it is not LAUNCH_S
     launches: list[dict] = field(default_factory=list)
     serving: dict | None = None
 
@@ -34,6 +36,9 @@ class ScriptedRig:
         if settings["draft"] == "99":
             raise SparkgapError("rank 0 exited.", detail="the draft is too long")
         self.serving = settings
+
+    def clock(self):
+        return sum(self.launch_s.get(settings["batch"], LAUNCH_S) for settings in self.launches)
 
     def server(self):
         script = Script(
@@ -56,10 +61,7 @@ class ScriptedRig:
 def tune(tmp_path):
     def run(rig, space=SPACE, budget_s=10**6, running=START, subject="recipe"):
         path = tmp_path / "journal.json"
-        search = Search(
-            rig, open_journal(path, subject, running, print), path, print, lambda: LAUNCH_S * len(rig.launches)
-        )
-        return search.run(space, budget_s)
+        return Search(rig, open_journal(path, subject, running, print), path, print, rig.clock).run(space, budget_s)
 
     return run
 
@@ -92,6 +94,13 @@ def test_losing_one_known_answer_is_enough_to_reject_a_setting(tune):
 
 def test_a_candidate_that_cannot_run_the_whole_workload_is_not_compared(tune):
     assert verdicts(tune(ScriptedRig(wrongly={"context": 200}), {"draft": ["8"]})) == {"draft=8": "failed"}
+
+
+def test_the_time_of_each_restart_is_shown_and_decides_nothing(tune):
+    tuning = tune(ScriptedRig(launch_s={"513": 66, "2048": 900}), {"batch": ["513", "2048"]})
+    assert verdicts(tuning) == {"batch=513": "no difference", "batch=2048": "kept"}
+    table = next(tuning_page(tuning))
+    assert [row[table.header.index("Restart s")].text for row in table.rows] == ["66 against 600", "900 against 600"]
 
 
 def test_the_control_runs_between_candidates(tune):

@@ -8,6 +8,7 @@ import pytest
 
 from sparkgap.checks.rules.recipe.drafts import streams_with_a_graph, vllm_graph_sizes
 from sparkgap.config import loading
+from sparkgap.deploy.tuning import candidates
 from sparkgap.engines.options import Options
 from tests.bed import sglang_source, vllm_source
 from tests.data import DATA
@@ -218,6 +219,14 @@ def test_sglangs_own_parser_reads_the_flags_as_meant(name):
     wanted = {"context_length": 65536, "max_running_requests": 3, "cuda_graph_max_bs_decode": 3, "node_rank": 1}
     wanted |= {"speculative_algorithm": "DSPARK", "speculative_dspark_block_size": 4}
     assert {key: parsed[key] for key in wanted} == wanted
+
+
+def test_tune_can_turn_off_every_setting_of_the_speed_page():
+    off = """engram_overlap=false engram_repack=false engram_threads=1 engram_cache_mib=0 unpack_dense=false
+        tail_skip=false step_tokens=4096 in_place=false full_steps=false fast_start=false disk_cache=0
+        fused_decode=false confident_drafts=false copy_drafts=0 markov_screen=false""".split()  # noqa: SIM905
+    space = candidates(plan_of("deepseek-v4.1-flash-vllm"), off)
+    assert [f"{name}={value}" for name, (value,) in space.items()] == off
 
 
 def test_each_node_repacks_its_own_engram_columns_once_whatever_the_pack():

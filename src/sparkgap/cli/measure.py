@@ -50,6 +50,7 @@ def bench(
     kinds: options.Kinds = None,
     streams: options.Streams = None,
     prefill: options.Prefill = None,
+    prompts: options.Prompts = None,
     tokens: options.Tokens = None,
     repeats: options.Repeats = None,
     model: options.Model = None,
@@ -60,7 +61,10 @@ def bench(
     html: options.Html = None,
 ) -> None:
     """Measure decode and prefill speed, and set it beside the published figures and the last run."""
-    workload = adjusted(QUICK if quick else FULL, kinds, streams, prefill, tokens, repeats)
+    base = QUICK if quick else FULL
+    workload = adjusted(
+        base, kinds=kinds, streams=streams, prefill=prefill, prompts=prompts, tokens=tokens, repeats=repeats
+    )
     files = ReportFiles(markdown, html)
     target = _target(url, model, key_env, context)
     with TerminalUi().step(f"Measure {target.url}") as step:

@@ -53,9 +53,10 @@ Model = Annotated[str | None, typer.Option(metavar="NAME", help="The model, wher
 KeyEnv = Annotated[str | None, typer.Option(metavar="VARIABLE", help="The environment variable with the server's key")]
 Context = Annotated[str | None, typer.Option(metavar="TOKENS", help="Send no longer prompt than this, such as 128K")]
 
-Kinds = Annotated[str | None, typer.Option(metavar="LIST", help="Of prose,code,structured,json; or none")]
+Kinds = Annotated[str | None, typer.Option(metavar="LIST", help="Of prose,code,structured,json,rewrite; or none")]
 Streams = Annotated[str | None, typer.Option(metavar="LIST", help="Numbers of streams, such as 1,4,16")]
 Prefill = Annotated[str | None, typer.Option(metavar="LIST", help="Prompt lengths, such as 4K,64K; or none")]
+Prompts = Annotated[str | None, typer.Option(metavar="LIST", help="Split each prefill into this many prompts at once")]
 Tokens = Annotated[int | None, typer.Option(min=8, max=32768, help="Tokens in each reply")]
 Repeats = Annotated[int | None, typer.Option(min=1, max=100, help="Rounds; more of them show smaller differences")]
 

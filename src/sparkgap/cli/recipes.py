@@ -59,7 +59,7 @@ def _entry(recipe_file: RecipeFile, assignments: list[str], *, shown: bool) -> d
     recipe = LaunchSpec.of(request, recipe_file).recipe if shown else recipe_file.recipe
     settings = {
         name: {"type": setting.kind, "default": setting.default, "choices": setting.choices, "help": setting.help}
-        | resolved[name]._asdict()
+        | {"tune": setting.tune, **resolved[name]._asdict()}
         for name, setting in recipe.all_settings.items()
     }
     return {
@@ -103,5 +103,6 @@ def _details(entry: dict[str, Any]) -> str:
     rows = [["SETTING", "VALUE", "FROM", "MEANING"]]
     for name, each in entry["settings"].items():
         choices = f" [{' | '.join(render(one) or '(empty)' for one in each['choices'])}]" if each["choices"] else ""
-        rows.append([name, render(each["value"]), each["origin"], each["help"] + choices])
+        tried = f" (tune tries {', '.join(map(render, each['tune']))})" if each["tune"] else ""
+        rows.append([name, render(each["value"]), each["origin"], each["help"] + choices + tried])
     return f"{options.table(about)}\n\n{options.table(rows)}"

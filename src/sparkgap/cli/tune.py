@@ -16,7 +16,7 @@ from sparkgap.measure.verify.catalog import select
 from sparkgap.state.deployment import Deployment
 from sparkgap.state.status import serving
 
-TRY_HELP = "Tune only this setting, with the recipe's candidates or with these; may be repeated"
+TRY_HELP = "Tune only this setting of the recipe, with its candidates or with these values; may be repeated"
 
 
 def tune(
@@ -27,6 +27,7 @@ def tune(
     kinds: options.Kinds = None,
     streams: options.Streams = None,
     prefill: options.Prefill = None,
+    prompts: options.Prompts = None,
     tokens: options.Tokens = None,
     repeats: options.Repeats = None,
     name: options.Name = None,
@@ -34,7 +35,10 @@ def tune(
     as_json: options.Json = False,
 ) -> None:
     """Search the running recipe's tunable settings, and keep those that are faster and still right."""
-    workload = adjusted(QUICK if quick else TUNING, kinds, streams, prefill, tokens, repeats)
+    base = QUICK if quick else TUNING
+    workload = adjusted(
+        base, kinds=kinds, streams=streams, prefill=prefill, prompts=prompts, tokens=tokens, repeats=repeats
+    )
     if workload.repeats < 2:
         raise UsageError("One round cannot tell a gain from noise.", fix="give --repeats 2 or more.")
     deployment = Deployment.find(name)

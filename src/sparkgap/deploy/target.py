@@ -15,7 +15,6 @@ from sparkgap.measure.verify.smoke import smoke_problem
 from sparkgap.node.guard import GIB
 from sparkgap.node.host import read_gpus
 from sparkgap.plan.launch import Plan
-from sparkgap.recipes.common import reserved_settings
 from sparkgap.recipes.words import render
 from sparkgap.state import logs
 from sparkgap.state.deployment import Deployment
@@ -52,18 +51,12 @@ async def smoke_warnings(deployment: Deployment) -> list[str]:
 def _setup(plan: Plan) -> Setup:
     recipe = plan.recipe
     digest = hashlib.sha256(to_json(recipe.as_written())).hexdigest()[:12]
-    # Text settings are left out unless they are a choice among fixed words: one could hold a token.
-    settings = {
-        name: render(plan.settings[name])
-        for name, setting in recipe.settings.items()
-        if setting.tune or (name not in reserved_settings() and (setting.kind != "str" or setting.choices))
-    }
     return Setup(
         engine=recipe.engine,
         recipe=plan.name,
         image=plan.ranks[0].image or "",
         revisions={"recipe": digest} | ({"model": plan.revision} if plan.revision else {}),
-        settings=settings,
+        settings={name: render(plan.settings[name]) for name in recipe.measurable_settings},
         nodes=tuple(describe(rank.rank, rank.host) for rank in plan.ranks),
     )
 

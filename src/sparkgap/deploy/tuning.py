@@ -52,14 +52,17 @@ class DeploymentRig:
 
 def candidates(plan: Plan, wanted: list[str]) -> dict[str, list[str]]:
     """Returns the values to try for each setting. `wanted` holds NAME or NAME=A,B; if empty, the recipe decides."""
-    declared, space = plan.recipe.all_settings, {}
+    declared, allowed, space = plan.recipe.all_settings, plan.recipe.measurable_settings, {}
     tunable = [name for name, setting in declared.items() if setting.tune]
-    if not tunable:
-        raise SparkgapError(f"{plan.name} marks no setting as tunable.", fix="give one `tune = [...]` in the recipe.")
+    if not (tunable or (wanted and allowed)):
+        fix = "give one `tune = [...]` in the recipe" + (", or say --try NAME=A,B." if allowed else ".")
+        raise SparkgapError(f"{plan.name} marks no setting as tunable.", fix=fix)
     for name, _, given in (text.partition("=") for text in wanted or tunable):
-        if name not in tunable:
-            raise UsageError(f"--try: `{name}` is not tunable in {plan.name}.", fix=suggest(name, tunable))
+        if name not in allowed:
+            raise UsageError(f"--try: `{name}` is not tunable in {plan.name}.", fix=suggest(name, allowed))
         setting = declared[name]
+        if not (given or setting.tune):
+            raise UsageError(f"--try: {plan.name} lists no values for `{name}`.", fix=f"give some: --try {name}=A,B.")
         try:
             space[name] = [render(setting.parse(value)) for value in (given.split(",") if given else setting.tune)]
         except ValueError as error:

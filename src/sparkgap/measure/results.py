@@ -87,6 +87,7 @@ class DecodeResult(Record):
 
 class PrefillResult(Record):
     size: Count
+    prompts: Count = 1  # that were sent at once, and hold `tokens` between them
     tokens: Count
     tok_s: Rate
     samples: Samples
@@ -95,7 +96,7 @@ class PrefillResult(Record):
 
     @property
     def label(self) -> str:
-        return prefill_label(self.size)
+        return prefill_label(self.size, self.prompts)
 
 
 class Workload(Record):
@@ -103,6 +104,7 @@ class Workload(Record):
     streams: tuple[int, ...]
     reply_tokens: int
     prefill_sizes: tuple[int, ...]
+    prefill_prompts: tuple[int, ...] = (1,)
     repeats: int
     # Once this long has passed no third repeat starts, which keeps a quick run quick on a slow server.
     enough_s: float | None = None
@@ -164,9 +166,10 @@ def decode_label(kind: str, streams: int) -> str:
     return f"{kind}, {streams} stream{'s' * (streams > 1)}"
 
 
-def prefill_label(tokens: int) -> str:
-    return f"prefill {size_label(tokens)}"
+def prefill_label(tokens: int, prompts: int = 1) -> str:
+    return f"prefill {size_label(tokens, prompts)}"
 
 
-def size_label(tokens: int) -> str:
-    return f"{tokens // 1024}K" if tokens % 1024 == 0 else f"{tokens:,}"
+def size_label(tokens: int, prompts: int = 1) -> str:
+    size = f"{tokens // 1024}K" if tokens % 1024 == 0 else f"{tokens:,}"
+    return size if prompts == 1 else f"{size} in {prompts} prompts"

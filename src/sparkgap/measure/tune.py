@@ -39,6 +39,7 @@ class Rig(Protocol):
 class Trial(Record):
     settings: Settings
     seconds: float
+    launch_s: float | None = None
     speeds: Samples | None = None
     measured: tuple[str, ...] = ()
     verified: VerifyRun | None = None
@@ -58,6 +59,9 @@ class Decision(Record):
     verdict: Literal["kept", "slower", "no difference", "wrong", "failed"]
     ratio: Ratio | None = None
     reason: str = ""
+    # How long the restart into the candidate took, and the one back into the control. They decide nothing.
+    restart_s: float | None = None
+    control_restart_s: float | None = None
 
 
 class Tuning(Record):
@@ -156,14 +160,15 @@ class Search:
             return Decision(setting=name, value=value, verdict="failed", reason=candidate.error), before
         after = self._trial(self.best, "control", required=True)
         ratio = _against(candidate, before, after)
+        decision = Decision(
+            setting=name, value=value, verdict="kept", restart_s=candidate.launch_s, control_restart_s=after.launch_s
+        )
         if ratio.verdict != "faster":
-            slower = ratio.verdict == "slower"
-            return Decision(
-                setting=name, value=value, verdict="slower" if slower else "no difference", ratio=ratio
-            ), after
+            verdict = "slower" if ratio.verdict == "slower" else "no difference"
+            return decision.model_copy(update={"verdict": verdict, "ratio": ratio}), after
         # The best of several noisy trials is partly luck, so it has to win again on a launch of its own.
         again = self._trial(settings, "confirmation", verify=True)
-        decision = self._confirm(again, before, after, Decision(setting=name, value=value, verdict="kept"))
+        decision = self._confirm(again, before, after, decision)
         if decision.verdict != "kept":
             return decision, after
         self.best = settings
@@ -198,13 +203,20 @@ class Search:
         started = self._clock()
         try:
             self._rig.launch(settings)
+            launch_s = round(self._clock() - started, 1)
             run = self._whole_benchmark()
             verified = self._rig.verify() if verify else None
         except SparkgapError as error:
             reason = " ".join(filter(None, [error.cause, error.detail.partition("\n")[0]]))
             return Trial(settings=settings, seconds=self._clock() - started, error=reason)
-        seconds, speeds = self._clock() - started, tuple(overall(run.samples.values()))
-        return Trial(settings=settings, seconds=seconds, speeds=speeds, measured=tuple(run.samples), verified=verified)
+        return Trial(
+            settings=settings,
+            seconds=self._clock() - started,
+            launch_s=launch_s,
+            speeds=tuple(overall(run.samples.values())),
+            measured=tuple(run.samples),
+            verified=verified,
+        )
 
     def _whole_benchmark(self) -> BenchRun:
         """A mean over other results would be no comparison: losing the prefill alone would move it severalfold."""

@@ -11,4 +11,4 @@ CHECKS = """
     needles stall cancel
 """.split()  # noqa: SIM905
 # For the `kind` of a published speed.
-SPEED_KINDS = ("prose", "code", "structured", "json", "prefill")
+SPEED_KINDS = ("prose", "code", "structured", "json", "rewrite", "prefill")

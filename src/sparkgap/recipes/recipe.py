@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictInt
 
 from sparkgap.core.store import Format
 from sparkgap.core.value import Value
-from sparkgap.recipes.common import CommonSettings, common_settings
+from sparkgap.recipes.common import CommonSettings, common_settings, reserved_settings
 from sparkgap.recipes.fallback import Fallback
 from sparkgap.recipes.preparation import Input, Step
 from sparkgap.recipes.setting import Scalar, Setting
@@ -119,6 +119,15 @@ class Recipe(Value):
             update = {"default": given.default, "tune": given.tune, "help": given.help or usual.help}
             common[name] = usual.model_copy(update=update)
         return {**self.own_settings, **common}
+
+    @property
+    def measurable_settings(self) -> list[str]:
+        """The settings that a result records and `tune` may try. Free text could hold a token, so it must opt in."""
+        return [
+            name
+            for name, setting in self.settings.items()
+            if setting.tune or (name not in reserved_settings() and (setting.kind != "str" or setting.choices))
+        ]
 
     def common(self, values: Mapping[str, Scalar]) -> CommonSettings:
         """Picks the common settings from a launch's values. One whose name the recipe took keeps its default."""

@@ -6,7 +6,6 @@ from itertools import pairwise
 from statistics import fmean, median
 
 from sparkgap.core.tasks import gather_or_cancel
-from sparkgap.measure.bench.prompts import prompts
 from sparkgap.measure.client import Json
 from sparkgap.measure.counters import Counters, read_counters
 from sparkgap.measure.reply import Reply, ServerError
@@ -51,11 +50,9 @@ def timed_tokens(reply: Reply) -> int:
     return reply.completion_tokens - first
 
 
-async def run_batch(server: Server, kind: str, streams: int, tokens: int, fields: Json) -> Batch:
+async def run_batch(server: Server, prompts: Sequence[str], tokens: int, fields: Json) -> Batch:
     before = await read_counters(server.client)
-    replies = await gather_or_cancel(
-        server.chat(prompt, tokens, stream=True, **fields) for prompt in prompts(kind, streams)
-    )
+    replies = await gather_or_cancel(server.chat(prompt, tokens, stream=True, **fields) for prompt in prompts)
     if not all(reply.completion_tokens for reply in replies):
         raise ServerError(
             "The server's streams carry no token counts, and a chunk may hold any number of tokens.",

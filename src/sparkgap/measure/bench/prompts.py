@@ -3,6 +3,8 @@
 Changing one makes stored results incomparable: add a kind instead.
 """
 
+from importlib.resources import files
+
 SUBJECTS = {
     "prose": (
         "Write a long, detailed essay in plain paragraphs about {}.",
@@ -28,12 +30,31 @@ SUBJECTS = {
         "parcels; bank payments; museum exhibits; job adverts; recipes; used cars; songs; support tickets; flights",
     ),
 }
-KINDS = tuple(SUBJECTS)
+REWRITE = "rewrite"
+KINDS = (*SUBJECTS, REWRITE)
+
+RENAME = "```python\n{}\n```\n\nRename `due` to `deadline` in this file, and write the whole file again. Only code."
+BETWEEN_FUNCTIONS = "\n\n\n"
+CHARS_PER_TOKEN = 5  # more than code has, so that a reply ends before its file does
 
 
-def prompts(kind: str, streams: int) -> list[str]:
+def prompts(kind: str, streams: int, reply_tokens: int) -> list[str]:
     """A different prompt for each stream, since equal ones would share experts and flatter the batch."""
-    template, listed = SUBJECTS[kind]
-    subjects = listed.split("; ")
+    if kind == REWRITE:
+        template, subjects = RENAME, _files_to_rewrite(reply_tokens * CHARS_PER_TOKEN)
+    else:
+        template, subjects = SUBJECTS[kind][0], SUBJECTS[kind][1].split("; ")
     takes = (divmod(stream, len(subjects)) for stream in range(streams))
     return [template.format(subjects[index]) + (f" Give version {take + 1}." if take else "") for take, index in takes]
+
+
+def _files_to_rewrite(chars: int) -> list[str]:
+    """Files of at least `chars` characters, if there is that much code. Each starts at another function."""
+    functions = files(__package__).joinpath("rewrite.txt").read_text(encoding="utf-8").strip().split(BETWEEN_FUNCTIONS)
+    texts = []
+    for first in range(len(functions)):
+        text, *rest = functions[first:] + functions[:first]
+        while rest and (len(text) < chars or "due" not in text):
+            text += BETWEEN_FUNCTIONS + rest.pop(0)
+        texts.append(text)
+    return texts

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable
 from itertools import product
 
 from sparkgap.measure.bench import decode, prefill
+from sparkgap.measure.bench.prompts import REWRITE, prompts
 from sparkgap.measure.client import Json, now
 from sparkgap.measure.ladder import Ladder
-from sparkgap.measure.reply import Refused, Reply, ServerError
-from sparkgap.measure.results import BenchRun, Workload, size_label
+from sparkgap.measure.reply import Refused, ServerError
+from sparkgap.measure.results import BenchRun, Workload, prefill_label, size_label
 from sparkgap.measure.server import Server, connect
 from sparkgap.measure.target import Target
 
@@ -47,10 +48,10 @@ class _Benchmark:
         self.fields: Json = {}
         self.ladder = Ladder(self.deployment.read_memory)
         self.batches: dict[tuple[str, int], list[decode.Batch]] = defaultdict(list)
-        self.prefills: dict[int, list[Reply]] = defaultdict(list)
+        self.prefills: dict[tuple[int, int], list[prefill.Batch]] = defaultdict(list)
         self.clocks: dict[str, int] = {}
         self.notes: list[str] = []
-        self.sizes = self._sizes_that_fit()
+        self.prefill_cases = list(product(self._sizes_that_fit(), workload.prefill_prompts))
 
     def _sizes_that_fit(self) -> list[int]:
         context, wanted = self.server.context, sorted(self.workload.prefill_sizes)
@@ -64,16 +65,21 @@ class _Benchmark:
         self.doing = doing
         self.progress(doing)
 
+    def _prompts(self, kind: str, streams: int) -> list[str]:
+        return prompts(kind, streams, self.workload.reply_tokens)
+
     async def warm_up(self) -> None:
         """Engines compile and capture on first meeting a batch size or a long prompt."""
         self._begin("the warm-up")
         await self.server.greet()
         detail = MORE_DETAIL if await self.server.accepts(MORE_DETAIL) else {}
         self.fields = detail | await self.server.fixed_length(self.workload.reply_tokens)
-        for kind, streams in product(self.workload.kinds[:1], self.workload.streams):
-            await decode.run_batch(self.server, kind, streams, WARM_UP_TOKENS, detail)
-        if self.sizes:
-            await self.server.chat(await self.server.fresh_text(min(self.sizes[0] // 2, 4096)), 1)
+        # A file to rewrite goes into the prefix cache now, or the first round alone would have to read it.
+        kinds = [kind for kind in self.workload.kinds if kind in (self.workload.kinds[0], REWRITE)]
+        for kind, streams in product(kinds, self.workload.streams):
+            await decode.run_batch(self.server, self._prompts(kind, streams), WARM_UP_TOKENS, detail)
+        for size, _ in self.prefill_cases[:1]:
+            await self.server.chat(await self.server.fresh_text(min(size // 2, 4096)), 1)
 
     async def repeat(self) -> None:
         """Each round measures everything once, so that drift in the machine shows in the spread."""
@@ -90,27 +96,28 @@ class _Benchmark:
     async def _decode_round(self, stage: str) -> None:
         for kind, streams in product(self.workload.kinds, self.workload.streams):
             self._begin(f"{stage}, {kind} x {streams}")
-            batch = await decode.run_batch(self.server, kind, streams, self.workload.reply_tokens, self.fields)
+            texts = self._prompts(kind, streams)
+            batch = await decode.run_batch(self.server, texts, self.workload.reply_tokens, self.fields)
             if not batch.timed:
                 raise ServerError("Each reply came all at once.", fix="turn off buffering in any proxy on the way.")
             self.batches[kind, streams].append(batch)
 
     async def _prefill_round(self, stage: str) -> None:
-        for position, size in enumerate(self.sizes):
-            self._begin(f"{stage}, prefill {size_label(size)}")
-            if obstacle := await self._prefill(size):
+        for position, (size, count) in enumerate(self.prefill_cases):
+            self._begin(f"{stage}, {prefill_label(size, count)}")
+            if obstacle := await self._prefill(size, count):
                 self.notes.append(f"Prefill {obstacle}.")
-                self.sizes = self.sizes[:position]
+                del self.prefill_cases[position:]
                 return
 
-    async def _prefill(self, size: int) -> str:
+    async def _prefill(self, size: int, count: int) -> str:
         if objection := self.ladder.objection(size):
             return objection
         try:
-            reply = await prefill.run_prefill(self.server, self.ladder, size)
+            batch = await prefill.run_prefill(self.server, self.ladder, size, count)
         except Refused as refusal:
-            return f"of {size_label(size)} was refused ({refusal.cause})"
-        self.prefills[size].append(reply)
+            return f"of {size_label(size, count)} was refused ({refusal.cause})"
+        self.prefills[size, count].append(batch)
         return ""
 
     def result(self) -> BenchRun:
@@ -118,7 +125,7 @@ class _Benchmark:
             **self.server.stamp("bench", gpu_clocks_mhz=self.clocks),
             workload=self.workload,
             decode=tuple(decode.summarise(kind, batches) for (kind, _), batches in self.batches.items()),
-            prefill=tuple(prefill.summarise(size, replies, self.ladder) for size, replies in self.prefills.items()),
+            prefill=tuple(prefill.summarise(size, each, self.ladder) for (size, _), each in self.prefills.items()),
             published=self.deployment.published,
             warnings=tuple(self._warnings()),
             notes=tuple(self.notes),

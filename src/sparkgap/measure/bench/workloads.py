@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterable
+from itertools import product
 
 from sparkgap.core.errors import UsageError
-from sparkgap.measure.bench.prompts import KINDS
-from sparkgap.measure.results import Workload
+from sparkgap.measure.bench.prompts import KINDS, SUBJECTS
+from sparkgap.measure.results import Workload, size_label
 
 FULL = Workload(
-    kinds=KINDS,
+    kinds=tuple(SUBJECTS),
     streams=(1, 2, 4, 8, 16),
     reply_tokens=256,
     prefill_sizes=tuple(size * 1024 for size in (4, 8, 16, 32, 64, 128, 256)),
@@ -38,7 +39,14 @@ def count(text: str, option: str, least: int, most: int) -> int:
 
 
 def adjusted(
-    base: Workload, kinds: str | None, streams: str | None, prefill: str | None, tokens: int | None, repeats: int | None
+    base: Workload,
+    *,
+    kinds: str | None = None,
+    streams: str | None = None,
+    prefill: str | None = None,
+    prompts: str | None = None,
+    tokens: int | None = None,
+    repeats: int | None = None,
 ) -> Workload:
     changes: dict[str, object] = {}
     if kinds is not None:
@@ -46,19 +54,32 @@ def adjusted(
         if unknown := [kind for kind in chosen if kind not in KINDS]:
             raise UsageError(f"There is no kind of prompt called '{unknown[0]}'.", fix=f"use {', '.join(KINDS)}.")
     if streams is not None:
-        changes["streams"] = tuple(sorted({count(word, "--streams", 1, MOST_STREAMS) for word in _listed(streams)}))
+        changes["streams"] = _counts(streams, "--streams", 1, MOST_STREAMS)
     if prefill is not None:
-        changes["prefill_sizes"] = tuple(
-            sorted({count(word, "--prefill", *PROMPT_TOKENS) for word in _listed(prefill)})
-        )
+        changes["prefill_sizes"] = _counts(prefill, "--prefill", *PROMPT_TOKENS)
+    if prompts is not None:
+        changes["prefill_prompts"] = _counts(prompts, "--prompts", 1, MOST_STREAMS)
     if tokens:
         changes["reply_tokens"] = tokens
     if repeats:
         changes |= {"repeats": repeats, "enough_s": None}
     workload = base.model_copy(update=changes)
-    if not (workload.kinds and workload.streams) and not workload.prefill_sizes:
-        raise UsageError("Nothing is left to measure.", fix="keep some decode or some prefill.")
+    _check(workload)
     return workload
+
+
+def _check(workload: Workload) -> None:
+    prefills = list(product(workload.prefill_sizes, workload.prefill_prompts))
+    if not (workload.kinds and workload.streams) and not prefills:
+        raise UsageError("Nothing is left to measure.", fix="keep some decode or some prefill.")
+    for size, prompts in prefills:
+        if size < prompts * PROMPT_TOKENS[0]:
+            cause = f"A prefill of {size_label(size, prompts)} leaves each under {PROMPT_TOKENS[0]} tokens."
+            raise UsageError(cause, fix="give fewer --prompts, or a longer --prefill.")
+
+
+def _counts(text: str, option: str, least: int, most: int) -> tuple[int, ...]:
+    return tuple(sorted({count(word, option, least, most) for word in _listed(text)}))
 
 
 def _listed(text: str) -> list[str]:

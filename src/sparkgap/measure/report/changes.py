@@ -7,7 +7,7 @@ from sparkgap.measure.compare import Change, Comparison, ScoreChange
 from sparkgap.measure.report.blocks import Block, Heading, Line, Tone, table
 from sparkgap.measure.report.pages import NOTABLE_DROP, Row, speed
 from sparkgap.measure.stats import LEAST_DIFFERENCE, Ratio
-from sparkgap.measure.tune import Tuning, spelled
+from sparkgap.measure.tune import Decision, Tuning, spelled
 
 TONES: dict[str, Tone] = {"faster": "good", "better": "good", "kept": "good", "slower": "bad", "worse": "bad"}
 EXCERPT_CHARS = 70
@@ -74,12 +74,8 @@ def _score(score: ScoreChange) -> Iterator[Block]:
 
 
 def tuning_page(tuning: Tuning) -> Iterator[Block]:
-    rows: list[Row] = [
-        {"Tried": spelled({d.setting: d.value}), **_ratio(d.ratio), "Verdict": _toned(d.verdict), "Why": d.reason}
-        for d in tuning.decisions
-    ]
-    if rows:
-        yield table(rows, text=["Tried", "Verdict", "Why"])
+    if tuning.decisions:
+        yield table([_decision_row(decision) for decision in tuning.decisions], text=["Tried", "Verdict", "Why"])
     if not tuning.finished:
         yield Line(
             "No time is left for another candidate. Run the command again, with enough --minutes, to go on.", "warn"
@@ -88,3 +84,14 @@ def tuning_page(tuning: Tuning) -> Iterator[Block]:
         yield Line(f"Serving with the settings as they were: {spelled(tuning.best)}")
     else:
         yield Line(f"Serving with {spelled(tuning.best)}, {tuning.gain - 1:.0%} faster than before.", "good")
+
+
+def _decision_row(decision: Decision) -> Row:
+    own, control = decision.restart_s, decision.control_restart_s
+    return {
+        "Tried": spelled({decision.setting: decision.value}),
+        **_ratio(decision.ratio),
+        "Restart s": "" if own is None or control is None else f"{own:.0f} against {control:.0f}",
+        "Verdict": _toned(decision.verdict),
+        "Why": decision.reason,
+    }

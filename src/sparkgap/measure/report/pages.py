@@ -119,6 +119,7 @@ def _speculation_row(row: DecodeResult) -> Row:
 def _prefill_row(row: PrefillResult, run: BenchRun) -> Row:
     return {
         "Prefill tokens": f"{row.tokens:,}",
+        "Prompts": str(row.prompts) if run.workload.prefill_prompts != (1,) else "",
         "Tok/s": speed(row.tok_s),
         "Spread": _spread(row.samples),
         "First token s": f"{row.first_token_s:,.2f}",
@@ -161,8 +162,11 @@ def _plots(run: BenchRun) -> Iterator[Plot]:
         each = {kind: [Point(row.streams, row.per_stream_tok_s) for row in rows] for kind, rows in kinds.items()}
         yield Plot("Decode for each stream, tok/s", "streams", each)
     if run.prefill:
-        points = [Point(row.size, row.tok_s, row.samples) for row in run.prefill]
-        yield Plot("Prefill, tok/s", "prompt tokens", {"prefill": points})
+        curves: dict[str, list[Point]] = {}
+        for row in run.prefill:
+            name = "prefill" if row.prompts == 1 else f"in {row.prompts} prompts"
+            curves.setdefault(name, []).append(Point(row.size, row.tok_s, row.samples))
+        yield Plot("Prefill, tok/s", "prompt tokens", curves)
     by_position = {
         kind: [Point(at, 100 * min(share, 1)) for at, share in enumerate(rows[0].speculation.acceptance_by_position, 1)]
         for kind, rows in kinds.items()
