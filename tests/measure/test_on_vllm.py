@@ -43,3 +43,13 @@ def test_tune_tries_a_draft_length_and_bench_sees_the_one_left_serving(vllm):
     assert drafts["tokens_per_step"] > 1
     assert len(drafts["acceptance_by_position"]) == int(tuning["best"]["draft"])
     assert run["setup"]["revisions"]["model"] == TEXT_MODEL[1]
+
+
+def test_bench_times_a_rewrite_and_prompts_that_arrive_together(vllm):
+    workload = ["--kinds=rewrite", "--streams=1", "--tokens=32", "--prefill=512", "--prompts=2", "--repeats=1"]
+    run = vllm.json("bench", *workload)
+    (rewrite,), (prefill,) = run["decode"], run["prefill"]
+    assert rewrite["kind"] == "rewrite"
+    assert rewrite["speculation"]["tokens_per_step"] > 1
+    assert prefill["prompts"] == 2
+    assert prefill["tokens"] == pytest.approx(512, rel=0.3)
