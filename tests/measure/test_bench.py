@@ -5,7 +5,7 @@ import ast
 import pytest
 
 from sparkgap.core.errors import SparkgapError, UsageError
-from sparkgap.measure.bench.prompts import KINDS, prompts
+from sparkgap.measure.bench.prompts import KINDS, MOST_REWRITE_TOKENS, prompts
 from sparkgap.measure.bench.workloads import FULL, QUICK, adjusted
 from sparkgap.measure.results import Reference, Setup
 from sparkgap.measure.target import NodeMemory, ServerInfo
@@ -57,6 +57,27 @@ def test_prefill_stays_inside_the_context():
     run = benched(Script(context=4096), changed(kinds=(), prefill_sizes=(1024, 4096, 16384), repeats=1))
     assert [row.size for row in run.prefill] == [1024, 4096]
     assert "beyond the context of 4,096" in run.notes[0]
+
+
+def test_a_prefill_that_stands_in_for_longer_ones_is_named():
+    run = benched(Script(context=4096), changed(kinds=(), prefill_sizes=(16384,), repeats=1))
+    assert [row.size for row in run.prefill] == [2048]
+    assert "Half the context" in run.notes[1]
+
+
+def test_a_rewrite_that_outgrows_the_context_is_refused_before_any_request():
+    workload = changed(ONE_CELL, kinds=("rewrite",), reply_tokens=1024)
+    server = ScriptedServer(Script(context=2048))
+    with pytest.raises(UsageError, match="has 2,048"):
+        benched(server, workload)
+    assert not server.requests
+    assert benched(Script(context=3 * 1024), workload).decode[0].kind == "rewrite"
+
+
+def test_replies_that_outgrow_the_context_are_not_blamed_on_the_server():
+    with pytest.raises(SparkgapError) as raised:
+        benched(Script(context=2048), changed(ONE_CELL, reply_tokens=4096))
+    assert "fewer --tokens" in raised.value.fix
 
 
 def test_a_refused_prompt_ends_the_prefill_and_keeps_the_rest():
@@ -126,7 +147,7 @@ def test_no_two_streams_share_a_prompt(kind):
     assert len(set(prompts(kind, 40, 256))) == 40
 
 
-@pytest.mark.parametrize("reply_tokens", [8, 256, 1200])
+@pytest.mark.parametrize("reply_tokens", [8, 256, MOST_REWRITE_TOKENS])
 def test_a_file_to_rewrite_is_python_that_has_the_name_and_outlasts_the_reply(reply_tokens):
     sources = [prompt.split("```")[1].removeprefix("python") for prompt in prompts("rewrite", 16, reply_tokens)]
     modules = [ast.parse(source) for source in sources]
@@ -149,18 +170,21 @@ def test_options_change_a_workload():
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "words"),
     [
-        {"kinds": "poetry"},
-        {"streams": "0"},
-        {"streams": "1;2"},
-        {"prefill": "4G"},
-        {"prompts": "0"},
-        {"prefill": "1K,64K", "prompts": "5"},
-        {"kinds": "none", "prefill": "none"},
-        {"kinds": "none", "prompts": "none"},
+        ({"kinds": "poetry"}, "called 'poetry'"),
+        ({"streams": "0"}, "--streams cannot"),
+        ({"streams": "1;2"}, "--streams cannot"),
+        ({"prefill": "4G"}, "--prefill cannot"),
+        ({"prompts": "0"}, "--prompts cannot"),
+        ({"prompts": "none"}, "--prompts cannot"),
+        ({"prefill": "1K,64K", "prompts": "5"}, "under 256 tokens"),
+        ({"prefill": "none", "prompts": "2"}, "no prefill to split"),
+        ({"kinds": "none", "prefill": "none"}, "Nothing is left"),
+        ({"kinds": "code,rewrite", "tokens": MOST_REWRITE_TOKENS + 1}, "too short"),
+        *(({option: " "}, f"--{option} is empty") for option in ("kinds", "streams", "prefill", "prompts")),
     ],
 )
-def test_bad_options_are_refused(options):
-    with pytest.raises(UsageError):
+def test_bad_options_are_refused(options, words):
+    with pytest.raises(UsageError, match=words):
         adjusted(FULL, **options)

@@ -106,7 +106,8 @@ class TestOneDeployment:
     @pytest.mark.parametrize(
         ("wanted", "words"),
         [
-            ("draft=many", "whole number"),
+            ("draft=2,many,4", "cannot be many."),
+            ("draft=", "cannot be empty."),
             ("step_s", "--try step_s=A,B"),
             ("hub_token=other", "use one of: draft, step_s."),
             ("api_key=off", "not tunable"),

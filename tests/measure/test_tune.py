@@ -103,6 +103,11 @@ def test_the_time_of_each_restart_is_shown_and_decides_nothing(tune):
     assert [row[table.header.index("Restart s")].text for row in table.rows] == ["66 against 600", "900 against 600"]
 
 
+def test_trying_only_the_value_in_use_says_so(tune, capsys):
+    assert not tune(ScriptedRig(), {"draft": ["2"]}).decisions
+    assert "draft=2 is in use already" in capsys.readouterr().out
+
+
 def test_the_control_runs_between_candidates(tune):
     rig = ScriptedRig()
     tune(rig, {"batch": ["510", "511"]})

@@ -8,6 +8,7 @@ import pytest
 
 from sparkgap.checks.rules.recipe.drafts import streams_with_a_graph, vllm_graph_sizes
 from sparkgap.config import loading
+from sparkgap.core.errors import UsageError
 from sparkgap.deploy.tuning import candidates
 from sparkgap.engines.options import Options
 from tests.bed import sglang_source, vllm_source
@@ -227,6 +228,26 @@ def test_tune_can_turn_off_every_setting_of_the_speed_page():
         fused_decode=false confident_drafts=false copy_drafts=0 markov_screen=false""".split()  # noqa: SIM905
     space = candidates(plan_of("deepseek-v4.1-flash-vllm"), off)
     assert [f"{name}={value}" for name, (value,) in space.items()] == off
+
+
+def test_tune_tries_all_the_values_of_a_setting_that_is_named_twice():
+    space = candidates(plan_of("deepseek-v4.1-flash-vllm"), ["drafts=1", "drafts=2", "drafts"])
+    assert space == {"drafts": ["1", "2", "3", "4", "5"]}
+
+
+@pytest.mark.parametrize(
+    ("wanted", "fix"),
+    [
+        ("kv_cache=3G", "only its own numbers, switches and choices"),
+        ("disk_cach=16", "did you mean `disk_cache`"),
+        ("fast_start", "--try fast_start=true,false"),
+        ("draft_sampling", "probabilistic"),
+    ],
+)
+def test_tune_says_what_to_try_instead(wanted, fix):
+    with pytest.raises(UsageError) as raised:
+        candidates(plan_of("deepseek-v4.1-flash-vllm"), [wanted])
+    assert fix in raised.value.fix
 
 
 def test_each_node_repacks_its_own_engram_columns_once_whatever_the_pack():

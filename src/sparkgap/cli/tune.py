@@ -46,7 +46,9 @@ def tune(
     space = candidates(plan, wanted or [])
     question = f"Tuning restarts {plan.name} many times, for up to {minutes:g} minutes. Go on?"
     if not TerminalUi(yes=yes).confirm(question):
-        raise SparkgapError("Tuning restarts the server many times.", fix="add --yes when nobody needs it.")
+        raise SparkgapError(
+            "Tuning restarts the server many times.", fix="add --yes, at a time when nobody needs the server."
+        )
     checks = select(quick=True) + ([] if quick else select(only=["tasks"]))
     rig = DeploymentRig(deployment, plan, workload.model_copy(update={"enough_s": None}), checks, TerminalUi(yes=True))
     tuning = search(rig, space, 60 * minutes, fresh)

@@ -20,6 +20,7 @@ from sparkgap.measure.tune import Search, Settings, Tuning, open_journal, set_as
 from sparkgap.measure.verify.catalog import Check
 from sparkgap.measure.verify.run import verify
 from sparkgap.plan.launch import Plan
+from sparkgap.recipes.setting import Scalar, Setting
 from sparkgap.recipes.words import render
 from sparkgap.state.deployment import Deployment
 
@@ -52,22 +53,32 @@ class DeploymentRig:
 
 def candidates(plan: Plan, wanted: list[str]) -> dict[str, list[str]]:
     """Returns the values to try for each setting. `wanted` holds NAME or NAME=A,B; if empty, the recipe decides."""
-    declared, allowed, space = plan.recipe.all_settings, plan.recipe.measurable_settings, {}
+    declared, allowed = plan.recipe.all_settings, plan.recipe.measurable_settings
     tunable = [name for name, setting in declared.items() if setting.tune]
     if not (tunable or (wanted and allowed)):
         fix = "give one `tune = [...]` in the recipe" + (", or say --try NAME=A,B." if allowed else ".")
         raise SparkgapError(f"{plan.name} marks no setting as tunable.", fix=fix)
-    for name, _, given in (text.partition("=") for text in wanted or tunable):
+    space: dict[str, list[str]] = {}
+    for name, equals, given in (text.partition("=") for text in wanted or tunable):
         if name not in allowed:
-            raise UsageError(f"--try: `{name}` is not tunable in {plan.name}.", fix=suggest(name, allowed))
+            rule = f"only its own numbers, switches and choices are, so use one of: {', '.join(sorted(allowed))}."
+            fix = rule if name in declared else suggest(name, allowed)
+            raise UsageError(f"--try: `{name}` is not tunable in {plan.name}.", fix=fix)
         setting = declared[name]
-        if not (given or setting.tune):
-            raise UsageError(f"--try: {plan.name} lists no values for `{name}`.", fix=f"give some: --try {name}=A,B.")
-        try:
-            space[name] = [render(setting.parse(value)) for value in (given.split(",") if given else setting.tune)]
-        except ValueError as error:
-            raise UsageError(f"--try: `{name}` cannot be {given}.", fix=f"{error}.") from None
+        if not (equals or setting.tune):
+            examples = setting.choices or ([True, False] if setting.kind == "bool" else ["A", "B"])
+            fix = f"give some: --try {name}={','.join(map(render, examples))}."
+            raise UsageError(f"--try: {plan.name} lists no values for `{name}`.", fix=fix)
+        values = given.split(",") if equals else setting.tune
+        space.setdefault(name, []).extend(_candidate(name, setting, value) for value in values)
     return space
+
+
+def _candidate(name: str, setting: Setting, value: Scalar) -> str:
+    try:
+        return render(setting.parse(value))
+    except ValueError as error:
+        raise UsageError(f"--try: `{name}` cannot be {render(value) or 'empty'}.", fix=f"{error}.") from None
 
 
 def search(rig: DeploymentRig, space: dict[str, list[str]], budget_s: float, fresh: bool) -> Tuning:

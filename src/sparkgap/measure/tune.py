@@ -139,7 +139,10 @@ class Search:
         for check in control.verified.failures if control.verified else ():
             self._say(f"{check.name} fails already, so no candidate is rejected for it: {check.detail}")
         for name, values in space.items():
-            for value in [value for value in dict.fromkeys(values) if value != self.best[name]]:
+            others = [value for value in dict.fromkeys(values) if value != self.best[name]]
+            if not others:
+                self._say(f"{name}={self.best[name]} is in use already, and there is no other value to try.")
+            for value in others:
                 if not self._has_time(deadline):
                     return False
                 decision, control = self._challenge(control, name, value)
@@ -193,7 +196,8 @@ class Search:
             trial = self._measure(settings, verify)
             if required and trial.error:
                 cause = f"Tuning stopped, because the control ({spelled(settings)}) failed."
-                raise SparkgapError(cause, detail=trial.error, fix="run `sparkgap verify`, then tune again to resume.")
+                fix = "mend that, then tune again to resume. If the server is at fault, `sparkgap verify` says more."
+                raise SparkgapError(cause, detail=trial.error, fix=fix)
             self._journal = self._journal.model_copy(update={"trials": (*trials[: self._replayed], trial)})
             write_record(self._path, JOURNAL, self._journal)
         self._replayed += 1

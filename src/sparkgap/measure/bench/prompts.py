@@ -36,6 +36,7 @@ KINDS = (*SUBJECTS, REWRITE)
 RENAME = "```python\n{}\n```\n\nRename `due` to `deadline` in this file, and write the whole file again. Only code."
 BETWEEN_FUNCTIONS = "\n\n\n"
 CHARS_PER_TOKEN = 5  # more than code has, so that a reply ends before its file does
+MOST_REWRITE_TOKENS = 1200  # A longer reply could run past the end of all the code, and be no rewrite from there.
 
 
 def prompts(kind: str, streams: int, reply_tokens: int) -> list[str]:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import product
 
+from sparkgap.core.errors import UsageError
 from sparkgap.measure.bench import decode, prefill
 from sparkgap.measure.bench.prompts import REWRITE, prompts
 from sparkgap.measure.client import Json, now
@@ -15,6 +16,7 @@ from sparkgap.measure.server import Server, connect
 from sparkgap.measure.target import Target
 
 WARM_UP_TOKENS = 16
+LEAST_CHARS_PER_TOKEN = 3  # in code
 # Token counts in every chunk (vLLM, SGLang), and draft counts in the last (SGLang).
 MORE_DETAIL = {
     "stream_options": {"include_usage": True, "continuous_usage_stats": True},
@@ -26,6 +28,8 @@ Progress = Callable[[str], None]
 
 async def bench(target: Target, workload: Workload, progress: Progress) -> BenchRun:
     async with connect(target) as server:
+        if REWRITE in workload.kinds:
+            _check_rewrite_fits(workload, server.context)
         benchmark = _Benchmark(server, workload, progress)
         try:
             await benchmark.warm_up()
@@ -38,6 +42,14 @@ async def bench(target: Target, workload: Workload, progress: Progress) -> Bench
             fix = error.fix or "`sparkgap verify` says more about what is wrong with the server."
             raise ServerError(f"{stopped}.", detail=error.cause, fix=fix) from None
         return benchmark.result()
+
+
+def _check_rewrite_fits(workload: Workload, context: int) -> None:
+    texts = prompts(REWRITE, max(workload.streams, default=1), workload.reply_tokens)
+    needed = max(map(len, texts)) // LEAST_CHARS_PER_TOKEN + workload.reply_tokens
+    if needed > context:
+        cause = f"A rewrite of {workload.reply_tokens:,} tokens needs a context of {needed:,}, and has {context:,}."
+        raise UsageError(cause, fix="give fewer --tokens, or a longer context.")
 
 
 class _Benchmark:
@@ -59,7 +71,10 @@ class _Benchmark:
         if sizes != wanted:
             unknown = "" if self.server.stated_context else " (assumed, as the server does not say; see --context)"
             self.notes.append(f"Prompts beyond the context of {context:,} tokens{unknown} were left out.")
-        return sizes or ([context // 2] if wanted else [])
+        if wanted and not sizes:
+            self.notes.append("Half the context was measured instead.")
+            return [context // 2]
+        return sizes
 
     def _begin(self, doing: str) -> None:
         self.doing = doing
@@ -97,7 +112,11 @@ class _Benchmark:
         for kind, streams in product(self.workload.kinds, self.workload.streams):
             self._begin(f"{stage}, {kind} x {streams}")
             texts = self._prompts(kind, streams)
-            batch = await decode.run_batch(self.server, texts, self.workload.reply_tokens, self.fields)
+            try:
+                batch = await decode.run_batch(self.server, texts, self.workload.reply_tokens, self.fields)
+            except Refused as refusal:
+                fix = refusal.fix or "it gave the warm-up's short replies, so try fewer --tokens."
+                raise ServerError(refusal.cause, fix=fix) from None
             if not batch.timed:
                 raise ServerError("Each reply came all at once.", fix="turn off buffering in any proxy on the way.")
             self.batches[kind, streams].append(batch)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import product
 
 from sparkgap.core.errors import UsageError
-from sparkgap.measure.bench.prompts import KINDS, SUBJECTS
+from sparkgap.measure.bench.prompts import KINDS, MOST_REWRITE_TOKENS, REWRITE, SUBJECTS
 from sparkgap.measure.results import Workload, size_label
 
 FULL = Workload(
@@ -50,7 +50,7 @@ def adjusted(
 ) -> Workload:
     changes: dict[str, object] = {}
     if kinds is not None:
-        changes["kinds"] = chosen = tuple(_listed(kinds))
+        changes["kinds"] = chosen = tuple(_listed(kinds, "--kinds"))
         if unknown := [kind for kind in chosen if kind not in KINDS]:
             raise UsageError(f"There is no kind of prompt called '{unknown[0]}'.", fix=f"use {', '.join(KINDS)}.")
     if streams is not None:
@@ -69,18 +69,26 @@ def adjusted(
 
 
 def _check(workload: Workload) -> None:
-    prefills = list(product(workload.prefill_sizes, workload.prefill_prompts))
-    if not (workload.kinds and workload.streams) and not prefills:
+    if not (workload.kinds and workload.streams) and not workload.prefill_sizes:
         raise UsageError("Nothing is left to measure.", fix="keep some decode or some prefill.")
-    for size, prompts in prefills:
+    if REWRITE in workload.kinds and workload.reply_tokens > MOST_REWRITE_TOKENS:
+        cause = f"The file to rewrite is too short for replies of {workload.reply_tokens} tokens."
+        raise UsageError(cause, fix=f"give --tokens {MOST_REWRITE_TOKENS} or fewer.")
+    if not workload.prefill_prompts:
+        raise UsageError("--prompts cannot be none.", fix="give a number, or skip prefill with --prefill none.")
+    if workload.prefill_prompts != (1,) and not workload.prefill_sizes:
+        raise UsageError("--prompts has no prefill to split.", fix="give --prefill a length, or leave --prompts out.")
+    for size, prompts in product(workload.prefill_sizes, workload.prefill_prompts):
         if size < prompts * PROMPT_TOKENS[0]:
             cause = f"A prefill of {size_label(size, prompts)} leaves each under {PROMPT_TOKENS[0]} tokens."
             raise UsageError(cause, fix="give fewer --prompts, or a longer --prefill.")
 
 
 def _counts(text: str, option: str, least: int, most: int) -> tuple[int, ...]:
-    return tuple(sorted({count(word, option, least, most) for word in _listed(text)}))
+    return tuple(sorted({count(word, option, least, most) for word in _listed(text, option)}))
 
 
-def _listed(text: str) -> list[str]:
-    return [word for word in words([text.lower()]) if word != "none"]
+def _listed(text: str, option: str) -> list[str]:
+    if not (given := words([text.lower()])):
+        raise UsageError(f"{option} is empty.", fix="give it a value, or leave it out.")
+    return [word for word in given if word != "none"]

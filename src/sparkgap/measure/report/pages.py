@@ -138,16 +138,17 @@ def _beside(label: str, tok_s: float, run: BenchRun) -> Row:
         return next((reference.tok_s for reference in references if reference.label == label), 0)
 
     last, published = find(run.last), find(run.published)
-    change = Line(f"{tok_s / last - 1:+.0%}", "warn" if tok_s < NOTABLE_DROP * last else "") if last else ""
+    change = Line(f"{tok_s / last - 1:+z.0%}", "warn" if tok_s < NOTABLE_DROP * last else "") if last else ""
     return {"Since last": change, "Published": speed(published) if published else ""}
 
 
 def _method(run: BenchRun) -> Iterator[str]:
     repeats = max(map(len, run.samples.values()), default=0)
-    yield (
-        f"Means of {repeats} round{'s' * (repeats != 1)} after a warm-up; the spread is their standard deviation. "
-        f"Greedy replies of {run.workload.reply_tokens} tokens, thinking off; prefill on varied, uncached text."
-    )
+    yield f"Means of {repeats} round{'s' * (repeats != 1)} after a warm-up; the spread is their standard deviation."
+    if run.decode:
+        yield f"Greedy replies of {run.workload.reply_tokens} tokens, thinking off."
+    if run.prefill:
+        yield "Prefill on varied, uncached text."
     if last := {reference.source for reference in run.last if reference.label in run.speeds}:
         yield f"The last run is {last.pop()}; `sparkgap compare` tells a change from noise."
     if sources := sorted({reference.source for reference in run.published if reference.label in run.speeds}):
