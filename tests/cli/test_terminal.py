@@ -36,6 +36,7 @@ def test_a_long_step_goes_on_after_its_reader_has_gone(monkeypatch):
 
 def test_ctrl_c_while_the_command_loads_shows_no_traceback():
     interrupt = "sys.addaudithook(lambda event, args: event == 'import' and args[0] == 'typer' and raise_signal(2))"
-    code = f"import sys; from signal import raise_signal; {interrupt}; from sparkgap.__main__ import main; main()"
+    listen = "from signal import *; signal(SIGINT, default_int_handler)"  # A shell's `&` leaves it ignored.
+    code = f"import sys; {listen}; {interrupt}; from sparkgap.__main__ import main; main()"
     done = subprocess.run([sys.executable, "-c", code, "--version"], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (130, "")
