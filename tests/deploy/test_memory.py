@@ -22,9 +22,12 @@ def floor(room_gib):
     return round(meminfo()["MemAvailable"] / GIB - room_gib, 2)
 
 
-def visible_mib(size_mib):
-    """What to allocate for MemAvailable to fall by that much. The kernel first hands out pages that it leaves out."""
-    return size_mib + per_cpu_free_bytes() // 2**20
+def mib_to_fall_under(floor_gib):
+    """What to allocate for MemAvailable to fall 1.5 GiB under the floor.
+
+    Memory may have come back since the floor was chosen, and the kernel first hands out pages that it leaves out.
+    """
+    return int(meminfo()["MemAvailable"] + per_cpu_free_bytes() - (floor_gib - 1.5) * GIB) // 2**20
 
 
 def ask(head, words=1, **script):
@@ -34,23 +37,24 @@ def ask(head, words=1, **script):
 
 def test_a_dip_is_recorded_and_staying_under_the_floor_is_fatal(head):
     # A virtual machine may take five seconds to touch that much fresh memory.
-    settings = {"memguard_gib": floor(1.5), "memguard_hold_s": 12, "hold_s": 0}
-    (rank,) = head.up(head.standin_recipe(), **settings)["ranks"]
-    assert ask(head, allocate_mib=visible_mib(3000), silent_s=0.6)[0] == 200
+    limit = floor(1.5)
+    (rank,) = head.up(head.standin_recipe(), memguard_gib=limit, memguard_hold_s=12, hold_s=0)["ranks"]
+    assert ask(head, allocate_mib=mib_to_fall_under(limit), silent_s=0.6)[0] == 200
     memory = eventually(lambda: (now := head.get("/status.json")["ranks"][0]["memory"])["dips"] and now)
     assert memory["low_water_bytes"] < memory["floor_bytes"]
     assert is_running(rank["pid"])
 
-    assert ask(head, allocate_mib=visible_mib(3000), silent_s=60)[0] == 503
+    assert ask(head, allocate_mib=mib_to_fall_under(limit), silent_s=60)[0] == 503
     events = head.wait_for(phase="ready", restarts=1)["events"]
     assert any("killed by the memory guard" in event["message"] for event in events)
     assert "Largest now" in head.run("logs", "--back", 1).stdout
 
 
 def test_the_guard_kills_at_the_hard_floor_with_no_supervisor(head):
-    status = head.up(head.standin_recipe(), memguard_gib=floor(1), memguard_hard_gib=floor(1.5), memguard_hold_s=600)
+    limit = floor(1.5)
+    status = head.up(head.standin_recipe(), memguard_gib=limit + 0.5, memguard_hard_gib=limit, memguard_hold_s=600)
     os.kill(status["supervisor_pid"], signal.SIGKILL)
-    held = b"\1" * (visible_mib(3072) * 2**20)
+    held = b"\1" * (mib_to_fall_under(limit) * 2**20)
     eventually(lambda: not is_running(status["ranks"][0]["pid"]), 10)
     del held
     head.run("down")
@@ -58,9 +62,10 @@ def test_the_guard_kills_at_the_hard_floor_with_no_supervisor(head):
 
 
 def test_of_two_models_the_guard_kills_the_one_that_grew_though_it_is_the_others_floor(head):
-    (steady,) = head.up(head.standin_recipe("--name=steady"), memguard_gib=floor(1.5), memguard_hold_s=1)["ranks"]
+    limit = floor(1.5)
+    (steady,) = head.up(head.standin_recipe("--name=steady"), memguard_gib=limit, memguard_hold_s=1)["ranks"]
     head.run("up", head.standin_recipe(name="growing"), "--name=growing", "--set=memguard_gib=0", "--set=hold_s=0")
-    assert ask(head, allocate_mib=visible_mib(3000), silent_s=60)[0] == 503
+    assert ask(head, allocate_mib=mib_to_fall_under(limit), silent_s=60)[0] == 503
     eventually(lambda: "under the floor of another model's guard" in str(head.get("/status.json?name=growing")))
     assert (is_running(steady["pid"]), head.stored()["restarts"]) == (True, 0)
 
@@ -108,8 +113,9 @@ def test_an_idle_engine_that_has_grown_near_the_floor_is_restarted_with_no_strik
     recipe = head.recipe(
         engine="command", args=[*script, *head.standin, "--port", "{engine_port}"], repairs=["graph_memory"]
     )
-    (rank,) = head.up(recipe, memguard_gib=floor(1), memguard_hold_s=600, stall_s=1, max_restarts=0)["ranks"]
-    told.write_text(str(visible_mib(1000)))
+    limit = floor(1)
+    (rank,) = head.up(recipe, memguard_gib=limit, memguard_hold_s=600, stall_s=1, max_restarts=0)["ranks"]
+    told.write_text(str(mib_to_fall_under(limit)))
     eventually(lambda: not is_running(rank["pid"]), 60)
     assert any(
         "restarted while it is idle" in each["message"] for each in head.wait_for(phase="ready", restarts=0)["events"]
