@@ -13,9 +13,10 @@ import time
 from pathlib import Path
 
 from benchmarks.launch_cost import spread, timed
-from sparkgap.node.guard import GIB, meminfo, per_cpu_free_bytes
+from sparkgap.node.guard import GIB, meminfo
 from tests.bed import hosts
 from tests.bed.head import Head, is_running
+from tests.bed.memory import mib_to_fall_under
 
 ROUNDS = 5
 HOLD_S = 2
@@ -37,7 +38,7 @@ def kill_after_rule(folder: Path, hard: bool) -> float:
     head, floor = Head(folder), meminfo()["MemAvailable"] / GIB - 1
     limits = {"memguard_gib": floor, "memguard_hold_s": HOLD_S, "memguard_hard_gib": floor if hard else 0}
     pid = head.up(head.standin_recipe(), **limits)["ranks"][0]["pid"]
-    size_mib = 2500 + per_cpu_free_bytes() // 2**20  # Taking those pages does not lower MemAvailable.
+    size_mib = mib_to_fall_under(floor)
     body = {"model": "standin-model", "messages": [], "standin": {"allocate_mib": size_mib, "silent_s": 30}}
     (request := threading.Thread(target=head.http, args=["/v1/chat/completions", body])).start()
     while meminfo()["MemAvailable"] >= floor * GIB:

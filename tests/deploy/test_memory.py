@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sparkgap.node.guard import GIB, meminfo, per_cpu_free_bytes
+from sparkgap.node.guard import GIB, meminfo
 from tests.bed.head import eventually, is_running
+from tests.bed.memory import mib_to_fall_under
 
 pytestmark = pytest.mark.alone
 
@@ -20,14 +21,6 @@ def floor(room_gib):
     if meminfo()["MemAvailable"] < 8 * GIB:
         pytest.skip("needs 8 GiB of available memory")
     return round(meminfo()["MemAvailable"] / GIB - room_gib, 2)
-
-
-def mib_to_fall_under(floor_gib):
-    """What to allocate for MemAvailable to fall 1.5 GiB under the floor.
-
-    Memory may have come back since the floor was chosen, and the kernel first hands out pages that it leaves out.
-    """
-    return int(meminfo()["MemAvailable"] + per_cpu_free_bytes() - (floor_gib - 1.5) * GIB) // 2**20
 
 
 def ask(head, words=1, **script):
